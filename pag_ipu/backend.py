@@ -1,0 +1,55 @@
+"""Picks the PopXL that everything else builds on: the Poplar SDK's, or the built-in emulator."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import os
+import sys
+from typing import Any
+
+_EMULATOR = "pag_ipu.emulator.popxl"
+
+
+def _import_with_ops(name: str) -> Any:
+    importlib.import_module(f"{name}.ops")
+    return importlib.import_module(name)
+
+
+def _choose() -> Any:
+    wanted = os.environ.get("PAG_IPU_BACKEND", "")
+    if wanted not in ("", "sdk", "emulator"):
+        raise ImportError(f"PAG_IPU_BACKEND is {wanted!r}; it must be 'sdk' or 'emulator'")
+    if wanted != "emulator" and ("popxl" in sys.modules or importlib.util.find_spec("popxl")):
+        try:
+            found = _import_with_ops("popxl")
+        except Exception as error:  # The SDK reports a missing dependency as a RuntimeError.
+            raise ImportError(
+                f"a Poplar SDK is on the path but popxl does not import ({error}); "
+                "repair it, or set PAG_IPU_BACKEND=emulator"
+            ) from error
+        if wanted == "sdk" and found.__name__ == _EMULATOR:
+            raise ImportError("PAG_IPU_BACKEND=sdk, but under `pag-ipu run` popxl is the emulator")
+        return found
+    if wanted == "sdk":
+        raise ImportError("PAG_IPU_BACKEND=sdk, but popxl was not found; source the Poplar SDK's enable script")
+    return _import_with_ops(_EMULATOR)
+
+
+popxl: Any = _choose()
+NAME: str = "emulator" if popxl.__name__ == _EMULATOR else "sdk"
+_UNDEFINED_VALUE = importlib.import_module(f"{popxl.__name__}.errors").UndefinedValue
+
+
+def ipu_of(tensor: Any) -> int | None:
+    """The IPU that holds a PopXL tensor; None for a constant, variable or input that no op has placed yet."""
+    try:
+        return tensor.ipu
+    except _UNDEFINED_VALUE:
+        return None
+
+
+def allow_conditionals(ir: Any) -> None:
+    """Turn off the SDK option that every one of PopXL's own tests of `conditional` turns off."""
+    if NAME == "sdk":
+        ir._pb_ir.getSessionOptions().aliasZeroCopy = False

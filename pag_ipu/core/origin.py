@@ -1,0 +1,99 @@
+"""Which public op, on which line of the user's code, the PopXL calls being made belong to."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+from typing import Any, Callable, Iterator, NamedTuple, TypeVar
+
+import optree
+
+from pag_ipu.backend import popxl
+
+Result = TypeVar("Result")
+
+_LIBRARY_FILES = (
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    os.path.dirname(optree.__file__) + os.sep,
+    contextlib.__file__,
+)
+
+
+class Origin(NamedTuple):
+    op: str
+    line: str
+    scope: str = ""
+    backward: bool = False
+
+    @property
+    def title(self) -> str:
+        title = f"{self.op} '{self.scope}'" if self.scope else self.op
+        return f"gradient of {title}" if self.backward else title
+
+    def __str__(self) -> str:
+        return f"{self.title} at {self.line}"
+
+
+_current: Origin | None = None
+
+
+def user_line() -> str:
+    frame = sys._getframe(1)
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARY_FILES):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def current_origin(op: str) -> Origin:
+    """The origin in force, or else `op` at the user's line."""
+    return _current or Origin(op, user_line())
+
+
+@contextlib.contextmanager
+def restoring(context: Any) -> Iterator[None]:
+    """Enter one of PopXL's contexts, which on their own stay in force for ever once an exception passes."""
+    context.__enter__()
+    try:
+        yield
+    finally:
+        context.__exit__(None, None, None)
+
+
+def placed(ipu: int | None) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext() if ipu is None else restoring(popxl.ipu(ipu))
+
+
+@contextlib.contextmanager
+def attributed(origin: Origin | None) -> Iterator[None]:
+    """Credit the ops in the block to `origin`, and name it in their errors. None hands back to the user's code."""
+    global _current
+    outer, _current = _current, origin
+    try:
+        if origin is not None and origin.scope:
+            with restoring(popxl.name_scope(origin.scope + "_grad" * origin.backward)):
+                yield
+        else:
+            yield
+    except Exception as error:
+        # The innermost origin decides, and an error of the user's own code keeps its words.
+        if not vars(error).get("pag_located") and origin is not None and len(error.args) == 1:
+            error.args = (f"{origin.title}: {error.args[0]} (at {origin.line})",)
+        vars(error)["pag_located"] = True
+        raise
+    finally:
+        _current = outer
+
+
+def op(function: Callable[..., Result]) -> Callable[..., Result]:
+    """Make `function` a public op: it takes `name=`, and its errors name it and the user's line."""
+
+    @functools.wraps(function)
+    def call(*args: Any, name: str | None = None, **kwargs: Any) -> Result:
+        if _current is not None and name is None:
+            return function(*args, **kwargs)
+        with attributed(current_origin(function.__name__)._replace(scope=name or "")):
+            return function(*args, **kwargs)
+
+    return call

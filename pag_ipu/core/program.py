@@ -1,0 +1,77 @@
+"""Programs, which are pieces of a record, and the replay walk that emits one again."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass, field
+from typing import Any, Container, Iterable, Iterator, Sequence
+
+from pag_ipu.core.origin import attributed, placed
+from pag_ipu.core.primitive import alias
+from pag_ipu.core.record import Node, Value
+from pag_ipu.core.tensor import Tensor
+from pag_ipu.core.tracking import no_grad
+
+
+def ancestors(
+    nodes: Sequence[Node], outputs: Iterable[Value], known: Container[Value] = (), effects: bool = False
+) -> list[Node]:
+    """The nodes that compute `outputs` from what is `known`. With `effects`, also those that have no result."""
+    live = {output for output in outputs if output not in known}
+    kept = []
+    for node in reversed(nodes):
+        if not live.isdisjoint(node.outputs) or (effects and not node.outputs):
+            kept.append(node)
+            live.update(value for value in node.inputs if value not in known)
+    return kept[::-1]
+
+
+@dataclass(eq=False)
+class Program:
+    """A function as data. Only the nodes that its outputs need are kept; an input may be a node's output too."""
+
+    inputs: Sequence[Value]
+    nodes: Sequence[Node]
+    outputs: Sequence[Value]
+    effects: bool = False
+    cache: dict[Any, Any] = field(default_factory=dict, repr=False)
+
+    def __post_init__(self) -> None:
+        self.nodes = ancestors(self.nodes, self.outputs, set(self.inputs), self.effects)
+
+    def used(self) -> set[Value]:
+        return {value for node in self.nodes for value in node.inputs} | set(self.outputs)
+
+    def all_nodes(self) -> Iterator[Node]:
+        """Its nodes, and those of the programs inside them."""
+        for node in self.nodes:
+            yield node
+            for inner in programs_of(node):
+                yield from inner.all_nodes()
+
+    def run(self, arguments: Sequence[Tensor]) -> list[Tensor]:
+        values = self.replay(arguments)
+        return [Tensor(values[output]._value) for output in self.outputs]
+
+    def replay(self, arguments: Sequence[Tensor]) -> dict[Value, Tensor]:
+        """Emit the program into the current graph, and return what each of its values has become."""
+        values = {old: _with_hooks(old, new) for old, new in zip(self.inputs, arguments)}
+        for node in self.nodes:
+            apply = node.primitive.rebind or node.primitive
+            with attributed(node.origin), placed(node.ipu), no_grad() if node.detached else contextlib.nullcontext():
+                results = apply(*[values[value] for value in node.inputs], **node.params)
+            for old, new in zip(node.outputs, [results] if isinstance(results, Tensor) else results):
+                if old not in values:
+                    values[old] = _with_hooks(old, new)
+        return values
+
+
+def programs_of(node: Node) -> list[Program]:
+    return [param for param in node.params.values() if isinstance(param, Program)]
+
+
+def _with_hooks(old: Value, new: Tensor) -> Tensor:
+    if old.hooks:
+        new = alias(new)
+        new._value.hooks = old.hooks
+    return new

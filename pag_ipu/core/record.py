@@ -1,0 +1,149 @@
+"""The record of one PopXL graph: every op that was emitted through us, as data, in order."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Callable, Iterator, Sequence
+
+from pag_ipu.backend import ipu_of, popxl
+from pag_ipu.core.origin import Origin
+
+if TYPE_CHECKING:
+    from pag_ipu.core.primitive import Primitive
+    from pag_ipu.core.tracking import Tracker
+
+
+@dataclass(eq=False)
+class Storage:
+    """The memory behind a tensor that came from PopXL, which `ops.write_` may overwrite."""
+
+    owner: Any
+    replaced: Value | None = None
+    readers: list[Node] = field(default_factory=list)
+    overwritten_by: Origin | None = None
+
+    def check_intact(self) -> None:
+        if self.overwritten_by is not None:
+            raise RuntimeError(
+                f"needs the old value of a variable that {self.overwritten_by} overwrote; "
+                "write after the backward pass, or work on a copy from ops.identity"
+            )
+
+
+class Value:
+    """One immutable result in a graph."""
+
+    __slots__ = ("raw", "shape", "dtype", "record", "node", "trackers", "hooks", "storage")
+
+    def __init__(self, raw: Any, record: Record, node: Node | None = None) -> None:
+        self.raw = raw
+        self.shape: tuple[int, ...] = tuple(raw.shape)
+        self.dtype = raw.dtype
+        self.record = record
+        self.node = node
+        self.trackers: frozenset[Tracker] = frozenset()
+        self.hooks: tuple[Callable[..., Any], ...] = ()
+        self.storage: Storage | None = None
+
+    @property
+    def ipu(self) -> int | None:
+        return ipu_of(self.raw)
+
+    @property
+    def position(self) -> int:
+        return -1 if self.node is None else self.node.position
+
+    def __str__(self) -> str:
+        return f"{self.dtype.name}{list(self.shape)}"
+
+
+@dataclass(eq=False)
+class Node:
+    """One application of a primitive. `detached` says that it was made under `no_grad`."""
+
+    primitive: Primitive
+    inputs: tuple[Value, ...]
+    params: dict[str, Any]
+    origin: Origin
+    position: int
+    detached: bool
+    outputs: tuple[Value, ...] = ()
+
+    @property
+    def ipu(self) -> int | None:
+        return next((value.ipu for value in self.outputs + self.inputs), None)
+
+    @property
+    def differentiable_inputs(self) -> list[Value]:
+        return [value for index, value in enumerate(self.inputs) if self.primitive.differentiates(index)]
+
+
+class Record:
+    """The nodes of one graph. With a `parent` it is a scratch graph, in which a body is being traced."""
+
+    def __init__(self, graph: Any) -> None:
+        self.graph = graph
+        self.nodes: list[Node] = []
+        self.parent: Record | None = None
+        self.externals: dict[Any, Value] = {}
+        self.captured: dict[Value, Value] = {}
+        self.state: dict[str, Value] = {}
+        self.state_inputs: dict[str, Value] = {}
+        self.observer: Callable[[Node], None] | None = None
+        self.cache: dict[Any, Any] = {}
+
+    def lineage(self) -> Iterator[Record]:
+        record: Record | None = self
+        while record is not None:
+            yield record
+            record = record.parent
+
+    @property
+    def root(self) -> Record:
+        return list(self.lineage())[-1]
+
+    def new_input(self, shape: Sequence[int], dtype: Any) -> Value:
+        with self.graph:
+            return Value(popxl.graph_input(shape, dtype), self)
+
+    def external(self, raw: Any) -> Value:
+        """The value of a PopXL tensor of this graph, or of the one around this body."""
+        root = self.root
+        if raw.ir != root.graph.ir or raw not in root.graph:
+            if self.parent is not None and raw.ir == root.graph.ir and raw in self.graph:
+                raise ValueError("a body is replayed from our ops, so a raw PopXL call in it must go through custom_op")
+            raise ValueError(f"PopXL tensor '{raw.name}' belongs to another graph; pass it in as an input of this one")
+        if raw not in root.externals:
+            root.externals[raw] = Value(raw, root)
+            root.externals[raw].storage = Storage(raw)
+        return root.externals[raw]
+
+    def localise(self, value: Value) -> Value:
+        """`value` as this graph sees it: an outer one becomes a graph input on first use."""
+        if value.record is self:
+            return value
+        if value.record not in self.lineage():
+            made = f", made by {value.node.origin}," if value.node else ""
+            if value.record.parent is not None:
+                raise ValueError(f"a {value} tensor{made} has escaped from a body; return it from that body instead")
+            raise ValueError(f"a {value} tensor{made} belongs to another graph; pass it in as an input of this one")
+        if value not in self.captured:
+            self.captured[value] = self.new_input(value.shape, value.dtype)
+            self.captured[value].trackers = value.trackers
+        return self.captured[value]
+
+
+def record_of(graph: Any) -> Record:
+    # Kept on the graph, so that the two are freed together.
+    attributes = vars(graph)
+    if "pag_record" not in attributes:
+        attributes["pag_record"] = Record(graph)
+    return attributes["pag_record"]
+
+
+def current_record() -> Record:
+    try:
+        graph = popxl.gcg()
+    except RuntimeError:
+        raise RuntimeError("no graph is being built; call this under pag.compile or `with ir.main_graph:`") from None
+    return record_of(graph)

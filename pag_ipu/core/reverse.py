@@ -1,0 +1,134 @@
+"""The reverse walk."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Collection, Iterable, Mapping, Sequence
+
+from pag_ipu.backend import popxl
+from pag_ipu.core.library import library
+from pag_ipu.core.origin import Origin, attributed, current_origin, placed
+from pag_ipu.core.primitive import Call
+from pag_ipu.core.record import Node, Record, Value
+from pag_ipu.core.tensor import Rows, Tensor
+from pag_ipu.core.tracking import Tracker
+
+
+def check_like(what: str, derivative: Any, like: Value) -> None:
+    if not isinstance(derivative, Tensor):
+        raise TypeError(f"{what} is a {type(derivative).__name__}, but must be a {like} Tensor")
+    if derivative.dtype != like.dtype:
+        raise TypeError(f"{what} is {derivative._value}, but must be {like}")
+    if derivative.shape != like.shape:
+        raise ValueError(f"{what} is {derivative._value}, but must be {like}")
+
+
+class Gradient:
+    """The running sum of one value's gradient. Rows stay rows until it is needed whole."""
+
+    __slots__ = ("value", "dense", "dense_origin", "rows", "_whole")
+
+    def __init__(self, value: Value) -> None:
+        self.value = value
+        self.dense: Tensor | None = None
+        self.dense_origin: Origin | None = None
+        self.rows: list[Rows] = []
+        self._whole: Tensor | None = None
+
+    def add(self, part: Tensor | Rows) -> None:
+        self._whole = None
+        if isinstance(part, Rows):
+            self.rows.append(part)
+            return
+        if part.dtype != self.value.dtype and (part.dtype, self.value.dtype) != (popxl.float32, popxl.float16):
+            raise TypeError(f"the gradient of a {self.value} tensor came out as {part._value}")
+        if self.dense is None and part.shape == self.value.shape:
+            self.dense = Tensor(part._value)
+        else:
+            with placed(part._value.ipu):
+                part = library.sum_to(library.widen(part), self.value.shape)
+                self.dense = part if self.dense is None else library.widen(self.dense) + part
+        self.dense_origin = self.dense_origin or current_origin("add_grad")
+
+    def whole(self) -> Tensor:
+        if self._whole is None:
+            total = self.dense
+            if total is None or self.rows or total.dtype != self.value.dtype:
+                with placed((self.rows[0].values if total is None else total)._value.ipu):
+                    if self.rows:
+                        total = library.add_rows(total, library.join_rows(self.rows), self.value.shape)
+                    total = library.cast(total, self.value.dtype)
+            self._whole = total
+        assert self._whole is not None
+        return Tensor(self._whole._value)
+
+    def compact(self) -> Tensor | Rows:
+        """Rows if that is all that arrived, else the whole."""
+        if self.dense is not None:
+            return self.whole()
+        with placed(self.rows[0].values._value.ipu):
+            return library.join_rows(self.rows)
+
+
+class ReversePass:
+    """One walk from some seeded gradients back to a tracker's leaves. It consumes nothing of the record."""
+
+    def __init__(self, tracker: Tracker, record: Record) -> None:
+        self.tracker = tracker
+        self.record = record
+        self.gradients: dict[Value, Gradient] = {}
+        # Nodes from here on have had their turn.
+        self.position = len(record.nodes)
+
+    def add(self, value: Value, part: Tensor | Rows) -> None:
+        if value not in self.gradients:
+            self.gradients[value] = Gradient(value)
+        self.gradients[value].add(part)
+
+    def run(
+        self, targets: Collection[Value] | None = None, callbacks: Mapping[int, Sequence[Callable[[], None]]] = {}
+    ) -> None:
+        """Walk back, emitting only what `targets` need, and running each callback when its position is reached."""
+        start = max(self.tracker.starts.get(self.record, 0), 0)
+        stop = max([value.position + 1 for value in self.gradients] + list(callbacks), default=0)
+        wanted = None if targets is None else self._downstream(targets, self.record.nodes[start:stop])
+        for self.position in range(stop, start, -1):  # noqa: B020
+            for callback in reversed(callbacks.get(self.position, ())):
+                callback()
+            node = self.record.nodes[self.position - 1]
+            if any(output in self.gradients for output in node.outputs):
+                with attributed(node.origin._replace(backward=True)), placed(node.ipu):
+                    self._visit(node, wanted)
+
+    def _downstream(self, targets: Iterable[Value], nodes: Iterable[Node]) -> set[Value]:
+        reached = set(targets)
+        for node in nodes:
+            if not reached.isdisjoint(node.inputs):
+                reached.update(output for output in node.outputs if self.tracker in output.trackers)
+        return reached
+
+    def _visit(self, node: Node, wanted: set[Value] | None) -> None:
+        for output in node.outputs:
+            if output.hooks and output in self.gradients:
+                self._run_hooks(output)
+        needed = [
+            node.primitive.differentiates(position)
+            and self.tracker in value.trackers
+            and (wanted is None or value in wanted)
+            for position, value in enumerate(node.inputs)
+        ]
+        if node.primitive.vjp is None or not any(needed):
+            return
+        read = Gradient.compact if node.primitive.passes_rows else Gradient.whole
+        gradients = [read(self.gradients[output]) if output in self.gradients else None for output in node.outputs]
+        parts = node.primitive.vjp(Call.of(node), gradients, needed)
+        for value, need, part in zip(node.inputs, needed, parts):
+            if need and part is not None:
+                self.add(value, part)
+
+    def _run_hooks(self, value: Value) -> None:
+        for hook in value.hooks:
+            replacement = hook(self.gradients[value].whole())
+            if replacement is not None:
+                check_like("the result of a gradient hook", replacement, value)
+                del self.gradients[value]
+                self.add(value, replacement)

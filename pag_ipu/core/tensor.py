@@ -1,0 +1,108 @@
+"""The handle that users hold."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Callable, Iterator, NamedTuple, NoReturn
+
+from pag_ipu.core.library import library
+from pag_ipu.core.operators import Operators
+from pag_ipu.core.origin import op, user_line
+from pag_ipu.core.record import Value, current_record
+
+
+class Tensor(Operators):
+    """A handle to an immutable value in a PopXL graph. Get one from `Tape.wrap` or from any op.
+
+    In-place operators point the handle at a new value, so they never disturb what a backward pass needs.
+    """
+
+    __slots__ = ("_value",)
+    __array_ufunc__ = None
+    __hash__ = object.__hash__
+
+    def __init__(self, value: Value) -> None:
+        self._value = value
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._value.shape
+
+    @property
+    def dtype(self) -> Any:
+        """The PopXL dtype."""
+        return self._value.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def requires_grad(self) -> bool:
+        return any(not tracker.closed for tracker in self._value.trackers)
+
+    @op
+    def unwrap(self) -> Any:
+        """The PopXL tensor. No gradient follows what is done with it."""
+        if self._value.record.parent is not None or _is_tracing():
+            raise ValueError("a body is replayed from our ops, so a raw PopXL call in it must go through custom_op")
+        if self._value.storage is not None:
+            self._value.storage.check_intact()
+        return self._value.raw
+
+    @op
+    def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> None:
+        """Call `hook(g)` with this value's whole gradient in each reverse pass. A result replaces the gradient."""
+        if not self.dtype.is_floating_point:
+            raise TypeError(f"a {self._value} tensor has no gradient; only floats do")
+        self._value.hooks += (hook,)
+
+    def _rebind(self, result: Tensor) -> Tensor:
+        if self._value.record is not current_record():
+            raise ValueError("a body cannot write to a tensor from outside it; carry the tensor or return the result")
+        self._value = result._value
+        return self
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError(f"a scalar tensor has no length (at {user_line()})")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter([library.getitem(self, row) for row in range(len(self))])
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(
+            f"a {self._value} tensor has no value while the graph is built, so Python's `if`, `while`, `and` and "
+            f"`or` cannot test it; use pag.cond, pag.while_loop, ops.where, & or | (at {user_line()})"
+        )
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            "a Tensor has no data while the graph is built; use pag_ipu.ops instead of NumPy, and if a PopXL tensor "
+            f"stands left of the operator, wrap it with tape.wrap (at {user_line()})"
+        )
+
+    def __repr__(self) -> str:
+        return f"Tensor({self._value}{', requires_grad=True' * self.requires_grad})"
+
+
+def _is_tracing() -> bool:
+    try:
+        return current_record().parent is not None
+    except RuntimeError:  # A finished graph's variables are unwrapped to be read back.
+        return False
+
+
+class Rows(NamedTuple):
+    """The gradient of a table as the rows that were looked up: `values[i]` adds to row `indices[i]`.
+
+    Indices may repeat. The largest int32, as a branch not taken leaves, names no row and comes with zeros.
+    """
+
+    indices: Tensor
+    values: Tensor

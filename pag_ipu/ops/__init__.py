@@ -1,0 +1,60 @@
+"""The differentiable ops. They follow NumPy's names, `axis` and `keepdims`, and each takes `name=`."""
+
+from pag_ipu.core.library import library as _library
+from pag_ipu.ops import inplace as _inplace
+from pag_ipu.ops import logic as _logic
+from pag_ipu.ops import lookup as _lookup
+from pag_ipu.ops import operands as _operands
+from pag_ipu.ops import shape as _shape
+from pag_ipu.ops.arithmetic import add, div, floor_divide, fmod, mod, mul, neg, sub
+from pag_ipu.ops.creation import (
+    arange,
+    broadcast_to,
+    cast,
+    full,
+    full_like,
+    identity,
+    ones,
+    ones_like,
+    stop_gradient,
+    zeros,
+    zeros_like,
+)
+from pag_ipu.ops.inplace import add_to, assign, write_
+from pag_ipu.ops.logic import (
+    equal,
+    greater,
+    greater_equal,
+    less,
+    less_equal,
+    logical_and,
+    logical_not,
+    logical_or,
+    logical_xor,
+    not_equal,
+    where,
+)
+from pag_ipu.ops.lookup import gather
+from pag_ipu.ops.products import matmul
+from pag_ipu.ops.random import dropout
+from pag_ipu.ops.replicas import replica_index
+from pag_ipu.ops.shape import concat, moveaxis, reshape, slice, split, sum, swapaxes, transpose
+
+# Every function imported above is public; the modules are not.
+__all__ = sorted(name for name, member in vars().items() if callable(member) and not name.startswith("_"))
+
+vars(_library).update({name: globals()[name] for name in __all__})
+vars(_library).update(
+    as_tensor=_operands.as_tensor,
+    widen=_operands.widen,
+    sum_to=_shape.sum_to,
+    join_rows=_lookup.join_rows,
+    add_rows=_lookup.add_rows,
+    bool_and=_logic.bool_and,
+    bool_or=_logic.bool_or,
+    bool_xor=_logic.bool_xor,
+    bool_not=_logic.bool_not,
+    isub=_inplace.isub,
+    imul=_inplace.imul,
+    idiv=_inplace.idiv,
+)

@@ -1,0 +1,102 @@
+"""The four operations, and division with a remainder."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from pag_ipu.backend import popxl
+from pag_ipu.core.origin import op
+from pag_ipu.core.primitive import Primitive, linear
+from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.elementwise import elementwise
+from pag_ipu.ops.logic import where
+from pag_ipu.ops.operands import as_float, as_tensor, broadcastable, convert, is_tensor, widen
+
+_neg = linear("neg", popxl.ops.negate, lambda g, x: -g)
+_add = elementwise("add", popxl.ops.add, lambda out, a, b: 1, lambda out, a, b: 1)
+_sub = elementwise("sub", popxl.ops.sub, lambda out, a, b: 1, lambda out, a, b: -1)
+_mul = elementwise("mul", popxl.ops.mul, lambda out, a, b: b, lambda out, a, b: a)
+_div = elementwise("div", popxl.ops.div, lambda out, a, b: 1 / b, lambda out, a, b: -(a / b) / b, wide=True)
+_fmod = elementwise("fmod", popxl.ops.fmod, lambda out, a, b: 1, lambda out, a, b: -_quotient(a, b, out), wide=True)
+_floor = Primitive("floor", popxl.ops.floor)
+
+
+def _numbers(a: Any, b: Any) -> list[Tensor]:
+    return [convert(x, popxl.int32) if x.dtype == popxl.bool else x for x in broadcastable(a, b)]
+
+
+def _exceeds_float16(x: Any, number: Any) -> bool:
+    """Whether a float16 tensor meets a number that float16 would turn into infinity or nearly zero."""
+    if not is_tensor(x) or x.dtype != popxl.float16 or not isinstance(number, (int, float, np.number)):
+        return False
+    limits = np.finfo(np.float16)
+    return bool(number != 0 and not float(limits.tiny) <= abs(number) <= float(limits.max))
+
+
+def _scaled(primitive: Primitive, a: Any, b: Any) -> Tensor:
+    if _exceeds_float16(a, b) or _exceeds_float16(b, a):
+        wide = [widen(as_tensor(x)) if is_tensor(x) else x for x in (a, b)]
+        return convert(primitive(*_numbers(*wide)), popxl.float16)
+    return primitive(*_numbers(a, b))
+
+
+@op
+def add(a: Any, b: Any) -> Tensor:
+    return _add(*_numbers(a, b))
+
+
+@op
+def sub(a: Any, b: Any) -> Tensor:
+    return _sub(*_numbers(a, b))
+
+
+@op
+def mul(a: Any, b: Any) -> Tensor:
+    return _scaled(_mul, a, b)
+
+
+@op
+def div(a: Any, b: Any) -> Tensor:
+    """True division. Integer tensors raise: cast them, or use `//`."""
+    if not any(is_tensor(x) and x.dtype.is_floating_point for x in (a, b)):
+        if any(is_tensor(x) and x.dtype != popxl.bool for x in (a, b)):
+            found = " and ".join(str(as_tensor(x)._value) for x in (a, b))
+            raise TypeError(f"`/` needs floats, but got {found}; cast to a float, or use `//`")
+        a = as_float(a)
+    return _scaled(_div, a, b)
+
+
+@op
+def neg(x: Any) -> Tensor:
+    x = as_tensor(x)
+    return _neg(x) if x.dtype.is_signed and x.dtype != popxl.bool else sub(0, x)
+
+
+@op
+def fmod(a: Any, b: Any) -> Tensor:
+    """The remainder with the sign of `a`, as in C."""
+    return _fmod(*_numbers(a, b))
+
+
+@op
+def mod(a: Any, b: Any) -> Tensor:
+    """The remainder with the sign of `b`, as in Python."""
+    a, b = _numbers(a, b)
+    remainder = _fmod(a, b)
+    return where((remainder != 0) & ((remainder < 0) != (b < 0)), remainder + b, remainder)
+
+
+@op
+def floor_divide(a: Any, b: Any) -> Tensor:
+    a, b = _numbers(a, b)
+    remainder = _fmod(a, b)
+    quotient = _quotient(widen(a), widen(b), widen(remainder))
+    return convert(quotient - ((remainder != 0) & ((remainder < 0) != (b < 0))), a.dtype)
+
+
+def _quotient(a: Tensor, b: Tensor, remainder: Tensor) -> Tensor:
+    """The whole number of times that `b` goes into `a`, rounded towards zero."""
+    quotient = _div(a - remainder, b)
+    return _floor(quotient + 0.5) if a.dtype.is_floating_point else quotient

@@ -1,0 +1,101 @@
+"""Tensors made from nothing, and the ops that only copy or convert."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+import numpy as np
+
+from pag_ipu.backend import popxl
+from pag_ipu.core.origin import op
+from pag_ipu.core.primitive import Primitive, linear
+from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.operands import as_dtype, as_shape, as_tensor, convert, is_tensor
+
+_zeros = Primitive("zeros", lambda shape, dtype: popxl.ops.init(shape, dtype))
+_identity = linear("identity", lambda x: popxl.ops.identity(x), lambda g, x: g, passes_rows=True)
+_stop_gradient = Primitive("stop_gradient", lambda x: x)
+
+
+def _emit_broadcast(x: Any, shape: tuple[int, ...]) -> Any:
+    # PopXL has no broadcast op, but its binary ops broadcast.
+    combine = popxl.ops.logical_or if x.dtype == popxl.bool else popxl.ops.add
+    return combine(x, popxl.ops.init(shape, x.dtype))
+
+
+_broadcast = linear("broadcast_to", _emit_broadcast, lambda g, x, shape: g)
+
+
+@op
+def broadcast_to(x: Any, shape: int | Sequence[int]) -> Tensor:
+    """`x` repeated to `shape`. On an IPU the result takes its full size in memory."""
+    x, shape = as_tensor(x), as_shape(shape)
+    if x.ndim > len(shape) or any(have not in (1, want) for have, want in zip(x.shape[::-1], shape[::-1])):
+        raise ValueError(f"{x._value} does not broadcast to shape {shape}")
+    return x if x.shape == shape else _broadcast(x, shape=shape)
+
+
+@op
+def zeros(shape: int | Sequence[int], dtype: Any = np.float32) -> Tensor:
+    shape = as_shape(shape)
+    if any(size < 0 for size in shape):
+        raise ValueError(f"shape {shape} has a negative size")
+    return _zeros(shape=shape, dtype=as_dtype(dtype))
+
+
+@op
+def full(shape: int | Sequence[int], fill_value: Any, dtype: Any = None) -> Tensor:
+    return broadcast_to(fill_value if dtype is None else cast(fill_value, dtype), shape)
+
+
+@op
+def ones(shape: int | Sequence[int], dtype: Any = np.float32) -> Tensor:
+    return full(shape, 1, dtype)
+
+
+@op
+def zeros_like(x: Any, dtype: Any = None) -> Tensor:
+    x = as_tensor(x)
+    return zeros(x.shape, x.dtype if dtype is None else dtype)
+
+
+@op
+def ones_like(x: Any, dtype: Any = None) -> Tensor:
+    return full_like(x, 1, dtype)
+
+
+@op
+def full_like(x: Any, fill_value: Any, dtype: Any = None) -> Tensor:
+    x = as_tensor(x)
+    return full(x.shape, fill_value, x.dtype if dtype is None else dtype)
+
+
+@op
+def arange(start: float, stop: float | None = None, step: float = 1, dtype: Any = None) -> Tensor:
+    values = np.arange(0, start, step) if stop is None else np.arange(start, stop, step)
+    return as_tensor(values, dtype)
+
+
+@op
+def cast(x: Any, dtype: Any) -> Tensor:
+    """`x` as NumPy's or PopXL's `dtype`. Floats become integers by dropping the fraction, and carry no gradient."""
+    dtype = as_dtype(dtype)
+    if not is_tensor(x):
+        data = np.asarray(x)
+        if dtype == popxl.bool:
+            return as_tensor(data != 0)
+        return as_tensor(data.astype(np.int64) if dtype.is_int and data.dtype.kind == "f" else data, dtype)
+    return convert(as_tensor(x), dtype)
+
+
+@op
+def identity(x: Any) -> Tensor:
+    """A copy of `x`, which outlives an `ops.write_` to it."""
+    return _identity(as_tensor(x))
+
+
+@op
+def stop_gradient(x: Any) -> Tensor:
+    """The value of `x` as a constant, for every tape and in both modes."""
+    x = as_tensor(x)
+    return _stop_gradient(x if x._value.storage is None else _identity(x))

@@ -1,0 +1,39 @@
+"""Run-time checks made of PopXL ops, so that they work on an IPU too.
+
+A program carries one int32 fault code. It is 0 until a check fails, and then keeps the number of that first check.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from pag_ipu.core.origin import current_origin, placed
+from pag_ipu.core.record import Record, current_record
+from pag_ipu.core.state import read_state, write_state
+from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.logic import where
+from pag_ipu.ops.placement import ipu_holding, move
+from pag_ipu.ops.shape import sum
+
+FAULT = "fault"
+
+
+class Fault(NamedTuple):
+    kind: type[Exception]
+    message: str
+
+
+def faults_of(record: Record) -> list[Fault]:
+    """What the codes from 1 up mean."""
+    return record.root.cache.setdefault("faults", [])
+
+
+def flag_fault(bad: Tensor, kind: type[Exception], message: str) -> None:
+    """Make the run raise `kind` if any of `bad` is true. Call it only if `has_state(FAULT)`."""
+    origin = current_origin("check")
+    faults = faults_of(current_record())
+    faults.append(Fault(kind, f"{origin.title}: {message} (at {origin.line})"))
+    failed = move(sum(bad) > 0 if bad.shape else bad, 0, ipu_holding(bad))
+    with placed(0):
+        code = read_state(FAULT)
+        write_state(FAULT, where(failed & (code == 0), len(faults), code))

@@ -1,0 +1,112 @@
+"""Comparisons, logic and selection."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pag_ipu.backend import popxl
+from pag_ipu.core.origin import op
+from pag_ipu.core.primitive import Primitive, jointly_linear
+from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.creation import cast
+from pag_ipu.ops.operands import as_tensor, broadcast_shape, broadcastable, same_dtype
+
+_equal = Primitive("equal", popxl.ops.equal)
+_greater = Primitive("greater", popxl.ops.greater)
+_and = Primitive("logical_and", popxl.ops.logical_and)
+_or = Primitive("logical_or", popxl.ops.logical_or)
+_not = Primitive("logical_not", popxl.ops.logical_not)
+_where = jointly_linear(
+    "where",
+    popxl.ops.where,
+    lambda g, position, condition, a, b: where(condition, g, 0) if position == 1 else where(condition, 0, g),
+)
+
+
+@op
+def where(condition: Any, a: Any, b: Any) -> Tensor:
+    """`a` where `condition` holds and `b` elsewhere. A NaN that is not chosen reaches neither result nor gradient."""
+    operands = [cast(condition, bool), *same_dtype(a, b)]
+    broadcast_shape(*operands)
+    return _where(*operands)
+
+
+@op
+def equal(a: Any, b: Any) -> Tensor:
+    return _equal(*broadcastable(a, b))
+
+
+@op
+def not_equal(a: Any, b: Any) -> Tensor:
+    return _not(equal(a, b))
+
+
+@op
+def greater(a: Any, b: Any) -> Tensor:
+    a, b = broadcastable(a, b)
+    return _and(a, _not(b)) if a.dtype == popxl.bool else _greater(a, b)
+
+
+@op
+def less(a: Any, b: Any) -> Tensor:
+    return greater(b, a)
+
+
+@op
+def greater_equal(a: Any, b: Any) -> Tensor:
+    a, b = broadcastable(a, b)
+    # NaN is neither less than anything nor at least it.
+    return _or(_greater(a, b), _equal(a, b)) if a.dtype.is_floating_point else _not(greater(b, a))
+
+
+@op
+def less_equal(a: Any, b: Any) -> Tensor:
+    return greater_equal(b, a)
+
+
+@op
+def logical_and(a: Any, b: Any) -> Tensor:
+    return _and(*broadcastable(cast(a, bool), cast(b, bool)))
+
+
+@op
+def logical_or(a: Any, b: Any) -> Tensor:
+    return _or(*broadcastable(cast(a, bool), cast(b, bool)))
+
+
+@op
+def logical_xor(a: Any, b: Any) -> Tensor:
+    return not_equal(cast(a, bool), cast(b, bool))
+
+
+@op
+def logical_not(x: Any) -> Tensor:
+    return _not(cast(x, bool))
+
+
+def _bools(*operands: Any) -> list[Tensor]:
+    tensors = [as_tensor(x) for x in operands]
+    for x in tensors:
+        if x.dtype != popxl.bool:
+            raise TypeError(f"& | ^ and ~ need bool operands, since PopXL has no bitwise ops, but got {x._value}")
+    return tensors
+
+
+@op
+def bool_and(a: Any, b: Any) -> Tensor:
+    return logical_and(*_bools(a, b))
+
+
+@op
+def bool_or(a: Any, b: Any) -> Tensor:
+    return logical_or(*_bools(a, b))
+
+
+@op
+def bool_xor(a: Any, b: Any) -> Tensor:
+    return logical_xor(*_bools(a, b))
+
+
+@op
+def bool_not(x: Any) -> Tensor:
+    return logical_not(*_bools(x))

@@ -1,0 +1,99 @@
+"""Looking up slices by index, its transpose, and gradients that stay rows."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Sequence
+
+import numpy as np
+
+from pag_ipu.backend import popxl
+from pag_ipu.core.origin import op
+from pag_ipu.core.primitive import jointly_linear, linear
+from pag_ipu.core.state import has_state
+from pag_ipu.core.tensor import Rows, Tensor
+from pag_ipu.ops.creation import zeros
+from pag_ipu.ops.faults import FAULT, flag_fault
+from pag_ipu.ops.logic import where
+from pag_ipu.ops.operands import as_axis, as_tensor, convert, is_tensor, known_data, widen
+from pag_ipu.ops.shape import concat, moveaxis, reshape
+
+# The index in `Rows` that names no row.
+NO_ROW = 2**31 - 1
+
+
+def _take_transpose(g: Tensor, table: Tensor, indices: Tensor, axis: int) -> Tensor | Rows:
+    flat = reshape(indices, -1)
+    values = reshape(g, (*table.shape[:axis], indices.size, *table.shape[axis + 1 :]))
+    if axis == 0:
+        return Rows(flat, values)
+    values = widen(moveaxis(values, axis, 0))
+    return moveaxis(index_add(zeros((table.shape[axis], *values.shape[1:])), flat, values), 0, axis)
+
+
+def _emit_index_add(table: Any, indices: Any, values: Any) -> Any:
+    count, width = indices.shape[0], math.prod(table.shape[1:])
+    flat_table = popxl.ops.reshape(table, (table.shape[0], width))
+    indices = popxl.ops.reshape(indices, (count, 1))
+    if count == 1:  # PopXL takes a single index against wider data for a partial broadcast, which it refuses.
+        indices = popxl.ops.add(indices, popxl.ops.init((1, width), indices.dtype))
+    flat_values = popxl.ops.reshape(values, (count, width))
+    return popxl.ops.reshape(popxl.ops.scatter_reduce(flat_values, indices, "sum", flat_table, axis=0), table.shape)
+
+
+# Neither checks its int32 indices: pass them through `checked_indices`. `index_add` takes a vector of row numbers.
+take = linear("take", popxl.ops.gather, _take_transpose)
+index_add = jointly_linear(
+    "index_add",
+    _emit_index_add,
+    lambda g, position, table, indices, values: g if position == 0 else take(g, indices, axis=0),
+)
+
+
+def checked_indices(indices: Any, size: int, what: str = "an index") -> Tensor:
+    """int32 indices from 0 up, for an axis of length `size`. Negative ones count from the end.
+
+    Constants are checked now. Under `compile` or a `Trainer`, a bad one is replaced by 0 and makes the run raise.
+    """
+    data = known_data(as_tensor(indices)) if is_tensor(indices) else np.asarray(indices)
+    if data is not None:
+        if data.size and data.dtype.kind not in "iu":
+            raise TypeError(f"indices must be integers, but got {data.dtype}")
+        outside = data[(data < -size) | (data >= size)]
+        if outside.size:
+            raise IndexError(f"index {outside[0]} is out of range for an axis of length {size}")
+        return as_tensor(data.astype(np.int64) % max(size, 1))
+    tensor = as_tensor(indices)
+    if not tensor.dtype.is_int or tensor.dtype == popxl.bool:
+        raise TypeError(f"indices must be integers, but got {tensor._value}")
+    wrapped = convert(tensor, popxl.int32)
+    if tensor.dtype.is_signed:
+        wrapped = where(wrapped < 0, wrapped + size, wrapped)
+    if not has_state(FAULT) or not wrapped.size:
+        return wrapped
+    bad = (wrapped < 0) | (wrapped > size - 1)
+    flag_fault(bad, IndexError, f"{what} is out of range for an axis of length {size}")
+    return where(bad, 0, wrapped)
+
+
+@op
+def gather(t: Any, indices: Any, axis: int = 0) -> Tensor:
+    """`np.take`. Repeated indices add up in the gradient, which on axis 0 stays rows until it is needed whole."""
+    t = as_tensor(t)
+    axis = as_axis(axis, t.ndim)
+    indices = checked_indices(indices, t.shape[axis])
+    if indices.size and not t.shape[axis]:
+        raise IndexError(f"axis {axis} of {t._value} is empty, so nothing can be taken from it")
+    if not indices.size or not t.size:
+        return zeros((*t.shape[:axis], *indices.shape, *t.shape[axis + 1 :]), t.dtype)
+    return take(t, indices, axis=axis)
+
+
+def join_rows(parts: Sequence[Rows]) -> Rows:
+    return Rows(concat([part.indices for part in parts]), concat([part.values for part in parts]))
+
+
+def add_rows(dense: Tensor | None, rows: Rows, shape: tuple[int, ...]) -> Tensor:
+    """`dense`, or zeros of `shape`, plus `rows`, in float32."""
+    indices = where(rows.indices == NO_ROW, 0, rows.indices)
+    return index_add(zeros(shape) if dense is None else widen(dense), indices, widen(rows.values))

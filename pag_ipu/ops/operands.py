@@ -1,0 +1,144 @@
+"""Turns what users pass to an op into tensors, dtypes and axes, or says why it cannot."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, Iterable, Sequence
+
+import numpy as np
+
+from pag_ipu.backend import popxl
+from pag_ipu.core.primitive import Primitive, linear
+from pag_ipu.core.record import current_record
+from pag_ipu.core.tensor import Tensor
+
+Axes = Any  # None, an int, or a sequence of ints.
+
+_NARROWED = {"float64": "float32", "int64": "int32", "uint64": "uint32"}
+_DEVICE_DTYPES = ("bool", "int8", "int16", "int32", "uint8", "uint16", "uint32", "float16", "float32")
+
+_constant = Primitive("constant", lambda data: popxl.constant(data, as_dtype(data.dtype)))
+_cast = linear("cast", lambda x, dtype: popxl.ops.cast(x, dtype), lambda g, x, dtype: convert(g, x.dtype))
+
+
+def as_dtype(dtype: Any) -> Any:
+    """The PopXL dtype for NumPy's or PopXL's. An IPU has no 64-bit types, so those narrow."""
+    name = dtype.name if isinstance(dtype, popxl.dtype) else np.dtype(dtype).name
+    name = _NARROWED.get(name, name)
+    if name not in _DEVICE_DTYPES:
+        raise TypeError(f"an IPU has no {name} tensors; it has {', '.join(_DEVICE_DTYPES)}")
+    return getattr(popxl, name)
+
+
+def device_array(data: Any, dtype: Any = None) -> np.ndarray:
+    """`data` as an array of `dtype`, or of its own narrowed to 32 bits. It may share memory with `data`."""
+    array = np.asarray(data)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"needs a tensor, an array or a number, but got {type(data).__name__} data of {array.dtype}")
+    target = np.dtype(as_dtype(array.dtype if dtype is None else dtype).as_numpy())
+    if array.dtype == target:
+        return array
+    if target.kind != "f" and array.dtype.kind == "f" and array.size:
+        raise TypeError(f"a float cannot be combined with a tensor of {target}; cast that tensor to a float first")
+    with np.errstate(over="ignore"):
+        converted = array.astype(target)
+    if target.kind != "f" and not np.array_equal(converted, array):
+        raise ValueError(f"the value {array[converted != array].flat[0]} does not fit in {target}")
+    return converted
+
+
+def is_tensor(x: Any) -> bool:
+    return isinstance(x, (Tensor, popxl.Tensor))
+
+
+def as_tensor(x: Any, dtype: Any = None) -> Tensor:
+    """A fresh handle to `x`. Arrays and numbers are copied into a constant of `dtype`; tensors keep their own."""
+    if isinstance(x, Tensor):
+        return Tensor(x._value)
+    if isinstance(x, popxl.Tensor):
+        return Tensor(current_record().external(x))
+    return _constant(data=np.array(device_array(x, dtype), order="C"))
+
+
+def as_float(x: Any) -> Tensor:
+    """The operand of a function that is defined on floats. Integer data and bool promote; integer tensors raise."""
+    if not is_tensor(x):
+        return as_tensor(x, None if np.asarray(x).dtype.kind == "f" else np.float32)
+    tensor = as_tensor(x)
+    if tensor.dtype == popxl.bool:
+        return convert(tensor, popxl.float32)
+    if not tensor.dtype.is_floating_point:
+        raise TypeError(f"needs a float tensor, but got {tensor._value}; cast it first")
+    return tensor
+
+
+def known_data(x: Tensor) -> np.ndarray | None:
+    """The data of a constant, and None for anything else."""
+    node = x._value.node
+    return node.params["data"] if node is not None and node.primitive is _constant else None
+
+
+def convert(x: Tensor, dtype: Any) -> Tensor:
+    return Tensor(x._value) if x.dtype == dtype else _cast(x, dtype=dtype)
+
+
+def widen(x: Tensor) -> Tensor:
+    """float16 as float32, for steps whose intermediate values float16 cannot hold."""
+    return convert(x, popxl.float32 if x.dtype == popxl.float16 else x.dtype)
+
+
+def same_dtype(*operands: Any) -> list[Tensor]:
+    """Tensors of one dtype. Tensors must agree, but for bool, which promotes; arrays and numbers follow them."""
+    tensors = {position: as_tensor(x) for position, x in enumerate(operands) if is_tensor(x)}
+    dtypes = {x.dtype.name for x in tensors.values()} - {"bool"}
+    if len(dtypes) > 1:
+        found = " and ".join(str(x._value) for x in tensors.values())
+        raise TypeError(f"operands must have one dtype, but got {found}; cast one of them")
+    if dtypes:
+        dtype = as_dtype(dtypes.pop())
+    else:
+        data = [device_array(x) for x in operands if not is_tensor(x)]
+        # As in NumPy, a plain number follows an array unless it is of a higher kind.
+        dtype = as_dtype(max(data, key=_precedence).dtype if data else bool)
+    return [convert(tensors[i], dtype) if i in tensors else as_tensor(x, dtype) for i, x in enumerate(operands)]
+
+
+def _precedence(array: np.ndarray) -> tuple[int, bool, int]:
+    return {"b": 0, "u": 1, "i": 1, "f": 2}[array.dtype.kind], array.ndim > 0, array.itemsize
+
+
+def broadcast_shape(*tensors: Tensor) -> tuple[int, ...]:
+    if all(x.shape in ((), tensors[0].shape) for x in tensors):
+        return tensors[0].shape
+    try:
+        return np.broadcast_shapes(*[x.shape for x in tensors])
+    except ValueError:
+        found = " and ".join(str(x._value) for x in tensors)
+        raise ValueError(f"{found} do not broadcast: counted from the last axis, sizes must be equal or 1") from None
+
+
+def broadcastable(*operands: Any) -> list[Tensor]:
+    """The operands of an elementwise op: of one dtype, and with shapes that broadcast."""
+    tensors = same_dtype(*operands)
+    broadcast_shape(*tensors)
+    return tensors
+
+
+def as_shape(shape: int | Iterable[int]) -> tuple[int, ...]:
+    return tuple(map(operator.index, shape)) if isinstance(shape, Iterable) else (operator.index(shape),)
+
+
+def as_axis(axis: int, ndim: int) -> int:
+    """A non-negative Python int, the only kind of axis that PopXL is always right about."""
+    if not -ndim <= operator.index(axis) < ndim:
+        raise ValueError(f"axis {axis} is out of range for a tensor of rank {ndim}")
+    return operator.index(axis) % ndim
+
+
+def as_axes(axes: Axes, ndim: int) -> tuple[int, ...]:
+    """Non-negative axes in the order given; None means all."""
+    listed: Sequence[int] = range(ndim) if axes is None else as_shape(axes)
+    resolved = tuple(as_axis(axis, ndim) for axis in listed)
+    if len(set(resolved)) < len(resolved):
+        raise ValueError(f"axes {tuple(listed)} name one axis twice")
+    return resolved

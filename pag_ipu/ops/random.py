@@ -1,0 +1,61 @@
+"""Seeds and dropout."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from pag_ipu.backend import popxl
+from pag_ipu.core.origin import op, placed
+from pag_ipu.core.primitive import Primitive
+from pag_ipu.core.state import has_state, is_training, read_state, write_state
+from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.creation import cast
+from pag_ipu.ops.logic import where
+from pag_ipu.ops.operands import as_float, as_tensor
+from pag_ipu.ops.placement import current_ipu, move
+from pag_ipu.ops.replicas import as_grouping, per_replica
+
+# The hidden seed is equal on all replicas. Only the seeds drawn from it differ.
+SEED = "seed"
+
+split_seed = Primitive("split_seed", lambda seed, count: popxl.ops.split_random_seed(seed, count))
+# Unlike PopXL's dropout, whose mask follows its input's tile layout, this depends on the seed and shape alone.
+uniform = Primitive("uniform", lambda seed, shape: popxl.ops.random_uniform(seed, shape), costly=True)
+
+_REPLICA_OFFSET = np.array([0x9E3779B9, 0x85EBCA6B], np.uint32)
+
+
+@op
+def next_seed(same_across: Any = None) -> Tensor:
+    """A fresh PopXL seed for each call, step and replica, shared within the group `same_across`."""
+    if not has_state(SEED):
+        raise RuntimeError("there is no hidden seed outside pag.compile and pag.Trainer; pass a PopXL seed as seed=")
+    ipu = current_ipu()
+    with placed(0):
+        kept, drawn = split_seed(read_state(SEED), count=2)
+        write_state(SEED, kept)
+        owners = as_grouping(None).ranks if same_across is None else as_grouping(same_across).leaders
+        if any(owners):
+            drawn = drawn + cast(per_replica(owners), np.uint32) * _REPLICA_OFFSET
+        return move(drawn, ipu, 0)
+
+
+@op
+def dropout(x: Any, p: float, *, seed: Any = None, same_across: Any = None, training: bool | None = None) -> Tensor:
+    """Zero each element with probability `p`, and scale the others by `1 / (1 - p)`. One seed gives one mask.
+
+    `seed` defaults to `pag.next_seed(same_across)`, and `training` to `pag.is_training()`.
+    """
+    x = as_float(x)
+    if not 0 <= p <= 1:
+        raise ValueError(f"p is a probability, but got {p}")
+    if p == 0 or not x.size or not (is_training() if training is None else training):
+        return x
+    if p == 1:
+        return where(False, x, 0)
+    seed = next_seed(same_across) if seed is None else as_tensor(seed, np.uint32)
+    if seed.shape != (2,) or seed.dtype != popxl.uint32:
+        raise TypeError(f"a seed is uint32[2], but got {seed._value}")
+    return where(uniform(seed, shape=x.shape) < p, 0, x * (1 / (1 - p)))

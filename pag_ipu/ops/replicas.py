@@ -1,0 +1,99 @@
+"""Groups of replicas, and each replica's place in them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Sequence
+
+import numpy as np
+
+from pag_ipu.backend import popxl
+from pag_ipu.core.origin import op
+from pag_ipu.core.primitive import Primitive
+from pag_ipu.core.record import current_record
+from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.operands import as_tensor
+from pag_ipu.ops.placement import current_ipu
+
+
+@dataclass(frozen=True)
+class Group:
+    """Replicas in groups of `size`, whose members are `stride` apart. By default, as many as the stride allows."""
+
+    stride: int = 1
+    size: int | None = None
+
+    def __post_init__(self) -> None:
+        for field, number in (("stride", self.stride), ("size", 1 if self.size is None else self.size)):
+            if not isinstance(number, (int, np.integer)) or number < 1:
+                raise ValueError(f"a Group's {field} must be a positive integer, not {number!r}")
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """A `Group` for a known number of replicas."""
+
+    replicas: int
+    stride: int
+    size: int
+
+    @property
+    def ranks(self) -> list[int]:
+        """Each replica's rank within its group."""
+        return [replica // self.stride % self.size for replica in range(self.replicas)]
+
+    @property
+    def leaders(self) -> list[int]:
+        """For each replica, the first member of its group."""
+        return [replica - rank * self.stride for replica, rank in enumerate(self.ranks)]
+
+    def to_popxl(self) -> Any:
+        return popxl.gir().replica_grouping(stride=self.stride, group_size=self.size)
+
+
+def as_grouping(group: Any, replicas: int | None = None) -> Grouping:
+    """Resolve None, a `Group` or PopXL's grouping, by default for the graph being built."""
+    replicas = replicas or current_record().graph.ir.replication_factor
+    if group is None:
+        group = Group()
+    if isinstance(group, popxl.ReplicaGrouping):
+        if not group.is_const:
+            raise ValueError("collectives need a grouping with one stride, and this one is irregular")
+        group = Group(group.stride, group.group_size)
+    if not isinstance(group, (Group, Grouping)):
+        raise TypeError(f"a group is a pag.Group or a popxl.ReplicaGrouping, not a {type(group).__name__}")
+    size = int(group.size or max(replicas // group.stride, 1))
+    if replicas % (group.stride * size):
+        raise ValueError(f"groups of {size} with stride {group.stride} do not divide {replicas} replicas")
+    return Grouping(replicas, int(group.stride) if size > 1 else 1, size)
+
+
+def _emit_deal(numbers: Any) -> Any:
+    # Every replica offers the same list, and replica r is dealt the sum of the r-th entries.
+    dealt = popxl.ops.collectives.replicated_reduce_scatter(numbers, "add")
+    return popxl.ops.reshape(popxl.ops.div(dealt, popxl.constant(numbers.shape[0], numbers.dtype)), ())
+
+
+_deal = Primitive("deal", _emit_deal, collective=True)
+
+
+def per_replica(numbers: Sequence[int]) -> Tensor:
+    """An int32 scalar that is `numbers[r]` on replica r."""
+    data = np.array(numbers, np.int32)
+    if len(set(numbers)) == 1:
+        return as_tensor(data[0])
+    root = current_record().root
+    ir = root.graph.ir
+    if root.graph != ir.main_graph:  # The user's own subgraph cannot see a variable.
+        return _deal(as_tensor(data))
+    key = ("per_replica", tuple(numbers), current_ipu())
+    if key not in root.cache:
+        with root.graph:
+            root.cache[key] = popxl.variable(data, name="replica", replica_grouping=ir.replica_grouping(group_size=1))
+    return as_tensor(root.cache[key])
+
+
+@op
+def replica_index(group: Any = None) -> Tensor:
+    """This replica's rank within its group, as an int32 scalar."""
+    return per_replica(as_grouping(group).ranks)

@@ -1,0 +1,176 @@
+"""The primitives that rearrange elements, and the sum, which is the transpose of repeating them."""
+
+from __future__ import annotations
+
+import builtins
+import itertools
+import math
+import operator
+from typing import Any, Sequence
+
+import numpy as np
+
+from pag_ipu.backend import popxl
+from pag_ipu.core.origin import op
+from pag_ipu.core.primitive import Call, Primitive, Tangent, jointly_linear, linear, or_zeros
+from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.creation import broadcast_to, cast, zeros
+from pag_ipu.ops.operands import Axes, as_axes, as_axis, as_shape, as_tensor, convert, same_dtype, widen
+
+
+def resized(shape: Sequence[int], axis: int, size: int) -> tuple[int, ...]:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def _slice_transpose(g: Tensor, x: Tensor, start: int, stop: int, axis: int) -> Tensor:
+    before, after = (
+        zeros(resized(x.shape, axis, size), g.dtype) if size else None for size in (start, x.shape[axis] - stop)
+    )
+    return concat([part for part in (before, g, after) if part is not None], axis)
+
+
+def _concat_transpose(g: Tensor, position: int, *parts: Tensor, axis: int) -> Tensor:
+    start = builtins.sum(part.shape[axis] for part in parts[:position])
+    return slice(g, start, start + parts[position].shape[axis], axis=axis)
+
+
+def _split_vjp(call: Call, gradients: Sequence[Tangent], needed: Sequence[bool]) -> list[Tangent]:
+    return [concat([or_zeros(g, part) for g, part in zip(gradients, call.outputs)], call.params["axis"])]
+
+
+def _sum_transpose(g: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    return broadcast_to(reshape(g, kept_shape(x.shape, axes)), x.shape)
+
+
+_reshape = linear("reshape", popxl.ops.reshape, lambda g, x, shape: reshape(g, x.shape))
+_transpose = linear("transpose", popxl.ops.transpose, lambda g, x, permutation: transpose(g, np.argsort(permutation)))
+_slice = linear("slice", popxl.ops.slice, _slice_transpose)
+_concat = jointly_linear("concat", lambda *parts, axis: popxl.ops.concat(list(parts), axis), _concat_transpose)
+# Not composed from slices, whose gradients would each be padded to the whole and then summed.
+_split: Primitive = Primitive(
+    "split",
+    lambda x, sizes, axis: popxl.ops.split(x, list(sizes), axis),
+    _split_vjp,
+    lambda call, tangents: _split(tangents[0], **call.params),  # type: ignore[arg-type]
+)
+_sum = linear("sum", lambda x, axes: popxl.ops.sum(x, list(axes)), _sum_transpose)
+
+
+@op
+def reshape(x: Any, shape: int | Sequence[int]) -> Tensor:
+    x, asked = as_tensor(x), as_shape(shape)
+    known = math.prod(size for size in asked if size != -1)
+    shape = tuple(x.size // known if size == -1 and known else size for size in asked)
+    if asked.count(-1) > 1 or math.prod(shape) != x.size or any(size < 0 for size in shape):
+        raise ValueError(f"{x._value} has {x.size} elements, which do not make shape {asked}")
+    if shape == x.shape:
+        return x
+    # PopXL refuses to reshape an empty tensor.
+    return _reshape(x, shape=shape) if x.size else zeros(shape, x.dtype)
+
+
+@op
+def transpose(x: Any, axes: Sequence[int] | None = None) -> Tensor:
+    x = as_tensor(x)
+    permutation = tuple(reversed(range(x.ndim))) if axes is None else as_axes(axes, x.ndim)
+    if len(permutation) != x.ndim:
+        raise ValueError(f"axes {permutation} must list each axis of {x._value} once")
+    return x if permutation == tuple(range(x.ndim)) else _transpose(x, permutation=permutation)
+
+
+@op
+def swapaxes(x: Any, axis1: int, axis2: int) -> Tensor:
+    x = as_tensor(x)
+    axis1, axis2 = as_axis(axis1, x.ndim), as_axis(axis2, x.ndim)
+    return transpose(x, [{axis1: axis2, axis2: axis1}.get(axis, axis) for axis in range(x.ndim)])
+
+
+@op
+def moveaxis(x: Any, source: Axes, destination: Axes) -> Tensor:
+    x = as_tensor(x)
+    sources, destinations = as_axes(source, x.ndim), as_axes(destination, x.ndim)
+    if len(sources) != len(destinations):
+        raise ValueError(f"source {source} and destination {destination} must name equally many axes")
+    moved = dict(zip(destinations, sources))
+    others = (axis for axis in range(x.ndim) if axis not in sources)
+    return transpose(x, [moved[axis] if axis in moved else next(others) for axis in range(x.ndim)])
+
+
+@op
+def slice(x: Any, start: int | None, stop: int | None, *, axis: int = 0) -> Tensor:
+    """`x[start:stop]` along `axis`, with Python's rules for the bounds."""
+    x = as_tensor(x)
+    axis = as_axis(axis, x.ndim)
+    start, stop, _ = builtins.slice(start, stop).indices(x.shape[axis])
+    if stop <= start or not x.size:
+        return zeros(resized(x.shape, axis, max(stop - start, 0)), x.dtype)
+    return x if stop - start == x.shape[axis] else _slice(x, start=start, stop=stop, axis=axis)
+
+
+@op
+def concat(xs: Sequence[Any], axis: int = 0) -> Tensor:
+    parts = same_dtype(*xs)
+    if not parts:
+        raise ValueError("needs at least one tensor")
+    axis = as_axis(axis, parts[0].ndim)
+    for part in parts:
+        if part.ndim != parts[0].ndim or resized(part.shape, axis, 0) != resized(parts[0].shape, axis, 0):
+            raise ValueError(f"{parts[0]._value} and {part._value} must have the same shape but for axis {axis}")
+    filled = [part for part in parts if part.size]
+    if not filled:
+        return zeros(resized(parts[0].shape, axis, builtins.sum(part.shape[axis] for part in parts)), parts[0].dtype)
+    return filled[0] if len(filled) == 1 else _concat(*filled, axis=axis)
+
+
+@op
+def split(x: Any, sizes: int | Sequence[int], axis: int = 0) -> list[Tensor]:
+    """The parts of `x` whose lengths along `axis` are `sizes`. An int asks for that many equal parts."""
+    x = as_tensor(x)
+    axis = as_axis(axis, x.ndim)
+    length = x.shape[axis]
+    if isinstance(sizes, (int, np.integer)):
+        if sizes <= 0 or length % sizes:
+            raise ValueError(f"axis {axis} of {x._value} does not divide into {sizes} equal parts")
+        sizes = [length // sizes] * sizes
+    sizes = tuple(map(operator.index, sizes))
+    if builtins.sum(sizes) != length or any(size < 0 for size in sizes):
+        raise ValueError(f"sizes {list(sizes)} must add up to {length}, the length of axis {axis} of {x._value}")
+    if len(sizes) > 1 and all(sizes) and x.size:
+        return list(_split(x, sizes=sizes, axis=axis))
+    return [slice(x, stop - size, stop, axis=axis) for size, stop in zip(sizes, itertools.accumulate(sizes))]
+
+
+def kept_shape(shape: Sequence[int], axes: Sequence[int]) -> tuple[int, ...]:
+    """The shape of a reduction with `keepdims`."""
+    return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+
+
+@op
+def sum(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """float16 is summed in float32 and rounded once. bool and small integers are summed as int32."""
+    x = as_tensor(x)
+    if not x.dtype.is_floating_point and x.dtype != popxl.uint32:
+        x = cast(x, popxl.int32)
+    axes = tuple(sorted(as_axes(axis, x.ndim)))
+    shape = kept_shape(x.shape, axes) if keepdims else [size for i, size in enumerate(x.shape) if i not in axes]
+    if not x.size:
+        return zeros(shape, x.dtype)
+    long_axes = tuple(axis for axis in axes if x.shape[axis] > 1)
+    return reshape(convert(_sum(widen(x), axes=long_axes), x.dtype) if long_axes else x, shape)
+
+
+def sum_to(x: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Undo broadcasting: sum `x` over the axes along which `shape` would have been repeated."""
+    if x.shape == shape:
+        return x
+    aligned = (1,) * (x.ndim - len(shape)) + shape
+    if len(aligned) != x.ndim or any(want not in (1, have) for want, have in zip(aligned, x.shape)):
+        raise ValueError(f"a gradient of {x._value} does not fit a tensor of shape {shape}, even by broadcasting")
+    return reshape(sum(x, [axis for axis, size in enumerate(aligned) if size == 1]), shape)
+
+
+@op
+def broadcast_grad(g: Any, x: Any) -> Tensor:
+    """The gradient of `x`, given the gradient `g` of `x` broadcast to a larger shape."""
+    x = as_tensor(x)
+    return sum_to(as_tensor(g, x.dtype), x.shape)
