@@ -1,0 +1,1 @@
+"""A strict implementation of PopXL's public API, compiled by XLA."""

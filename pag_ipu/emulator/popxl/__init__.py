@@ -1,0 +1,66 @@
+"""PopXL 3.4's public API. It builds and checks graphs with NumPy alone; a `Session` hands them to XLA."""
+
+# isort: off
+# Tensors and ops import each other, and this is the end from which the cycle resolves.
+from . import tensor
+
+# isort: on
+from . import dtypes, ops, transforms
+from .context import (
+    gcg,
+    get_current_graph,
+    get_ir,
+    get_main_graph,
+    gir,
+    gmg,
+    in_sequence,
+    io_tiles,
+    ipu,
+    name_scope,
+)
+from .dtypes import (
+    bool,
+    complex64,
+    complex128,
+    double,
+    dtype,
+    float,
+    float8_143,
+    float8_152,
+    float16,
+    float32,
+    float64,
+    half,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+from .graph import Graph
+from .ir import Ir
+from .module import Module
+from .random_seed import create_seeds
+from .remote_buffer import RemoteBuffer, remote_buffer
+from .replica_grouping import ReplicaGrouping
+from .session import Session
+from .streams import DeviceToHostStream, HostToDeviceStream, d2h_stream, h2d_stream
+from .tensor import (
+    Tensor,
+    TensorByRef,
+    TensorSpec,
+    constant,
+    graph_input,
+    graph_output,
+    remote_replica_sharded_variable,
+    remote_variable,
+    replica_sharded_buffer,
+    replica_sharded_variable,
+    variable,
+)
+from .tensorlocation import ExecutionContext, ReplicatedTensorSharding, TensorLocation, TensorStorage, TileSet
+
+__version__ = "3.4.0+emulator"

@@ -1,0 +1,20 @@
+"""Host conversions for float8, which the emulator leaves out."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from . import dtypes
+from .errors import left_out
+
+
+def host_pow2scale_cast_to_fp8(
+    src: np.ndarray, dtype: dtypes.dtype, log2_scale: int = 0, nan_on_overflow: bool = True
+) -> np.ndarray:
+    left_out("float8 (host_pow2scale_cast_to_fp8)")
+
+
+def host_pow2scale_cast_from_fp8(
+    src: np.ndarray, dtype: dtypes.dtype = dtypes.float32, log2_scale: int = 0
+) -> np.ndarray:
+    left_out("float8 (host_pow2scale_cast_from_fp8)")

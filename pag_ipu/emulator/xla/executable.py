@@ -1,0 +1,162 @@
+"""One compiled XLA program, and the device arrays that it keeps between runs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array, lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+
+from ..popxl._analysis import Summary
+from ..popxl.graph import Graph
+from ..popxl.ir import Ir
+from ..popxl.remote_buffer import RemoteBuffer
+from ..popxl.streams import DeviceToHostStream, HostToDeviceStream, Stream
+from ..popxl.tensor import Tensor
+from .devices import REPLICAS, replica_devices
+from .lowering import FAULT, Frame, Lowering, position_key, state_key
+
+Place = Tensor | RemoteBuffer
+
+
+def _shape(place: Place) -> tuple[int, ...]:
+    return (place.entries, *place.tensor_shape) if isinstance(place, RemoteBuffer) else place.shape
+
+
+def _dtype(place: Place) -> np.dtype:
+    return (place.tensor_dtype if isinstance(place, RemoteBuffer) else place.dtype).as_numpy()
+
+
+class Executable:
+    """Each replica's variables and buffers are joined on axis 0, so a device sees them in their own shape.
+
+    Attributes:
+        tensors: the variables and shards that the program uses.
+        buffers: the remote buffers that it uses.
+        changing: those of both kinds that a run may overwrite. They are donated, so XLA updates them in place.
+    """
+
+    def __init__(self, ir: Ir, summaries: dict[Graph, Summary]) -> None:
+        main = summaries[ir.main_graph]
+        self.replicas = ir.replication_factor
+        self._devices = replica_devices(self.replicas)
+        self._mesh = Mesh(np.array(self._devices), (REPLICAS,))
+        self._transfers = (ir.num_host_transfers,) if ir.num_host_transfers > 1 else ()
+        self.input_streams = [stream for stream in main.transfers if isinstance(stream, HostToDeviceStream)]
+        self.output_streams = [stream for stream in main.transfers if isinstance(stream, DeviceToHostStream)]
+
+        on_chip = [v._shard if v._shard is not None else v for v in ir.main_graph.variables]
+        used = {storage for op in main.live_ops for t in op.inputs for storage in t._storages}
+        self.tensors = dict.fromkeys(t for t in on_chip if t in used)
+        self.buffers = main.buffers
+        self.changing: dict[Place, None] = dict.fromkeys(
+            [*(t for t in self.tensors if t in main.written), *(b for b, stored in self.buffers.items() if stored)]
+        )
+        self._fixed = [place for place in (*self.tensors, *self.buffers) if place not in self.changing]
+        self._slots = {place: (0, i) for i, place in enumerate(self.changing)}
+        self._slots.update({place: (1, i) for i, place in enumerate(self._fixed)})
+        self.release()
+
+        lowering = Lowering(ir, summaries, self._devices[0].platform)
+        self._faults = lowering.faults
+        self._can_fault = lowering.can_fault[ir.main_graph] or bool(lowering.uncertain)
+        self.compiled = self._compile(lowering)
+
+    def _sharding(self, spec: PartitionSpec) -> jax.sharding.Sharding:
+        return NamedSharding(self._mesh, spec) if self.replicas > 1 else SingleDeviceSharding(self._devices[0])
+
+    def _stream_shape(self, stream: Stream, replicas: int) -> tuple[int, ...]:
+        return (*self._transfers, *([replicas] if self.replicas > 1 else []), *stream.shape)
+
+    def _joined_type(self, place: Place) -> jax.ShapeDtypeStruct:
+        rows, *rest = _shape(place) or (1,)
+        sharding = self._sharding(PartitionSpec(REPLICAS))
+        return jax.ShapeDtypeStruct((self.replicas * rows, *rest), _dtype(place), sharding=sharding)
+
+    def _compile(self, lowering: Lowering) -> Any:
+        def program(changing: list[Array], fixed: list[Array], inputs: list[Array]) -> tuple[list[Array], ...]:
+            return self._trace(lowering, [*changing, *fixed], inputs)
+
+        by_replica = PartitionSpec(REPLICAS)
+        streamed = PartitionSpec(None, REPLICAS) if self._transfers else by_replica
+        in_specs, out_specs = (by_replica, by_replica, streamed), (by_replica, streamed, by_replica)
+        function: Any = program
+        if self.replicas > 1:
+            function = jax.shard_map(program, mesh=self._mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+        jitted = jax.jit(
+            function,
+            in_shardings=tuple(map(self._sharding, in_specs)),
+            out_shardings=tuple(map(self._sharding, out_specs)),
+            donate_argnums=0,
+            keep_unused=True,
+        )
+        types = (
+            [self._joined_type(place) for place in self.changing],
+            [self._joined_type(place) for place in self._fixed],
+            [jax.ShapeDtypeStruct(self._stream_shape(s, self.replicas), s.dtype.as_numpy()) for s in self.input_streams],
+        )
+        # Without the first option, XLA skips the rounding between one float16 op and the next.
+        options: dict[str, Any] = {"xla_allow_excess_precision": False}
+        if lowering.recomputes:
+            options["xla_disable_hlo_passes"] = "cse_barrier_expander"
+        with jax.enable_x64(False), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            with jax.disable_jit(False), jax.default_device(self._devices[0]):
+                return jitted.lower(*types).compile(options)
+
+    def _trace(self, lowering: Lowering, held: list[Array], inputs: list[Array]) -> tuple[list[Array], ...]:
+        """One replica's program. It returns what it changed, its output streams, and its fault."""
+        values = {place: x.reshape(_shape(place)) for place, x in zip((*self.changing, *self._fixed), held)}
+        state = {state_key(buffer): values[buffer] for buffer in self.buffers}
+        state[FAULT] = self._faults.none()
+        for stream, x in zip(self.input_streams, inputs):
+            state[state_key(stream)] = x.reshape(self._transfers + stream.shape)
+        for output in self.output_streams:
+            state[state_key(output)] = lax.full(self._transfers + output.shape, 0, output.dtype.as_numpy())
+        state.update({position_key(stream): lax.full((), 0, np.uint32) for stream in lowering.counted})
+
+        frame = Frame(lowering, {t: values[t] for t in self.tensors}, state)
+        frame.run(lowering.ir.main_graph)
+        frame.check_transfers()
+
+        changed = [
+            frame.state[state_key(place)] if isinstance(place, RemoteBuffer) else frame.memory.read(place)
+            for place in self.changing
+        ]
+        outputs = [frame.state[state_key(s)].reshape(self._stream_shape(s, 1)) for s in self.output_streams]
+        # A run must have something to wait for: replicated runs that queue up deadlock.
+        fault = [frame.state[FAULT]] if self._can_fault or not outputs else []
+        return [x.reshape(x.shape or (1,)) for x in changed], outputs, fault
+
+    def run(self, inputs: list[np.ndarray]) -> dict[DeviceToHostStream, np.ndarray]:
+        arrays = self._arrays
+        arrays[0], outputs, faults = self.compiled(arrays[0], arrays[1], inputs)
+        for fault in faults:
+            words = np.asarray(fault)
+            if any(words.tobytes()):
+                raise self._faults.error(words)
+        return {stream: np.array(x) for stream, x in zip(self.output_streams, outputs)}
+
+    def release(self) -> None:
+        """Free the device's memory."""
+        self._arrays: list[list[Any]] = [[None] * len(self.changing), [None] * len(self._fixed)]
+
+    def holds(self, place: Place) -> bool:
+        kind, slot = self._slots[place]
+        return self._arrays[kind][slot] is not None
+
+    def write(self, place: Place, values: Sequence[np.ndarray]) -> None:
+        """Set each replica's value."""
+        kind, slot = self._slots[place]
+        self._arrays[kind][slot] = None
+        joined = self._joined_type(place)
+        # A device on the host may adopt the memory that it is given, so each gets a copy.
+        shards = [jax.device_put(np.array(value, ndmin=1), device) for value, device in zip(values, self._devices)]
+        self._arrays[kind][slot] = jax.make_array_from_single_device_arrays(joined.shape, joined.sharding, shards)
+
+    def read(self, place: Place) -> list[np.ndarray]:
+        """A copy of each replica's value."""
+        kind, slot = self._slots[place]
+        return [np.array(shard.data).reshape(_shape(place)) for shard in self._arrays[kind][slot].addressable_shards]

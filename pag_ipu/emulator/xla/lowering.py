@@ -1,0 +1,269 @@
+"""Turns each graph into a pure function of one replica's values."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ..popxl import _settings
+from ..popxl._analysis import Summary
+from ..popxl._program import Op
+from ..popxl.graph import Graph
+from ..popxl.ir import Ir
+from ..popxl.remote_buffer import RemoteBuffer
+from ..popxl.streams import DeviceToHostStream, Stream
+from ..popxl.tensor import Tensor
+from . import kernels
+from .devices import REPLICAS
+from .faults import Faults
+from .memory import Memory
+from .rules import RULES
+
+# What a program holds besides tensors: the fault, the streams with their positions, and the remote buffers.
+State = dict[str, Array]
+FAULT = "fault"
+_RECOMPUTED = "pag_recompute"
+
+
+def state_key(place: Stream | RemoteBuffer) -> str:
+    return f"buffer {place.remote_buffer_id}" if isinstance(place, RemoteBuffer) else f"stream {place.tensor_id}"
+
+
+def position_key(stream: Stream) -> str:
+    return f"position {stream.tensor_id}"
+
+
+class Result(NamedTuple):
+    outputs: list[Array]
+    # The final value of each input that the graph overwrites, by position.
+    written: dict[int, Array]
+    state: State
+
+
+class Lowering:
+    """What the graphs of one program share."""
+
+    def __init__(self, ir: Ir, summaries: dict[Graph, Summary], platform: str) -> None:
+        self.ir = ir
+        self.summaries = summaries
+        self.platform = platform
+        self.faults = Faults()
+        self.checks_indices = _settings.run_time_checks
+        self.recomputes = any(graph.name.startswith(_RECOMPUTED) for graph in summaries)
+        transfers = summaries[ir.main_graph].transfers
+        # Streams that one branch moves more often than the other are counted as the program runs.
+        self.uncertain = {stream: moved.op for stream, moved in transfers.items() if moved.fewest != moved.most}
+        self.counted = set(transfers if ir.num_host_transfers > 1 else self.uncertain)
+        self.can_fault: dict[Graph, bool] = {}
+        for graph, summary in summaries.items():
+            self.can_fault[graph] = any(self._can_fault(op) for op in summary.live_ops)
+        self._functions: dict[Graph, Callable[[list[Array], State], Result]] = {}
+
+    def _can_fault(self, op: Op) -> bool:
+        if op.called_graphs:
+            return any(self.can_fault[graph] for graph in op.called_graphs) or self.collective_in(op) is not None
+        return self.checks_indices and ("buffer" in op.attrs or (op.kind in RULES and RULES[op.kind].checks))
+
+    def collective_in(self, op: Op) -> Op | None:
+        """A collective that a conditional may or may not reach."""
+        if op.kind != "conditional":
+            return None
+        then_summary, else_summary = (self.summaries[graph] for graph in op.called_graphs)
+        return then_summary.collective or else_summary.collective
+
+    def changed_keys(self, graph: Graph) -> list[str]:
+        summary = self.summaries[graph]
+        keys = [FAULT] if self.can_fault[graph] else []
+        keys += [state_key(buffer) for buffer, stored in summary.buffers.items() if stored]
+        keys += [state_key(stream) for stream in summary.transfers if isinstance(stream, DeviceToHostStream)]
+        return keys + [position_key(stream) for stream in summary.transfers if stream in self.counted]
+
+    def call(self, graph: Graph, inputs: Sequence[Array], state: State) -> Result:
+        """Apply a subgraph, which is traced only the first time."""
+        if graph not in self._functions:
+            self._functions[graph] = jax.jit(functools.partial(self._trace, graph))
+        summary = self.summaries[graph]
+        keys = [*self.changed_keys(graph), *map(state_key, summary.buffers), *map(state_key, summary.transfers)]
+        if graph.name.startswith(_RECOMPUTED):
+            # Otherwise XLA sees that the values were computed before, and keeps those instead.
+            inputs = lax.optimization_barrier(inputs)
+        return self._functions[graph](list(inputs), {key: state[key] for key in keys})
+
+    def _trace(self, graph: Graph, inputs: list[Array], state: State) -> Result:
+        frame = Frame(self, dict(zip(graph._inputs, inputs)), state)
+        written = [i for i, t in enumerate(graph._inputs) if t in self.summaries[graph].written]
+        results = frame.run_kernel(graph, inputs, [*graph._outputs, *(graph._inputs[i] for i in written)])
+        if results is None:
+            frame.run(graph)
+            results = [frame.memory.read(t) for t in (*graph._outputs, *(graph._inputs[i] for i in written))]
+        count = len(graph._outputs)
+        changed = {key: frame.state[key] for key in self.changed_keys(graph)}
+        return Result(results[:count], dict(zip(written, results[count:])), changed)
+
+
+def _conform(value: Array, t: Tensor) -> Array:
+    dtype = t.dtype.as_numpy()
+    if value.dtype != dtype or getattr(value, "weak_type", False):
+        value = lax.convert_element_type(value, dtype)
+    return value if value.shape == t.shape else lax.reshape(value, t.shape)
+
+
+def _widen(value: Array) -> Array:
+    return lax.convert_element_type(value, np.float32) if value.dtype == np.float16 else value
+
+
+class Frame:
+    """One graph while it is traced."""
+
+    def __init__(self, lowering: Lowering, values: dict[Tensor, Array], state: State) -> None:
+        self.lowering = lowering
+        self.memory = Memory(values)
+        self.state = dict(state)
+
+    def run(self, graph: Graph) -> None:
+        for op in self.lowering.summaries[graph].live_ops:
+            if op.is_view:
+                continue
+            inputs = [self.memory.read(t) for t in op.inputs]
+            results = self._apply_rule(op, inputs) if op.kind in RULES else getattr(self, f"_{op.kind}")(op, *inputs)
+            targets = (*op.outputs, *(op.inputs[position] for position in op.writes))
+            for t, value in zip(targets, results):
+                self.memory.write(t, _conform(value, t))
+
+    def run_kernel(self, graph: Graph, inputs: list[Array], targets: list[Tensor]) -> list[Array] | None:
+        found = kernels.find(graph)
+        if found is None:
+            return None
+        kernel, options = found
+        ops = self.lowering.summaries[graph].live_ops
+        check = functools.partial(self._check, f"{graph.name} at {ops[0].line[0]}:{ops[0].line[1]}" if ops else graph)
+        results = kernel(kernels.KernelSite(graph, options, self.lowering.platform, check), *inputs)
+        return None if results is None else [_conform(value, t) for value, t in zip(results, targets, strict=True)]
+
+    def _check(self, culprit: object, indices: Array, size: int) -> None:
+        if self.lowering.checks_indices and indices.size and FAULT in self.state:
+            self.state[FAULT] = self.lowering.faults.record_indices(self.state[FAULT], indices, size, str(culprit))
+
+    def _apply_rule(self, op: Op, inputs: list[Array]) -> tuple[Array, ...]:
+        rule = RULES[op.kind]
+        if rule.widens:
+            inputs = [_widen(value) for value in inputs]
+        arguments: list[Any] = inputs[: op.positional]
+        named = iter(inputs[op.positional :])
+        attrs = {key: next(named) if isinstance(value, Tensor) else value for key, value in op.attrs.items()}
+        if rule.checks:
+            arguments.insert(0, functools.partial(self._check, op))
+        results = rule.compute(*arguments, **attrs)
+        return results if isinstance(results, tuple) else (results,)
+
+    def _advance(self, stream: Stream) -> Any:
+        """The number of the stream's next transfer."""
+        if stream not in self.lowering.counted:
+            return 0
+        position = self.state[position_key(stream)]
+        self.state[position_key(stream)] = position + 1
+        return position
+
+    def _host_load(self, op: Op) -> list[Array]:
+        stream = op.attrs["stream"]
+        position, data = self._advance(stream), self.state[state_key(stream)]
+        return [lax.dynamic_index_in_dim(data, position) if self.lowering.ir.num_host_transfers > 1 else data]
+
+    def _host_store(self, op: Op, value: Array) -> list[Array]:
+        stream = op.attrs["stream"]
+        position = self._advance(stream)
+        if self.lowering.ir.num_host_transfers > 1:
+            value = lax.dynamic_update_index_in_dim(self.state[state_key(stream)], value, position, 0)
+        self.state[state_key(stream)] = value
+        return []
+
+    def _entry(self, op: Op, offset: Array) -> tuple[str, Array]:
+        self._check(op, offset, op.attrs["buffer"].entries)
+        return state_key(op.attrs["buffer"]), offset.reshape(())
+
+    def _remote_load(self, op: Op, *inputs: Array) -> list[Array]:
+        key, entry = self._entry(op, inputs[-1])
+        return [lax.dynamic_index_in_dim(self.state[key], entry)]
+
+    def _remote_store(self, op: Op, value: Array, offset: Array) -> list[Array]:
+        key, entry = self._entry(op, offset)
+        self.state[key] = lax.dynamic_update_index_in_dim(self.state[key], value, entry, 0)
+        return []
+
+    def _call(self, op: Op, *inputs: Array) -> list[Array]:
+        result = self.lowering.call(op.called_graphs[0], inputs, self.state)
+        self.state.update(result.state)
+        for position in op.writes:
+            if position in result.written:
+                self.memory.write(op.inputs[position], result.written[position])
+        return result.outputs[: len(op.outputs)]
+
+    def _repeat(self, op: Op, *inputs: Array) -> list[Array]:
+        graph = op.called_graphs[0]
+        count = len(op.outputs)
+        carried = range(count)
+        # The caller gets back a by-reference input as the last pass left it. That needs no carry of its own when
+        # the body returns that very input, or does not write it.
+        written = self.lowering.summaries[graph].written
+        returned = [i for i in op.writes if i in carried and graph._outputs[i]._home is graph._inputs[i]]
+        kept = [i for i in op.writes if i not in returned and (i in carried or graph._inputs[i] in written)]
+
+        def body(_: Array, carry: Result) -> Result:
+            fixed = [carry.written.get(i, inputs[i]) for i in range(count, len(inputs))]
+            arguments = [*carry.outputs, *fixed]
+            result = self.lowering.call(graph, arguments, {**self.state, **carry.state})
+            return Result(result.outputs[:count], {i: result.written.get(i, arguments[i]) for i in kept}, result.state)
+
+        state = {key: self.state[key] for key in self.lowering.changed_keys(graph)}
+        final = Result(list(inputs[:count]), {i: inputs[i] for i in kept}, state)
+        if op.attrs["count"]:
+            final = lax.fori_loop(0, op.attrs["count"], body, final)
+        self.state.update(final.state)
+        for i in op.writes:
+            if i in returned or i in kept:
+                self.memory.write(op.inputs[i], final.outputs[i] if i in returned else final.written[i])
+        return final.outputs
+
+    def _conditional(self, op: Op, condition: Array, *inputs: Array) -> list[Array]:
+        then_graph, else_graph = op.called_graphs
+        taken = condition.reshape(())
+        collective = self.lowering.collective_in(op)
+        if collective is not None:
+            # A collective that only some replicas reach would hang and then abort the process.
+            replicas = self.lowering.ir.replication_factor
+            votes = lax.psum(taken.astype(np.int32), REPLICAS)
+            taken = votes == replicas
+            message = (
+                f"{op}: {{value}} of {replicas} replicas took the then branch. All must take the same one, "
+                f"or an IPU would hang in {collective}."
+            )
+            self.state[FAULT] = self.lowering.faults.record(self.state[FAULT], (votes > 0) & ~taken, votes, message)
+        keys = [*self.lowering.changed_keys(then_graph), *self.lowering.changed_keys(else_graph)]
+
+        def branch(graph: Graph, arguments: Sequence[Array]) -> tuple[list[Array], State]:
+            result = self.lowering.call(graph, arguments, self.state)
+            return result.outputs[: len(op.outputs)], {key: result.state.get(key, self.state[key]) for key in keys}
+
+        boundary = len(then_graph._inputs)
+        outputs, state = lax.cond(
+            taken, lambda: branch(then_graph, inputs[:boundary]), lambda: branch(else_graph, inputs[boundary:])
+        )
+        self.state.update(state)
+        return outputs
+
+    def check_transfers(self) -> None:
+        """At the end of the main graph, fault if a stream was moved the wrong number of times."""
+        needed = self.lowering.ir.num_host_transfers
+        for stream, op in self.lowering.uncertain.items():
+            moved = self.state[position_key(stream)]
+            message = (
+                f"{op}: this run moved the stream {stream.tensor_id} {{value}} times, "
+                f"but ir.num_host_transfers is {needed}."
+            )
+            self.state[FAULT] = self.lowering.faults.record(self.state[FAULT], jnp.not_equal(moved, needed), moved, message)

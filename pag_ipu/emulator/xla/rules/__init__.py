@@ -1,0 +1,17 @@
+"""How each kind of op is computed, for one replica."""
+
+from . import collectives, elementwise, indexing, network, random, reductions, shapes, updates
+from .registry import RULES, Rule
+
+__all__ = [
+    "RULES",
+    "Rule",
+    "collectives",
+    "elementwise",
+    "indexing",
+    "network",
+    "random",
+    "reductions",
+    "shapes",
+    "updates",
+]

@@ -1,0 +1,107 @@
+"""Elementwise ops."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .registry import rule
+
+
+def _broadcasting(function: Callable[..., Array]) -> Callable[..., Array]:
+    """`lax` broadcasts only scalars and axes of length 1, but traces much faster than `jax.numpy`."""
+
+    def apply(*operands: Array) -> Array:
+        rank = max(x.ndim for x in operands)
+        aligned = [x if x.ndim in (0, rank) else lax.broadcast_to_rank(x, rank) for x in operands]
+        return functools.reduce(function, aligned)
+
+    return apply
+
+
+_UNARY: dict[str, Callable[..., Array]] = {
+    "negate": lax.neg,
+    "sign": lax.sign,
+    "ceil": lax.ceil,
+    "floor": lax.floor,
+    "sqrt": lax.sqrt,
+    "exp": lax.exp,
+    "log": lax.log,
+    "sin": lax.sin,
+    "cos": lax.cos,
+    "tanh": lax.tanh,
+    "abs": jnp.abs,
+    "isnan": jnp.isnan,
+    "isinf": jnp.isinf,
+    "isfinite": lax.is_finite,
+    "logical_not": lax.bitwise_not,
+}
+_BINARY: dict[str, Callable[..., Array]] = {
+    "add": lax.add,
+    "sub": lax.sub,
+    "mul": lax.mul,
+    "div": lax.div,
+    "fmod": lax.rem,
+    "pow": lax.pow,
+    "maximum": lax.max,
+    "equal": lax.eq,
+    "greater": lax.gt,
+    "logical_and": lax.bitwise_and,
+    "logical_or": lax.bitwise_or,
+}
+for _kind, _function in _UNARY.items():
+    rule(_kind)(_function)
+for _kind, _function in _BINARY.items():
+    rule(_kind)(_broadcasting(_function))
+
+
+@rule(widens=False)
+def where(condition: Array, lhs: Array, rhs: Array) -> Array:
+    return jnp.where(condition, lhs, rhs)
+
+
+@rule(widens=False)
+def cast(x: Array, dtype: np.dtype) -> Array:
+    if x.dtype == bool and dtype.kind == "f":
+        # XLA turns a product with a converted bool into a select, which would hide 0 * NaN.
+        return lax.select(x, lax.full(x.shape, 1, dtype), lax.full(x.shape, 0, dtype))
+    return lax.convert_element_type(x, dtype)
+
+
+@rule()
+def relu(x: Array) -> Array:
+    return lax.max(x, np.float32(0))
+
+
+@rule()
+def gelu(x: Array) -> Array:
+    return 0.5 * x * (1 + lax.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+
+
+@rule()
+def geluerf(x: Array) -> Array:
+    return 0.5 * x * (1 + lax.erf(x * math.sqrt(0.5)))
+
+
+@rule()
+def swish(x: Array) -> Array:
+    return x * lax.logistic(x)
+
+
+@rule()
+def clip(x: Array, low: Any, high: Any) -> Array:
+    if jnp.issubdtype(x.dtype, jnp.integer):
+        limits = np.iinfo(x.dtype)
+        low, high = np.clip([low, high], limits.min, limits.max)
+    return lax.min(lax.max(x, np.asarray(low).astype(x.dtype)), np.asarray(high).astype(x.dtype))
+
+
+@rule()
+def increment_mod(x: Array, increment: float, modulus: float) -> Array:
+    return lax.rem(x + np.asarray(increment).astype(x.dtype), np.asarray(modulus).astype(x.dtype))
