@@ -53,3 +53,16 @@ def allow_conditionals(ir: Any) -> None:
     """Turn off the SDK option that every one of PopXL's own tests of `conditional` turns off."""
     if NAME == "sdk":
         ir._pb_ir.getSessionOptions().aliasZeroCopy = False
+
+
+def is_writer() -> bool:
+    """Whether this process writes the files of a run. Under `pag-ipu run --processes`, only the first does."""
+    return NAME == "sdk" or popxl._settings.rank == 0
+
+
+def wait_for_writer() -> None:
+    """Return once every process of the run has called this, so that all see what the writer wrote before."""
+    if NAME == "emulator" and popxl._settings.processes > 1:
+        from pag_ipu.emulator.xla import hosts
+
+        hosts.barrier()

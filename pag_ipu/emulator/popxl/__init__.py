@@ -2,7 +2,7 @@
 
 # isort: off
 # Tensors and ops import each other, and this is the end from which the cycle resolves.
-from . import tensor
+from . import tensor  # noqa: F401
 
 # isort: on
 from . import dtypes, ops, transforms
@@ -64,3 +64,16 @@ from .tensor import (
 from .tensorlocation import ExecutionContext, ReplicatedTensorSharding, TensorLocation, TensorStorage, TileSet
 
 __version__ = "3.4.0+emulator"
+
+# fmt: off
+__all__ = [
+    "DeviceToHostStream", "ExecutionContext", "Graph", "HostToDeviceStream", "Ir", "Module", "RemoteBuffer",
+    "ReplicaGrouping", "ReplicatedTensorSharding", "Session", "Tensor", "TensorByRef", "TensorLocation", "TensorSpec",
+    "TensorStorage", "TileSet", "bool", "complex128", "complex64", "constant", "create_seeds", "d2h_stream", "double",
+    "dtype", "dtypes", "float", "float16", "float32", "float64", "float8_143", "float8_152", "gcg", "get_current_graph",
+    "get_ir", "get_main_graph", "gir", "gmg", "graph_input", "graph_output", "h2d_stream", "half", "in_sequence",
+    "int16", "int32", "int64", "int8", "io_tiles", "ipu", "name_scope", "ops", "remote_buffer",
+    "remote_replica_sharded_variable", "remote_variable", "replica_sharded_buffer", "replica_sharded_variable",
+    "transforms", "uint16", "uint32", "uint64", "uint8", "variable",
+]
+# fmt: on

@@ -5,3 +5,7 @@ emulate_hardware = False
 
 # Cleared by `inspect.run_time_checks(False)`.
 run_time_checks = True
+
+# Set by `pag-ipu run --processes`: this process's rank, and how many share the replicas.
+rank = 0
+processes = 1

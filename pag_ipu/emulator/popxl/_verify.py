@@ -46,7 +46,7 @@ def verify(ir: Ir) -> dict[Graph, Summary]:
 def count_ipus(summaries: dict[Graph, Summary]) -> int:
     """The IPUs in one replica."""
     ops = [op for graph in summaries for op in graph._ops]
-    return 1 + max(t._ipu or 0 for op in ops for t in (*op.inputs, *op.outputs))if ops else 0
+    return 1 + max(t._ipu or 0 for op in ops for t in (*op.inputs, *op.outputs)) if ops else 0
 
 
 def count_shards(variable: Variable) -> int:

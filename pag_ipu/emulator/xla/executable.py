@@ -96,7 +96,10 @@ class Executable:
         types = (
             [self._joined_type(place) for place in self.changing],
             [self._joined_type(place) for place in self._fixed],
-            [jax.ShapeDtypeStruct(self._stream_shape(s, self.replicas), s.dtype.as_numpy()) for s in self.input_streams],
+            [
+                jax.ShapeDtypeStruct(self._stream_shape(s, self.replicas), s.dtype.as_numpy())
+                for s in self.input_streams
+            ],
         )
         # Without the first option, XLA skips the rounding between one float16 op and the next.
         options: dict[str, Any] = {"xla_allow_excess_precision": False}

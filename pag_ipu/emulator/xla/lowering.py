@@ -266,4 +266,6 @@ class Frame:
                 f"{op}: this run moved the stream {stream.tensor_id} {{value}} times, "
                 f"but ir.num_host_transfers is {needed}."
             )
-            self.state[FAULT] = self.lowering.faults.record(self.state[FAULT], jnp.not_equal(moved, needed), moved, message)
+            self.state[FAULT] = self.lowering.faults.record(
+                self.state[FAULT], jnp.not_equal(moved, needed), moved, message
+            )

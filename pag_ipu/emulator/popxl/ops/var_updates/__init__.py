@@ -113,7 +113,9 @@ def copy_var_update_(t: Tensor, X: Tensor) -> Tensor:
     return Op("copy_var_update", [t, X], name="copy_var_update_", problem=problem).output_in_place()
 
 
-def _updater(name: str, first: Tensor, second: Tensor, weight: Tensor | None, step: Tensor | None, **rates: Any) -> Tensor:
+def _updater(
+    name: str, first: Tensor, second: Tensor, weight: Tensor | None, step: Tensor | None, **rates: Any
+) -> Tensor:
     decay = rates["weight_decay"]
     if not isinstance(decay, Tensor) and not decay:
         weight = None
