@@ -7,6 +7,7 @@ from pag_ipu.ops import lookup as _lookup
 from pag_ipu.ops import operands as _operands
 from pag_ipu.ops import shape as _shape
 from pag_ipu.ops.arithmetic import add, div, floor_divide, fmod, mod, mul, neg, sub
+from pag_ipu.ops.collectives import all_gather, all_reduce, all_to_all, broadcast, reduce_scatter
 from pag_ipu.ops.creation import (
     arange,
     broadcast_to,
