@@ -1,7 +1,10 @@
 """Process-wide switches that PopXL itself does not have. Each is read when a `Session` is made."""
 
-# Set by `pag-ipu run --emulate-hardware`.
-emulate_hardware = False
+import os
+
+# How `pag-ipu run --emulate-hardware` tells a program and its child processes.
+EMULATE_HARDWARE = "_PAG_IPU_RUN_EMULATES_HARDWARE"
+emulate_hardware = EMULATE_HARDWARE in os.environ
 
 # Cleared by `inspect.run_time_checks(False)`.
 run_time_checks = True
