@@ -10,13 +10,17 @@ from pag_ipu.core.transforms import grad, hvp, jvp, value_and_grad, vjp
 from pag_ipu.ops.random import next_seed
 from pag_ipu.ops.replicas import Group
 from pag_ipu.ops.shape import broadcast_grad
+from pag_ipu.runtime.compile import compile
+from pag_ipu.runtime.parameters import Shard, shard_rows
 
 __all__ = [
     "Group",
     "Rows",
+    "Shard",
     "Tape",
     "Tensor",
     "broadcast_grad",
+    "compile",
     "grad",
     "hvp",
     "is_training",
@@ -25,6 +29,7 @@ __all__ = [
     "no_grad",
     "ops",
     "popxl",
+    "shard_rows",
     "value_and_grad",
     "vjp",
 ]

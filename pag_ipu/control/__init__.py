@@ -1,0 +1,1 @@
+"""Loops, branches, subgraphs and custom derivatives."""

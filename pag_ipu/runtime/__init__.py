@@ -1,0 +1,1 @@
+"""Turns functions into programs that run: streams, weights, seeds, reports and export."""

@@ -1,0 +1,54 @@
+"""Arrays that live on the device between runs, shared by all the programs that one object has compiled.
+
+In PopXL each program has variables of its own and holds the device while it is attached. So one program at a time
+has the current values, and they pass through the host when another takes its turn.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from typing import Any, Mapping
+
+import numpy as np
+
+
+class Weights:
+    """Named arrays, each in the shape that PopXL's variable has on the host."""
+
+    def __init__(self, arrays: Mapping[str, np.ndarray] = {}) -> None:
+        self._arrays = dict(arrays)
+        self._session: Any = None
+        self._variables: Mapping[str, Any] = {}
+        self._attachment = contextlib.ExitStack()
+        weakref.finalize(self, self._attachment.close)
+
+    def read(self, name: str) -> np.ndarray:
+        """The current value. It is a view that later runs may overwrite, so copy it to keep it."""
+        if name in self._variables:
+            return self._session.get_tensor_data(self._variables[name])
+        return self._arrays[name]
+
+    def write(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """Replace some values, or add new ones. The arrays are kept, not copied."""
+        self.detach()
+        self._arrays.update(arrays)
+
+    def attach(self, session: Any, variables: Mapping[str, Any]) -> None:
+        """Give the device and the current values to `session`, whose variables these are."""
+        if session is self._session:
+            return
+        self.detach()
+        if variables:
+            session.write_variables_data({variable: self._arrays[name] for name, variable in variables.items()})
+        self._attachment.enter_context(session)
+        self._session, self._variables = session, variables
+        for name in variables:
+            del self._arrays[name]
+
+    def detach(self) -> None:
+        """Bring the values back to the host, and free the device."""
+        # Copied, since the session's views must not outlive it.
+        self._arrays.update({name: np.array(self.read(name)) for name in self._variables})
+        self._session, self._variables = None, {}
+        self._attachment.close()

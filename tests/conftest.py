@@ -1,0 +1,31 @@
+import pytest
+
+from pag_ipu import backend
+from pag_ipu.runtime import executable
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=executable.DEVICES, default="ipu_model", help="where the graphs run")
+
+
+def pytest_configure(config):
+    executable.default_device = config.getoption("--device")
+    if backend.NAME == "emulator" and executable.default_device == "ipu_hw":
+        raise pytest.UsageError("--device ipu_hw needs the Poplar SDK, and this is the emulator")
+
+
+def pytest_report_header(config):
+    return f"pag_ipu backend: {backend.NAME}, device: {executable.default_device}"
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        marker = item.get_closest_marker("emulator_only")
+        if marker is not None and backend.NAME != "emulator":
+            item.add_marker(pytest.mark.skip(reason=f"only on the emulator: {marker.args[0]}"))
+
+
+@pytest.fixture
+def device():
+    """The device for a test that makes a `popxl.Session` of its own."""
+    return executable.default_device
