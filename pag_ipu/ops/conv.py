@@ -1,0 +1,203 @@
+"""Convolutions of `(batch, channels, *space)` tensors.
+
+PopXL has no gradient ops for them. A convolution and its two transposes are each bilinear, and each one's
+transposes are the other two, so three primitives give every order.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Sequence, Tuple
+
+from pag_ipu.backend import popxl
+from pag_ipu.core.origin import op
+from pag_ipu.core.primitive import linear
+from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.creation import zeros
+from pag_ipu.ops.operands import as_float, as_shape, same_dtype
+from pag_ipu.ops.shape import reshape, resized
+
+Ints = Tuple[int, ...]
+raw = popxl.ops
+
+
+class Geometry(NamedTuple):
+    """A convolution from a space of `size` to one of `positions`."""
+
+    size: Ints
+    positions: Ints
+    kernel: Ints
+    stride: Ints
+    before: Ints
+    after: Ints
+    dilation: Ints
+    groups: int
+
+
+def per_axis(what: str, value: int | Sequence[int], rank: int, least: int) -> tuple[int, ...]:
+    values = as_shape(value)
+    if len(values) not in (1, rank) or min(values) < least:
+        raise ValueError(f"{what} must be one int or {rank}, each at least {least}, but is {value}")
+    return values * (rank // len(values))
+
+
+def spans(kernel: Ints, dilation: Ints) -> list[int]:
+    return [(k - 1) * step + 1 for k, step in zip(kernel, dilation)]
+
+
+def _window(t: Any, axis: int, start: int, length: int) -> Any:
+    """`length` elements from `start`, with zeros past the end."""
+    held = max(min(length, t.shape[axis] - start), 0)
+    if held == length == t.shape[axis]:
+        return t
+    parts = [raw.slice(t, start, start + held, axis=axis)] if held else []
+    if held < length:
+        parts.append(raw.init(resized(t.shape, axis, length - held), t.dtype))
+    return parts[0] if len(parts) == 1 else raw.concat(parts, axis)
+
+
+def _dilate(t: Any, axis: int, step: int) -> Any:
+    if step == 1:
+        return t
+    length = t.shape[axis]
+    spaced = _window(raw.reshape(t, (*t.shape[: axis + 1], 1, *t.shape[axis + 1 :])), axis + 1, 0, step)
+    return _window(raw.reshape(spaced, resized(t.shape, axis, length * step)), axis, 0, (length - 1) * step + 1)
+
+
+def _emit_conv(x: Any, weight: Any, geometry: Geometry) -> Any:
+    pads = geometry.before + geometry.after
+    y = raw.conv(x, weight, geometry.stride, pads, geometry.dilation, geometry.groups)
+    for axis, length in enumerate(geometry.positions, 2):  # Output padding of a whole stride adds positions.
+        y = _window(y, axis, 0, length)
+    return y
+
+
+def _emit_transposed(y: Any, weight: Any, geometry: Geometry) -> Any:
+    rank = len(geometry.size)
+    for axis, step in enumerate(geometry.dilation, 2):  # PopXL's op takes no dilation.
+        weight = _dilate(weight, axis, step)
+    x = raw.conv_transpose(y, weight, geometry.stride, (0,) * 2 * rank, (1,) * rank, geometry.groups)
+    for axis, (start, length) in enumerate(zip(geometry.before, geometry.size), 2):
+        x = _window(x, axis, start, length)
+    return x
+
+
+def _emit_weight_grad(x: Any, y: Any, geometry: Geometry) -> Any:
+    # A convolution of x with y, in which the batch is what is summed over and stride and dilation change places.
+    batch, channels, *size = x.shape
+    groups, space = geometry.groups, tuple(range(2, len(x.shape)))
+    grouped = raw.reshape(x, (batch, groups, channels // groups, *size))
+    swapped = raw.transpose(grouped, (2, 1, 0, *[axis + 1 for axis in space]))
+    images = raw.reshape(swapped, (channels // groups, groups * batch, *size))
+    filters, pads = raw.transpose(y, (1, 0, *space)), geometry.before + geometry.after
+    weight = raw.conv(images, filters, geometry.dilation, pads, geometry.stride, groups)
+    for axis, length in enumerate(geometry.kernel, 2):
+        weight = _window(weight, axis, 0, length)
+    return raw.transpose(weight, (1, 0, *space))
+
+
+_conv = linear(
+    "conv",
+    _emit_conv,
+    lambda g, x, weight, **params: transposed(g, weight, **params),
+    lambda g, x, weight, **params: _weight_grad(x, g, **params),
+    costly=True,
+)
+transposed = linear(
+    "conv_transpose",
+    _emit_transposed,
+    lambda g, y, weight, **params: _conv(g, weight, **params),
+    lambda g, y, weight, **params: _weight_grad(g, y, **params),
+    costly=True,
+)
+_weight_grad = linear(
+    "conv_weight_grad",
+    _emit_weight_grad,
+    lambda g, x, y, **params: transposed(y, g, **params),
+    lambda g, x, y, **params: _conv(x, g, **params),
+    costly=True,
+)
+
+
+def _operands(x: Any, weight: Any, groups: int) -> tuple[Tensor, Tensor, int]:
+    x, weight = map(as_float, same_dtype(x, weight))
+    if weight.ndim not in (3, 4, 5) or x.ndim not in (weight.ndim, weight.ndim - 1) or not weight.size:
+        raise ValueError(
+            "needs x of (batch, channels, *space) and a weight of two channel axes and a kernel, with 1 to 3 spatial "
+            f"axes in both, but got {x._value} and {weight._value}"
+        )
+    if groups < 1 or weight.shape[0] % groups:
+        raise ValueError(f"{groups} groups do not divide the first axis of the weight, {weight._value}")
+    return x, weight, weight.ndim - 2
+
+
+def _apply(primitive: Any, x: Tensor, weight: Tensor, bias: Any, result: Ints, geometry: Geometry) -> Tensor:
+    """`result` is the shape of one example's result."""
+    batch = x.shape[: -len(result)]
+    if x.size:
+        y = reshape(primitive(reshape(x, (-1, *x.shape[len(batch) :])), weight, geometry=geometry), batch + result)
+    else:
+        y = zeros(batch + result, x.dtype)
+    if bias is None:
+        return y
+    _, bias = same_dtype(y, bias)
+    if bias.shape != result[:1]:
+        raise ValueError(f"the bias must have one element for each of {result[0]} channels, but is {bias._value}")
+    return y + reshape(bias, (-1, *[1] * len(geometry.size)))
+
+
+def _padding(padding: Any, span: Sequence[int], stride: Ints) -> tuple[Ints, Ints]:
+    if not isinstance(padding, str):
+        return (per_axis("padding", padding, len(span), 0),) * 2
+    if padding not in ("valid", "same"):
+        raise ValueError(f"padding must be numbers, 'valid' or 'same', but is {padding!r}")
+    if padding == "same" and max(stride) > 1:
+        raise ValueError(f"padding='same' needs a stride of 1, but it is {stride}")
+    totals = [length - 1 if padding == "same" else 0 for length in span]
+    return tuple(total // 2 for total in totals), tuple(total - total // 2 for total in totals)
+
+
+@op
+def conv(
+    x: Any, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
+) -> Tensor:
+    """`conv1d`, `conv2d` or `conv3d`, by the rank of `weight`: `(out channels, in channels / groups, *kernel)`."""
+    x, weight, rank = _operands(x, weight, groups)
+    if x.shape[-rank - 1] != weight.shape[1] * groups:
+        raise ValueError(f"the weight {weight._value} needs {weight.shape[1] * groups} channels, but x is {x._value}")
+    stride, dilation = per_axis("stride", stride, rank, 1), per_axis("dilation", dilation, rank, 1)
+    size, kernel = x.shape[-rank:], weight.shape[2:]
+    span = spans(kernel, dilation)
+    before, after = _padding(padding, span, stride)
+    positions = tuple((n + low + high - k) // s + 1 for n, low, high, k, s in zip(size, before, after, span, stride))
+    if min(positions) < 1:
+        raise ValueError(f"a kernel that spans {tuple(span)} does not fit in {x._value} with padding {padding!r}")
+    geometry = Geometry(size, positions, kernel, stride, before, after, dilation, groups)
+    return _apply(_conv, x, weight, bias, (weight.shape[0], *positions), geometry)
+
+
+@op
+def conv_transpose(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> Tensor:
+    """The transpose of `conv`, with a `weight` of `(in channels, out channels / groups, *kernel)`."""
+    x, weight, rank = _operands(x, weight, groups)
+    if x.shape[-rank - 1] != weight.shape[0]:
+        raise ValueError(f"the weight {weight._value} needs {weight.shape[0]} channels, but x is {x._value}")
+    stride, dilation = per_axis("stride", stride, rank, 1), per_axis("dilation", dilation, rank, 1)
+    padding, extra = per_axis("padding", padding, rank, 0), per_axis("output_padding", output_padding, rank, 0)
+    if any(more >= max(step, spacing) for more, step, spacing in zip(extra, stride, dilation)):
+        raise ValueError(f"output_padding {extra} must be less than the stride {stride} or the dilation {dilation}")
+    positions, kernel = x.shape[-rank:], weight.shape[2:]
+    whole = [(n - 1) * step + k for n, step, k in zip(positions, stride, spans(kernel, dilation))]
+    size = tuple(length - 2 * pad + more for length, pad, more in zip(whole, padding, extra))
+    if min(size) < 1:
+        raise ValueError(f"padding {padding} leaves nothing of a result of size {tuple(whole)}")
+    geometry = Geometry(size, positions, kernel, stride, padding, padding, dilation, groups)
+    return _apply(transposed, x, weight, bias, (weight.shape[1] * groups, *size), geometry)

@@ -1,0 +1,162 @@
+"""Pairwise distances. Neither they nor their derivatives, of any order, hold an M x N x K tensor.
+
+With `f` the sign for L1 and the identity for L2, every derivative is made of two sums that transpose to each other:
+
+    pull(w, a, b)      = sum_j w[i, j] f(a[i] - b[j])  and  -sum_i w[i, j] f(a[i] - b[j])
+    push(s, t, a, b)   = sum_k (s[i, k] - t[j, k]) f(a[i, k] - b[j, k])
+
+The portable bodies loop over k. They subtract before they multiply, so near-equal rows lose no accuracy.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Sequence
+
+from pag_ipu.backend import popxl
+from pag_ipu.core.origin import op
+from pag_ipu.core.primitive import Call, Primitive, Tangent, or_zeros
+from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.creation import zeros
+from pag_ipu.ops.elementwise import chain
+from pag_ipu.ops.kernels import kernel, spell_wanted, spread
+from pag_ipu.ops.logic import where
+from pag_ipu.ops.operands import as_float, convert, same_dtype, widen
+
+raw = popxl.ops
+
+
+def _over_columns(
+    step: Callable[..., list[Any]], shapes: Sequence[tuple[int, ...]], matrices: Sequence[Any], *fixed: Any
+) -> list[Any]:
+    """Carry zeros of `shapes` through `step(k, carry, differences, *fixed)` for each column k.
+
+    `matrices` are pairs of (M, K) and (N, K), and `differences` has each pair's (M, N) differences in that column.
+    """
+    start = [raw.init((1,), popxl.int32), *[raw.init(shape, popxl.float32) for shape in shapes]]
+    inputs = [*start, *[raw.transpose(matrix) for matrix in matrices], *fixed]
+    graph = popxl.gcg().ir.create_empty_graph("distance_column")
+    with graph:
+        k, *rest = [popxl.graph_input(t.shape, t.dtype) for t in inputs]
+        carry, transposed = rest[: len(shapes)], rest[len(shapes) : len(shapes) + len(matrices)]
+        columns = [raw.dynamic_slice(t, k, [0], [1], False) for t in transposed]
+        differences = [raw.sub(raw.transpose(left), right) for left, right in zip(columns[::2], columns[1::2])]
+        for result in (k + 1, *step(k, carry, differences, *rest[len(shapes) + len(matrices) :])):
+            popxl.graph_output(result)
+    return list(raw.repeat(graph, matrices[0].shape[1], *inputs))[1:]
+
+
+def _weighted(weight: Any, difference: Any, p: int) -> Any:
+    if p == 2:
+        return weight * difference
+    zero = popxl.constant(0, popxl.float32)
+    return raw.where(raw.greater(difference, zero), weight, raw.where(raw.greater(zero, difference), -weight, zero))
+
+
+def _emit_distance(a: Any, b: Any, p: int) -> Any:
+    def step(k: Any, carry: list[Any], differences: list[Any]) -> list[Any]:
+        (difference,) = differences
+        return [carry[0] + (raw.abs(difference) if p == 1 else difference * difference)]
+
+    (total,) = _over_columns(step, [(a.shape[0], b.shape[0])], [a, b])
+    return total if p == 1 else raw.sqrt(total)
+
+
+def _emit_push(s: Any, t: Any, a: Any, b: Any, p: int) -> Any:
+    def step(k: Any, carry: list[Any], differences: list[Any]) -> list[Any]:
+        return [carry[0] + _weighted(differences[0], differences[1], p)]
+
+    return _over_columns(step, [(a.shape[0], b.shape[0])], [s, t, a, b])[0]
+
+
+def _emit_pull(w: Any, a: Any, b: Any, p: int, wanted: str) -> list[Any]:
+    sides = [side for side in (0, 1) if wanted[side] == "y"]
+
+    def step(k: Any, carry: list[Any], differences: list[Any], w: Any) -> list[Any]:
+        terms = _weighted(w, differences[0], p)
+        rows = [raw.reshape(-raw.sum(terms, [0]) if side else raw.sum(terms, [1]), (1, -1)) for side in sides]
+        return [raw.dynamic_update(stack, k, row, [0], [1], False) for stack, row in zip(carry, rows)]
+
+    stacks = _over_columns(step, [(a.shape[1], w.shape[side]) for side in sides], [a, b], w)
+    return [raw.transpose(stack) for stack in stacks]
+
+
+def _pull(w: Tensor, a: Tensor, b: Tensor, p: int, needed: Sequence[bool]) -> list[Tangent]:
+    wanted = spell_wanted(needed)
+    return spread(_pull_sums(w, a, b, p=p, wanted=wanted) if any(needed) else (), wanted)
+
+
+def _filled(pair: Sequence[Tangent], like: Sequence[Tensor]) -> list[Tensor]:
+    return [or_zeros(derivative, x) for derivative, x in zip(pair, like)]
+
+
+def _given(derivatives: Sequence[Tangent]) -> bool:
+    return any(derivative is not None for derivative in derivatives)
+
+
+def _over(derivative: Tensor, distance: Tensor) -> Tensor:
+    """`derivative / distance`, and zero where two rows are equal."""
+    return chain(derivative, where(distance == 0, 0, 1 / distance))
+
+
+def _distance_vjp(call: Call, gradients: Sequence[Tensor], needed: Sequence[bool]) -> list[Tangent]:
+    (a, b), p = call.inputs, call.params["p"]
+    return _pull(gradients[0] if p == 1 else _over(gradients[0], call.outputs[0]), a, b, p, needed)
+
+
+def _distance_jvp(call: Call, tangents: Sequence[Tangent]) -> list[Tangent]:
+    pushed = _push(*_filled(tangents, call.inputs), *call.inputs, **call.params)
+    return [pushed if call.params["p"] == 1 else _over(pushed, call.outputs[0])]
+
+
+def _pull_vjp(call: Call, gradients: Sequence[Tensor], needed: Sequence[bool]) -> list[Tangent]:
+    (w, a, b), p = call.inputs, call.params["p"]
+    s, t = _filled(spread(gradients, call.params["wanted"]), (a, b))
+    return [_push(s, t, a, b, p=p) if needed[0] else None, *_pull(w, s, t, p, [p == 2 and need for need in needed[1:]])]
+
+
+def _pull_jvp(call: Call, tangents: Sequence[Tangent]) -> list[Tangent]:
+    w, a, b = call.inputs
+    terms = [] if tangents[0] is None else [_pull_sums(tangents[0], a, b, **call.params)]
+    if call.params["p"] == 2 and _given(tangents[1:]):
+        terms.append(_pull_sums(w, *_filled(tangents[1:], (a, b)), **call.params))
+    return [sum(parts[1:], parts[0]) for parts in zip(*terms)]
+
+
+def _push_vjp(call: Call, gradients: Sequence[Tensor], needed: Sequence[bool]) -> list[Tangent]:
+    (s, t, a, b), p = call.inputs, call.params["p"]
+    through_f = [p == 2 and need for need in needed[2:]]
+    return _pull(gradients[0], a, b, p, needed[:2]) + _pull(gradients[0], s, t, p, through_f)
+
+
+def _push_jvp(call: Call, tangents: Sequence[Tangent]) -> list[Tangent]:
+    s, t, a, b = call.inputs
+    terms = [_push(*_filled(tangents[:2], (s, t)), a, b, **call.params)] if _given(tangents[:2]) else []
+    if call.params["p"] == 2 and _given(tangents[2:]):
+        terms.append(_push(s, t, *_filled(tangents[2:], (a, b)), **call.params))
+    return [sum(terms[1:], terms[0]) if terms else None]
+
+
+_distance = Primitive("distance", kernel("distance", _emit_distance), _distance_vjp, _distance_jvp, costly=True)
+_pull_sums = Primitive("distance_pull", kernel("distance_pull", _emit_pull), _pull_vjp, _pull_jvp, costly=True)
+_push = Primitive("distance_push", kernel("distance_push", _emit_push), _push_vjp, _push_jvp, costly=True)
+
+
+def _pairwise(a: Any, b: Any, p: int) -> Tensor:
+    a, b = map(as_float, same_dtype(a, b))
+    if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[1]:
+        raise ValueError(f"needs shapes (M, K) and (N, K), but got {a._value} and {b._value}")
+    if not a.size or not b.size:
+        return zeros((a.shape[0], b.shape[0]), a.dtype)
+    return convert(_distance(widen(a), widen(b), p=p), a.dtype)
+
+
+@op
+def l1_distance(a: Any, b: Any) -> Tensor:
+    """`sum(abs(a[i] - b[j]))` for every pair of rows: `(M, K), (N, K) -> (M, N)`."""
+    return _pairwise(a, b, 1)
+
+
+@op
+def l2_distance(a: Any, b: Any) -> Tensor:
+    """The Euclidean distance of every pair of rows: `(M, K), (N, K) -> (M, N)`. Equal rows get gradient 0."""
+    return _pairwise(a, b, 2)
