@@ -1,6 +1,7 @@
 """The differentiable ops. They follow NumPy's names, `axis` and `keepdims`, and each takes `name=`."""
 
 from pag_ipu.core.library import library as _library
+from pag_ipu.ops import indexing as _indexing
 from pag_ipu.ops import inplace as _inplace
 from pag_ipu.ops import logic as _logic
 from pag_ipu.ops import lookup as _lookup
@@ -8,6 +9,7 @@ from pag_ipu.ops import operands as _operands
 from pag_ipu.ops import shape as _shape
 from pag_ipu.ops.arithmetic import add, div, floor_divide, fmod, mod, mul, neg, sub
 from pag_ipu.ops.collectives import all_gather, all_reduce, all_to_all, broadcast, reduce_scatter
+from pag_ipu.ops.contraction import dot, einsum, outer, tensordot
 from pag_ipu.ops.creation import (
     arange,
     broadcast_to,
@@ -21,6 +23,7 @@ from pag_ipu.ops.creation import (
     zeros,
     zeros_like,
 )
+from pag_ipu.ops.exponential import erf, erfc, exp, expm1, log, log1p, log2, log10, logaddexp
 from pag_ipu.ops.inplace import add_to, assign, write_
 from pag_ipu.ops.logic import (
     equal,
@@ -36,10 +39,75 @@ from pag_ipu.ops.logic import (
     where,
 )
 from pag_ipu.ops.lookup import gather
+from pag_ipu.ops.piecewise import (
+    abs,
+    ceil,
+    clip,
+    floor,
+    isfinite,
+    isinf,
+    isnan,
+    maximum,
+    minimum,
+    nan_to_num,
+    round,
+    sign,
+    trunc,
+)
+from pag_ipu.ops.powers import cbrt, exp2, hypot, pow, reciprocal, rsqrt, sqrt, square
 from pag_ipu.ops.products import matmul
 from pag_ipu.ops.random import dropout
+from pag_ipu.ops.rearrange import (
+    diagonal,
+    expand_dims,
+    eye,
+    flip,
+    one_hot,
+    pad,
+    ravel,
+    repeat,
+    roll,
+    squeeze,
+    stack,
+    tile,
+    tril,
+    triu,
+)
+from pag_ipu.ops.reductions import (
+    all,
+    any,
+    argmax,
+    argmin,
+    cumprod,
+    cumsum,
+    max,
+    mean,
+    min,
+    norm,
+    prod,
+    std,
+    trace,
+    var,
+)
 from pag_ipu.ops.replicas import replica_index
+from pag_ipu.ops.scatter import multi_slice, scatter_add, segment_sum, take_along_axis
 from pag_ipu.ops.shape import concat, moveaxis, reshape, slice, split, sum, swapaxes, transpose
+from pag_ipu.ops.sorting import argsort, sort, topk
+from pag_ipu.ops.trigonometric import (
+    arccos,
+    arccosh,
+    arcsin,
+    arcsinh,
+    arctan,
+    arctan2,
+    arctanh,
+    cos,
+    cosh,
+    sin,
+    sinh,
+    tan,
+    tanh,
+)
 
 # Every function imported above is public; the modules are not.
 __all__ = sorted(name for name, member in vars().items() if callable(member) and not name.startswith("_"))
@@ -55,6 +123,8 @@ vars(_library).update(
     bool_or=_logic.bool_or,
     bool_xor=_logic.bool_xor,
     bool_not=_logic.bool_not,
+    getitem=_indexing.getitem,
+    setitem=_indexing.setitem,
     isub=_inplace.isub,
     imul=_inplace.imul,
     idiv=_inplace.idiv,

@@ -1,0 +1,198 @@
+"""Reductions and running totals. float16 is worked in float32 and rounded once."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Callable, Sequence
+
+from pag_ipu.backend import popxl
+from pag_ipu.core.origin import op
+from pag_ipu.core.primitive import Call, Primitive, Tangent
+from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.arithmetic import add, mul
+from pag_ipu.ops.creation import cast, ones, stop_gradient, zeros
+from pag_ipu.ops.logic import where
+from pag_ipu.ops.operands import Axes, as_axes, as_axis, as_float, as_tensor, convert, widen
+from pag_ipu.ops.piecewise import abs, isfinite, isnan
+from pag_ipu.ops.powers import pow, sqrt, square
+from pag_ipu.ops.rearrange import diagonal, pad_axis, ravel
+from pag_ipu.ops.shape import kept_shape, moveaxis, reshape, slice, split, sum
+
+
+def _result_shape(x: Tensor, axis: Axes, keepdims: bool) -> Sequence[int]:
+    axes = as_axes(axis, x.ndim)
+    return kept_shape(x.shape, axes) if keepdims else [size for i, size in enumerate(x.shape) if i not in axes]
+
+
+def _count(x: Tensor, axis: Axes) -> int:
+    return math.prod(x.shape[i] for i in as_axes(axis, x.ndim))
+
+
+def full_width(x: Tensor) -> Tensor:
+    """bool and small integers as int32, since Poplar reduces and sorts no narrower integer."""
+    return x if x.dtype.is_floating_point or x.dtype == popxl.uint32 else convert(x, popxl.int32)
+
+
+def _attained(call: Call) -> tuple[Tensor, Tensor]:
+    """Which elements are the extreme, and how many of them share it."""
+    hits = (call.inputs[0] == call.outputs[0]) | isnan(call.inputs[0])
+    return hits, sum(cast(hits, popxl.float32), call.params["axes"], keepdims=True)
+
+
+def _extreme_vjp(call: Call, gradients: Sequence[Tensor], needed: Sequence[bool]) -> list[Tangent]:
+    hits, count = _attained(call)
+    return [where(hits, convert(widen(gradients[0]) / count, gradients[0].dtype), 0)]
+
+
+def _extreme_jvp(call: Call, tangents: Sequence[Any]) -> list[Tangent]:
+    hits, count = _attained(call)
+    return [sum(where(hits, widen(tangents[0]), 0), call.params["axes"], keepdims=True) / count]
+
+
+_max = Primitive("max", lambda x, axes: popxl.ops.max(x, list(axes), keepdims=True), _extreme_vjp, _extreme_jvp)
+_min = Primitive("min", lambda x, axes: popxl.ops.min(x, list(axes), keepdims=True), _extreme_vjp, _extreme_jvp)
+_argmax = Primitive("argmax", popxl.ops.argmax)
+_argmin = Primitive("argmin", popxl.ops.argmin)
+
+
+def _require_elements(x: Tensor, axis: Axes) -> None:
+    if not _count(x, axis):
+        raise ValueError(f"needs at least one element to choose from, but {x._value} has none along axis {axis}")
+
+
+def _extreme(primitive: Primitive, x: Any, axis: Axes, keepdims: bool) -> Tensor:
+    x = as_tensor(x)
+    _require_elements(x, axis)
+    shape = _result_shape(x, axis, keepdims)
+    if not x.size:
+        return zeros(shape, x.dtype)
+    axes = tuple(sorted(i for i in as_axes(axis, x.ndim) if x.shape[i] > 1))
+    return reshape(convert(primitive(full_width(x), axes=axes), x.dtype) if axes else x, shape)
+
+
+@op
+def max(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Tied maxima share the gradient equally."""
+    return _extreme(_max, x, axis, keepdims)
+
+
+@op
+def min(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Tied minima share the gradient equally."""
+    return _extreme(_min, x, axis, keepdims)
+
+
+def _position(primitive: Primitive, x: Any, axis: int | None, keepdims: bool) -> Tensor:
+    x = full_width(as_tensor(x))
+    _require_elements(x, axis)
+    shape = _result_shape(x, axis, keepdims)
+    if not x.size:
+        return zeros(shape, popxl.int32)
+    return reshape(primitive(ravel(x), dim=0) if axis is None else primitive(x, dim=as_axis(axis, x.ndim)), shape)
+
+
+@op
+def argmax(x: Any, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    return _position(_argmax, x, axis, keepdims)
+
+
+@op
+def argmin(x: Any, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    return _position(_argmin, x, axis, keepdims)
+
+
+@op
+def any(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return sum(cast(x, bool), axis, keepdims) > 0
+
+
+@op
+def all(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return sum(~cast(x, bool), axis, keepdims) == 0
+
+
+@op
+def mean(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    x = as_float(x)
+    return convert(sum(widen(x), axis, keepdims) / _count(x, axis), x.dtype)
+
+
+@op
+def var(x: Any, axis: Axes = None, keepdims: bool = False, *, ddof: float = 0) -> Tensor:
+    """The mean is taken off first, so a large offset costs no accuracy. The divisor is the count less `ddof`."""
+    x = as_float(x)
+    wide, divisor = widen(x), _count(x, axis) - ddof
+    squares = sum(square(wide - mean(wide, axis, keepdims=True)), axis, keepdims)
+    return convert(squares / (divisor if divisor > 0 else 0), x.dtype)
+
+
+@op
+def std(x: Any, axis: Axes = None, keepdims: bool = False, *, ddof: float = 0) -> Tensor:
+    """Where all the elements are equal, the gradient is 0."""
+    x = as_float(x)
+    variance = var(widen(x), axis, keepdims, ddof=ddof)
+    return convert(where(variance == 0, 0, sqrt(variance)), x.dtype)
+
+
+@op
+def norm(x: Any, ord: float | None = None, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The vector norm of the elements along `axis`, however many axes that is. The gradient at 0 is 0.
+
+    `ord` is 2 by default, and may be any number from 0 up, or plus or minus infinity.
+    """
+    x, ord = as_float(x), 2 if ord is None else ord
+    if isinstance(ord, str) or not (ord >= 0 or ord == -math.inf):
+        raise ValueError(f"ord must be a number from 0 up, or plus or minus infinity, but got {ord!r}")
+    if ord == -math.inf:
+        return min(abs(x), axis, keepdims)
+    if ord in (0, 1) or not x.size:
+        return cast(sum(x != 0 if ord == 0 else abs(x), axis, keepdims), x.dtype)
+    if ord == math.inf:
+        return max(abs(x), axis, keepdims)
+    # Scaled so that no power overflows. A norm is homogeneous, so a constant scale changes no derivative.
+    peak = widen(max(abs(stop_gradient(x)), axis, keepdims=True))
+    scale = where(isfinite(peak) & (peak > 0), peak, 1)
+    unit = where(peak == 0, 0, widen(x) / scale)
+    total = sum(square(unit) if ord == 2 else pow(where(unit == 0, 0, abs(unit)), ord), axis, keepdims=True)
+    root = where(peak == 0, 0, sqrt(total) if ord == 2 else pow(total, 1 / ord))
+    return reshape(convert(root * scale, x.dtype), _result_shape(x, axis, keepdims))
+
+
+@op
+def prod(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Multiplied pairwise, so that no derivative divides by an element, and zeros are right at every order."""
+    x = full_width(as_tensor(x))
+    axes, shape = as_axes(axis, x.ndim), _result_shape(x, axis, keepdims)
+    if not x.size:
+        return ones(shape, x.dtype)
+    factors = reshape(moveaxis(widen(x), axes, range(len(axes))), (_count(x, axis), -1))
+    while len(factors) > 1:
+        factors = mul(*split(pad_axis(factors, 0, len(factors) % 2, 0, (1, 1)), 2))
+    return reshape(convert(factors, x.dtype), shape)
+
+
+def _running(combine: Callable[..., Tensor], neutral: int, x: Any, axis: int | None) -> Tensor:
+    # PopXL's cumsum multiplies by an n x n triangle, which lets a later NaN into earlier sums. This takes log n steps.
+    x = full_width(ravel(x) if axis is None else as_tensor(x))
+    axis = as_axis(axis or 0, x.ndim)
+    total, reach = widen(x), 1
+    while reach < x.shape[axis]:
+        total = combine(total, pad_axis(slice(total, 0, -reach, axis=axis), reach, 0, axis, (neutral, neutral)))
+        reach *= 2
+    return convert(total, x.dtype)
+
+
+@op
+def cumsum(x: Any, axis: int | None = None) -> Tensor:
+    return _running(add, 0, x, axis)
+
+
+@op
+def cumprod(x: Any, axis: int | None = None) -> Tensor:
+    """No derivative divides by an element, so zeros are right at every order."""
+    return _running(mul, 1, x, axis)
+
+
+@op
+def trace(x: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+    return sum(diagonal(x, offset, axis1, axis2), -1)
