@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Iterable, Mapping, Sequence, Tuple
 
 from .context import get_current_context
-from .errors import popart_exception, refuse, user_line
+from .errors import PublicOnly, popart_exception, refuse, user_line
 
 if TYPE_CHECKING:
     from .dtypes import dtype
@@ -83,6 +83,8 @@ class Op:
         for t in self.inputs:
             t._used = True
             t._suggest_place(self.ipu, self.tile_set)
+        for hook in (*context._hooks.values(), *self.graph._hooks.values()):
+            hook(PublicOnly())
 
     def read(self, t: Tensor, ipu: int | None, tile_set: str | None) -> None:
         """Add a positional input that is read somewhere other than where the op runs."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from ._analysis import Summary, called_graphs, real_writes
+from ._analysis import Summary, Transfers, called_graphs, real_writes
 from ._ordering import check_ordering
 from .errors import popart_exception
 from .tensor import Constant, Variable
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ._program import Op
     from .graph import Graph
     from .ir import Ir
+    from .streams import Stream
 
 # A shard's element order is opaque on an IPU, so ops that depend on positions have no defined result.
 _POSITIONAL = frozenset(
@@ -33,14 +34,21 @@ def verify(ir: Ir) -> dict[Graph, Summary]:
         summaries[graph] = Summary(graph, summaries)
     for variable in ir.main_graph.variables:
         _check_variable(variable)
-    for stream, (fewest, most, op) in summaries[ir.main_graph].transfers.items():
-        if not fewest <= ir.num_host_transfers <= most:
-            times = fewest if fewest == most else f"{fewest} to {most}"
-            raise op.error(
-                f"one run moves the stream {stream.tensor_id} {times} times, "
-                f"but ir.num_host_transfers is {ir.num_host_transfers}."
-            )
+    transfers = summaries[ir.main_graph].transfers
+    # PopXL sizes every stream's array for the busiest stream; `Session.run` refuses those that fall short of it.
+    busiest = max((moved.most for moved in transfers.values()), default=0)
+    for stream, moved in transfers.items():
+        if moved.fewest > ir.num_host_transfers or busiest < ir.num_host_transfers:
+            raise miscounted(stream, moved)
     return summaries
+
+
+def miscounted(stream: Stream, moved: Transfers) -> popart_exception:
+    times = moved.fewest if moved.fewest == moved.most else f"{moved.fewest} to {moved.most}"
+    return moved.op.error(
+        f"one run moves the stream {stream.tensor_id} {times} times, "
+        f"but ir.num_host_transfers is {moved.op.graph.ir.num_host_transfers}."
+    )
 
 
 def count_ipus(summaries: dict[Graph, Summary]) -> int:

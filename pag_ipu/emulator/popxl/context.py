@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Callable, Iterator, Literal
+from typing import TYPE_CHECKING, Any, Callable, Dict, Iterator, Literal
 
 from .errors import PublicOnly, left_out
 
@@ -11,6 +12,21 @@ if TYPE_CHECKING:
     from ._program import Op
     from .graph import Graph
     from .ir import Ir
+
+
+class _Hooks(Dict[int, Callable[[Any], Any]]):
+    """Functions to call for each new op, by handle."""
+
+    _handles = itertools.count(1)
+
+    def add(self, fn: Callable[[Any], Any]) -> int:
+        handle = next(self._handles)
+        self[handle] = fn
+        return handle
+
+    def remove(self, handle: int) -> None:
+        if self.pop(handle, None) is None:
+            raise ValueError(f"No op hook has the handle {handle}.")
 
 
 class Context(PublicOnly):
@@ -21,6 +37,7 @@ class Context(PublicOnly):
 
     def _reset(self) -> None:
         self._graphs: list[Graph] = []
+        self._hooks = _Hooks()
         self._ipu_id = 0
         self._io_tile_set = False
         self._name_scope: list[str] = []
@@ -81,11 +98,15 @@ class Context(PublicOnly):
             self._sequences.clear()
         self._in_sequence = enabled
 
+    @in_sequence.deleter
+    def in_sequence(self) -> None:
+        raise AttributeError("`in_sequence` cannot be deleted; set it to False.")
+
     def register_op_created_hook(self, fn: Callable[[Any], Any]) -> int:
-        left_out("register_op_created_hook, whose argument is one of the SDK's private op objects")
+        return self._hooks.add(fn)
 
     def remove_op_created_hook(self, handle: int) -> None:
-        raise ValueError(f"No op hook has the handle {handle}.")
+        self._hooks.remove(handle)
 
     def _predecessors(self, op: Op) -> tuple[Op, ...]:
         """Enter a new op into the current sequence, and return the ops that it must follow."""
@@ -165,6 +186,10 @@ def name_scope(name: str) -> Iterator[list[str]]:
     """Prefix the names of the block's tensors."""
     with _setting("_name_scope", [*_CONTEXT._name_scope, name]):
         yield _CONTEXT.name_scopes
+
+
+def _execution_context(context: object) -> None:
+    left_out("_execution_context: the emulator has only PopXL's public API")
 
 
 @contextmanager

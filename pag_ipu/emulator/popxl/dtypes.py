@@ -14,7 +14,7 @@ np_dtype_float8_143 = np.dtype([("float8_143", "u1")])
 np_dtype_float8_152 = np.dtype([("float8_152", "u1")])
 
 _BY_NAME: dict[str, dtype] = {}
-_BY_NUMPY: dict[np.dtype, dtype] = {}
+_NP_TO_POPXL: dict[np.dtype, dtype] = {}
 _NOT_IN_TORCH = ("uint16", "uint32", "uint64", "float8_143", "float8_152")
 
 
@@ -65,7 +65,7 @@ class dtype(PublicOnly):
         if torch is not None and isinstance(source, torch.dtype):
             source = str(source).rpartition(".")[2]
         try:
-            return _BY_NUMPY[np.dtype(source)]
+            return _NP_TO_POPXL[np.dtype(source)]
         except (KeyError, TypeError):
             raise ValueError(f"No popxl.dtype corresponds to {source!r}, of {type(type_value)}.") from None
 
@@ -83,11 +83,18 @@ class dtype(PublicOnly):
         return f"popxl.dtypes.{self._name}"
 
 
+def __getattr__(name: str) -> Any:
+    # Programs for the SDK import this table, and making it imports torch.
+    if name == "_PT_TO_POPXL":
+        return {each.as_torch(): each for each in _BY_NAME.values() if each.name not in _NOT_IN_TORCH}
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
 def _define(name: str, np_type: np.dtype | None = None) -> dtype:
     self = object.__new__(dtype)
     self._name = name
     self._np_type = np.dtype(name) if np_type is None else np_type
-    _BY_NAME[name] = _BY_NUMPY[self._np_type] = self
+    _BY_NAME[name] = _NP_TO_POPXL[self._np_type] = self
     return self
 
 

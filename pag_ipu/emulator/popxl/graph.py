@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Callable
 
 from . import dtypes
-from .context import get_current_context
+from .context import _Hooks, get_current_context
 from .errors import PublicOnly, left_out, popart_exception
 from .tensor import Constant, Tensor, Variable
 
@@ -24,6 +24,7 @@ class Graph(PublicOnly):
     _inputs: list[Tensor]
     _outputs: list[Tensor]
     _by_ref_inputs: set[Tensor]
+    _hooks: _Hooks
 
     def __init__(self) -> None:
         raise TypeError("A popxl.Graph cannot be constructed; use `ir.create_graph` or `ir.create_empty_graph`.")
@@ -38,6 +39,7 @@ class Graph(PublicOnly):
         self._inputs = []
         self._outputs = []
         self._by_ref_inputs = set()
+        self._hooks = _Hooks()
         return self
 
     def _add_tensor(
@@ -110,10 +112,11 @@ class Graph(PublicOnly):
         return t
 
     def register_op_created_hook(self, fn: Callable[[Any], Any]) -> int:
-        return get_current_context().register_op_created_hook(fn)
+        """Call `fn` for each op added to this graph. Its argument is private to the SDK, so here it is opaque."""
+        return self._hooks.add(fn)
 
     def remove_op_created_hook(self, handle: int) -> None:
-        get_current_context().remove_op_created_hook(handle)
+        self._hooks.remove(handle)
 
     def __contains__(self, value: Tensor) -> bool:
         if not isinstance(value, Tensor):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, List, Literal, Tuple
@@ -30,6 +31,7 @@ class Ir(PublicOnly):
             left_out("popdist")
         self._id = next(_IR_NUMBERS)
         self._compiled = False
+        self._cache_dir = os.environ.get("POPXL_CACHE_DIR")
         self._tensor_numbers = itertools.count()
         self._main_graph = Graph._create(self, "")
         self._subgraphs: list[Graph] = []

@@ -44,9 +44,18 @@ class RemoteBuffer(PublicOnly):
     def tensor_shape(self) -> tuple[int, ...]:
         return self._shape
 
+    @tensor_shape.setter
+    def tensor_shape(self, shape: tuple[int, ...]) -> None:
+        # The SDK's Python words it so; later ones do not.
+        raise AttributeError("can't set attribute 'tensor_shape'")
+
     @property
     def tensor_dtype(self) -> dtype:
         return self._dtype
+
+    @tensor_dtype.setter
+    def tensor_dtype(self, value: dtype) -> None:
+        raise AttributeError("can't set attribute 'tensor_dtype'")
 
     @property
     def entries(self) -> int:

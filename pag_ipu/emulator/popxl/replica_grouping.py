@@ -73,7 +73,8 @@ class ReplicaGrouping(PublicOnly):
             for rank in range(1, len(members))
             if members[rank] - members[rank - 1] > stride
         ]
-        self.const_rg = cls._from_params(ir, stride, reduce(math.gcd, breaks, self.group_size))
+        size = reduce(math.gcd, breaks, self.group_size)
+        self.const_rg = cls._from_params(ir, stride if size > 1 else 1, size)
         self.to_device_map = [groups[members[0]] for members in self.const_rg._members]
         self.to_host_map = [self.const_rg.assignment[members[0]] for members in self._members]
         return self

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Iterable, Mapping
 import numpy as np
 
 from . import _settings, _weights
-from ._verify import count_ipus, verify
+from ._verify import count_ipus, miscounted, verify
 from .errors import PublicOnly, popart_exception
 from .ir import Ir
 from .streams import DeviceToHostStream, HostToDeviceStream, Stream
@@ -55,6 +55,8 @@ class Session(PublicOnly):
         self._depth = 0
         self._host_in_sync = True
         self._replica_values: dict[Variable, np.ndarray] = {}
+        transfers = summaries[ir.main_graph].transfers
+        self._short_streams = {s: moved for s, moved in transfers.items() if moved.most < ir.num_host_transfers}
         self._leading = tuple(size for size in (ir.num_host_transfers, ir.replication_factor) if size > 1)
         self._inputs = [(s, self._leading + s.shape, s.dtype.as_numpy()) for s in self._executable.input_streams]
 
@@ -96,9 +98,15 @@ class Session(PublicOnly):
         self, inputs: Mapping[HostToDeviceStream, HostScalarTensor] | None = None, downcast_inputs: bool = True
     ) -> dict[DeviceToHostStream, np.ndarray]:
         """Run the main graph once. A stream's array leads with `num_host_transfers` and the replicas, unless 1."""
+        if self._short_streams:
+            raise miscounted(*next(iter(self._short_streams.items())))
+        return self._run(inputs or {}, downcast_inputs)
+
+    def _run(
+        self, inputs: Mapping[HostToDeviceStream, HostScalarTensor], downcast_inputs: bool
+    ) -> dict[DeviceToHostStream, np.ndarray]:
         if not self._depth:
             self._require_attached()
-        inputs = inputs or {}
         if len(inputs) != len(self._inputs):
             self._check_streams("input", inputs, self._executable.input_streams)
         arrays = []
@@ -118,17 +126,20 @@ class Session(PublicOnly):
         outputs: Mapping[DeviceToHostStream, np.ndarray] | None = None,
         downcast_inputs: bool = True,
     ) -> None:
-        """Like `run`, but fill the given arrays."""
+        """Like `run`, but fill the given arrays. A stream moved less often than the busiest fills only its first part."""
         self._require_attached()
         outputs = outputs or {}
         self._check_streams("output", outputs, self._executable.output_streams)
         for stream, array in outputs.items():
             self._fitted("output", stream, array)
-        for stream, result in self.run(inputs, downcast_inputs).items():
+        for stream, result in self._run(inputs or {}, downcast_inputs).items():
             target = outputs[stream]
+            short = self._short_streams.get(stream)
             if self.ir_.num_host_transfers > 1:
-                target = target[: self.ir_.num_host_transfers]
-            target[...] = result.reshape(target.shape)
+                count = short.most if short else self.ir_.num_host_transfers
+                target[:count] = result[:count].reshape(target[:count].shape)
+            elif not short:
+                target[...] = result.reshape(target.shape)
 
     @staticmethod
     def _check_streams(role: str, given: Iterable[Stream], expected: Iterable[Stream]) -> None:

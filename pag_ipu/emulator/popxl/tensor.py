@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections import abc
 from typing import TYPE_CHECKING, Any, Iterable, Iterator, Literal, NamedTuple
 
@@ -398,6 +399,10 @@ def variable(
         raise ValueError(f"Invalid retrieval_mode: {retrieval_mode}")
     array = to_numpy(data, dtype, downcast, not isinstance(data, np.memmap), log2_scale, nan_on_overflow)
     grouping = replica_grouping or graph.ir.replica_grouping()
+    if isinstance(array, np.memmap) and not grouping.is_const:
+        notice = "you have passed np.memmap data and a non-const replica grouping"
+        print(f"popxl.variable: {notice}, so the file is copied and will not be updated.", file=sys.stderr)
+        array = np.array(array)
     shape = array.shape
     if grouping.num_groups > 1:
         if shape[:1] != (grouping.num_groups,):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import jax
@@ -16,6 +18,8 @@ from ..popxl.ir import Ir
 from ..popxl.remote_buffer import RemoteBuffer
 from ..popxl.streams import DeviceToHostStream, HostToDeviceStream, Stream
 from ..popxl.tensor import Tensor
+from . import hosts
+from .cache import compile_with_cache
 from .devices import REPLICAS, replica_devices
 from .lowering import FAULT, Frame, Lowering, position_key, state_key
 
@@ -28,6 +32,14 @@ def _shape(place: Place) -> tuple[int, ...]:
 
 def _dtype(place: Place) -> np.dtype:
     return (place.tensor_dtype if isinstance(place, RemoteBuffer) else place.dtype).as_numpy()
+
+
+@contextmanager
+def _default_settings(device: jax.Device) -> Iterator[None]:
+    """Trace alike whatever the user has set for their own JAX."""
+    with jax.enable_x64(False), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):  # noqa: SIM117
+        with jax.disable_jit(False), jax.default_device(device):
+            yield
 
 
 class Executable:
@@ -43,8 +55,12 @@ class Executable:
         main = summaries[ir.main_graph]
         self.replicas = ir.replication_factor
         self._devices = replica_devices(self.replicas)
+        self._local = [i for i, d in enumerate(self._devices) if d.process_index == d.client.process_index()]
+        self._spread = len(self._local) < self.replicas
+        self._connected = False
         self._mesh = Mesh(np.array(self._devices), (REPLICAS,))
         self._transfers = (ir.num_host_transfers,) if ir.num_host_transfers > 1 else ()
+        self._streamed = PartitionSpec(None, REPLICAS) if self._transfers else PartitionSpec(REPLICAS)
         self.input_streams = [stream for stream in main.transfers if isinstance(stream, HostToDeviceStream)]
         self.output_streams = [stream for stream in main.transfers if isinstance(stream, DeviceToHostStream)]
 
@@ -63,7 +79,8 @@ class Executable:
         lowering = Lowering(ir, summaries, self._devices[0].platform)
         self._faults = lowering.faults
         self._can_fault = lowering.can_fault[ir.main_graph] or bool(lowering.uncertain)
-        self.compiled = self._compile(lowering)
+        with _default_settings(self._devices[self._local[0]]):
+            self.compiled = self._compile(lowering, self._lower(lowering))
 
     def _sharding(self, spec: PartitionSpec) -> jax.sharding.Sharding:
         return NamedSharding(self._mesh, spec) if self.replicas > 1 else SingleDeviceSharding(self._devices[0])
@@ -76,12 +93,12 @@ class Executable:
         sharding = self._sharding(PartitionSpec(REPLICAS))
         return jax.ShapeDtypeStruct((self.replicas * rows, *rest), _dtype(place), sharding=sharding)
 
-    def _compile(self, lowering: Lowering) -> Any:
+    def _lower(self, lowering: Lowering) -> jax.stages.Lowered:
         def program(changing: list[Array], fixed: list[Array], inputs: list[Array]) -> tuple[list[Array], ...]:
             return self._trace(lowering, [*changing, *fixed], inputs)
 
         by_replica = PartitionSpec(REPLICAS)
-        streamed = PartitionSpec(None, REPLICAS) if self._transfers else by_replica
+        streamed = self._streamed
         in_specs, out_specs = (by_replica, by_replica, streamed), (by_replica, streamed, by_replica)
         function: Any = program
         if self.replicas > 1:
@@ -101,13 +118,21 @@ class Executable:
                 for s in self.input_streams
             ],
         )
+        return jitted.lower(*types)
+
+    def _compile(self, lowering: Lowering, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
         # Without the first option, XLA skips the rounding between one float16 op and the next.
         options: dict[str, Any] = {"xla_allow_excess_precision": False}
         if lowering.recomputes:
             options["xla_disable_hlo_passes"] = "cse_barrier_expander"
-        with jax.enable_x64(False), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-            with jax.disable_jit(False), jax.default_device(self._devices[0]):
-                return jitted.lower(*types).compile(options)
+        if self._spread:
+            self._identity = zlib.crc32(lowered.as_text().encode())
+            hosts.require_same("compile a program", self._identity)
+        # A program that prints calls back into this process, so it cannot be kept.
+        prints = any(op.kind == "print_tensor" for summary in lowering.summaries.values() for op in summary.live_ops)
+        if lowering.ir._cache_dir and not prints:
+            return compile_with_cache(lowered, options, self._devices, lowering.ir._cache_dir)
+        return lowered.compile(options)
 
     def _trace(self, lowering: Lowering, held: list[Array], inputs: list[Array]) -> tuple[list[Array], ...]:
         """One replica's program. It returns what it changed, its output streams, and its fault."""
@@ -134,13 +159,27 @@ class Executable:
         return [x.reshape(x.shape or (1,)) for x in changed], outputs, fault
 
     def run(self, inputs: list[np.ndarray]) -> dict[DeviceToHostStream, np.ndarray]:
-        arrays = self._arrays
-        arrays[0], outputs, faults = self.compiled(arrays[0], arrays[1], inputs)
+        outputs, faults = self._run_spread(inputs) if self._spread else self._start(inputs)
         for fault in faults:
             words = np.asarray(fault)
             if any(words.tobytes()):
                 raise self._faults.error(words)
         return {stream: np.array(x) for stream, x in zip(self.output_streams, outputs)}
+
+    def _start(self, inputs: list[Any]) -> tuple[list[Any], list[Any]]:
+        arrays = self._arrays
+        arrays[0], outputs, faults = self.compiled(arrays[0], arrays[1], inputs)
+        return outputs, faults
+
+    def _run_spread(self, inputs: list[np.ndarray]) -> tuple[list[Any], list[Any]]:
+        """Each process supplies its own replicas' inputs, and gets every replica's outputs."""
+        inputs = hosts.from_first("run a program", self._identity, inputs)
+        shared = [jax.make_array_from_callback(x.shape, self._sharding(self._streamed), x.__getitem__) for x in inputs]
+        with nullcontext() if self._connected else hosts.connecting():
+            outputs, faults = jax.block_until_ready(self._start(shared))
+        self._connected = True
+        results = hosts.whole([*outputs, *faults], [len(self._transfers)] * len(outputs) + [0])
+        return results[: len(outputs)], results[len(outputs) :]
 
     def release(self) -> None:
         """Free the device's memory."""
@@ -155,11 +194,17 @@ class Executable:
         kind, slot = self._slots[place]
         self._arrays[kind][slot] = None
         joined = self._joined_type(place)
+        if self._spread:
+            values = hosts.from_first("write a variable", self._identity, values)
         # A device on the host may adopt the memory that it is given, so each gets a copy.
-        shards = [jax.device_put(np.array(value, ndmin=1), device) for value, device in zip(values, self._devices)]
+        shards = [jax.device_put(np.array(values[i], ndmin=1), self._devices[i]) for i in self._local]
         self._arrays[kind][slot] = jax.make_array_from_single_device_arrays(joined.shape, joined.sharding, shards)
 
     def read(self, place: Place) -> list[np.ndarray]:
         """A copy of each replica's value."""
         kind, slot = self._slots[place]
-        return [np.array(shard.data).reshape(_shape(place)) for shard in self._arrays[kind][slot].addressable_shards]
+        array = self._arrays[kind][slot]
+        if self._spread:
+            hosts.require_same("read a variable", self._identity)
+            return [part.reshape(_shape(place)) for part in np.split(hosts.whole([array], [0])[0], self.replicas)]
+        return [np.array(shard.data).reshape(_shape(place)) for shard in array.addressable_shards]

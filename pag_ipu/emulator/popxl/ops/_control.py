@@ -25,19 +25,19 @@ class CallSiteInfo(PublicOnly):
     _output_offset = 0
 
     def __init__(self, subgraph_op: Op) -> None:
-        self._op = subgraph_op
+        self._site = subgraph_op
 
     @property
     def called_graph(self) -> Any:
-        return self._op.called_graphs[0]
+        return self._site.called_graphs[0]
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
-        return self._op.inputs
+        return self._site.inputs
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:
-        return self._op.outputs
+        return self._site.outputs
 
     def graph_to_parent_input_index(self, idx: int) -> int:
         return idx
@@ -54,25 +54,25 @@ class CallSiteInfo(PublicOnly):
     def parent_input(self, idx: int) -> Tensor:
         if idx < self._input_offset:
             raise IndexError(f"The inputs of a repeat are numbered from {self._input_offset}, as on the SDK.")
-        return self._op.inputs[idx - self._input_offset]
+        return self._site.inputs[idx - self._input_offset]
 
     def parent_output(self, idx: int) -> Tensor:
-        return self._op.outputs[idx]
+        return self._site.outputs[idx]
 
     def _graph_inputs(self) -> list[Tensor | None]:
         """The graph input that each of the op's inputs is bound to."""
-        return list(self._op.called_graphs[0]._inputs)
+        return list(self._site.called_graphs[0]._inputs)
 
     def _position(self, parent_tensor: Tensor) -> int:
-        if parent_tensor not in self._op.inputs:
+        if parent_tensor not in self._site.inputs:
             raise ValueError(f"Tensor {parent_tensor.name} is not an input of this call site.")
-        return self._op.inputs.index(parent_tensor)
+        return self._site.inputs.index(parent_tensor)
 
     def graph_to_parent(self, graph_tensor: Tensor) -> Tensor:
         """The caller's tensor for an input or output of the called graph."""
-        pairs = list(zip(self._graph_inputs(), self._op.inputs))
-        for graph in self._op.called_graphs:
-            pairs += zip(graph._outputs, self._op.outputs)
+        pairs = list(zip(self._graph_inputs(), self._site.inputs))
+        for graph in self._site.called_graphs:
+            pairs += zip(graph._outputs, self._site.outputs)
         for inner, outer in pairs:
             if inner is graph_tensor:
                 return outer
@@ -87,7 +87,7 @@ class CallSiteInfo(PublicOnly):
 
     def set_parent_input_modified(self, parent_tensor: Tensor, infer_modified_regions: bool = False) -> None:
         """Pass an input by reference at this call site."""
-        self._op.writes = tuple(sorted({*self._op.writes, self._position(parent_tensor)}))
+        self._site.writes = tuple(sorted({*self._site.writes, self._position(parent_tensor)}))
 
 
 class _RepeatSiteInfo(CallSiteInfo):
@@ -104,14 +104,14 @@ class ConditionalSiteInfo(CallSiteInfo):
 
     @property
     def called_graph(self) -> tuple[Graph, ...]:
-        return self._op.called_graphs
+        return self._site.called_graphs
 
     def _graph_inputs(self) -> list[Tensor | None]:
-        return [None, *(t for graph in self._op.called_graphs for t in graph._inputs)]
+        return [None, *(t for graph in self._site.called_graphs for t in graph._inputs)]
 
     def _input_indices(self, then_branch: bool) -> range:
-        boundary = 1 + len(self._op.called_graphs[0]._inputs)
-        return range(1, boundary) if then_branch else range(boundary, len(self._op.inputs))
+        boundary = 1 + len(self._site.called_graphs[0]._inputs)
+        return range(1, boundary) if then_branch else range(boundary, len(self._site.inputs))
 
     def graph_to_parent_input_index(self, idx: int, then_branch: bool = True) -> int:
         indices = self._input_indices(then_branch)
@@ -121,13 +121,13 @@ class ConditionalSiteInfo(CallSiteInfo):
         return self._input_indices(self.is_parent_index_in_then_branch(idx)).index(idx)
 
     def is_parent_index_in_then_branch(self, idx: int) -> bool:
-        return _in_range(idx, range(1, len(self._op.inputs))) in self._input_indices(True)
+        return _in_range(idx, range(1, len(self._site.inputs))) in self._input_indices(True)
 
     def graph_to_parent_output_index(self, idx: int, then_branch: bool = True) -> int:
-        return _in_range(idx, range(len(self._op.outputs)))
+        return _in_range(idx, range(len(self._site.outputs)))
 
     def parent_to_graph_output_index(self, idx: int, then_branch: bool = True) -> int:
-        return _in_range(idx, range(len(self._op.outputs)))
+        return _in_range(idx, range(len(self._site.outputs)))
 
     def set_parent_input_modified(self, parent_tensor: Tensor, infer_modified_regions: bool = True) -> None:
         raise NotImplementedError("A conditional cannot take inputs by reference.")

@@ -111,18 +111,20 @@ def conv_transpose(
     uncropped = [step * (n - 1) + k + extra for step, n, k, extra in zip(strides, t.shape[2:], kernel, extras)]
     flat = _resized(padding, 2 * rank, 0)
     crops = list(zip(flat[:rank], flat[rank:]))
+    problem = _dtype_problem(t, weight) or _float_problem(t)
     if len(output_shape) == rank:
         if pad_type == "valid":
             refuse(name, "the pad type `valid` cannot be combined with `output_shape`.")
         crops = [_halves(n - wanted, pad_type == "same_upper") for n, wanted in zip(uncropped, output_shape)]
     elif pad_type.startswith("same"):
-        refuse(name, f"the SDK ignores the pad type {pad_type} unless `output_shape` gives the spatial sizes.")
+        problem = f"the SDK ignores the pad type {pad_type} unless `output_shape` gives the spatial sizes."
     shape = (t.shape[0], weight.shape[1] * groups, *(n - sum(crop) for n, crop in zip(uncropped, crops)))
-    if min(shape) < 1 or (len(output_shape) not in (0, rank) and tuple(output_shape) != shape):
-        refuse(name, f"the strides and padding give the shape {shape}, which is empty or not `output_shape`.")
+    declared = shape if len(output_shape) in (0, rank) else _ints(output_shape)
+    if min(shape) < 1 or declared != shape:
+        problem = f"the strides and padding give the shape {shape}, which is empty or not `output_shape`."
     pads = [(k - 1 - low, k - 1 - high + extra) for k, (low, high), extra in zip(kernel, crops, extras)]
     attrs = {"strides": strides, "pads": pads, "groups": groups}
-    return Op(name, [t, weight], attrs, problem=_dtype_problem(t, weight) or _float_problem(t)).output(shape, t.dtype)
+    return Op(name, [t, weight], attrs, problem=problem).output(declared, t.dtype)
 
 
 def _pool(

@@ -43,7 +43,7 @@ def _zero_factor_problem(f: object) -> str | None:
 def _accumulate(name: str, t: Tensor, X: Tensor, problem: str | None = None, **factors: Any) -> Tensor:
     _operands(t=t, X=X, **_tensors_among(**factors))
     problem = problem or _shape_problem("`X`", X, t.shape) or _factor_problem(**factors) or _number_problem(t)
-    if _float_problem(t, X):
+    if _float_problem(t):
         problem = problem or _dtype_problem(t, X)
     return Op(name.rstrip("_"), [t, X], factors, name=name, problem=problem).output_in_place()
 
