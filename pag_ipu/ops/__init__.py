@@ -7,9 +7,30 @@ from pag_ipu.ops import logic as _logic
 from pag_ipu.ops import lookup as _lookup
 from pag_ipu.ops import operands as _operands
 from pag_ipu.ops import shape as _shape
+from pag_ipu.ops.activations import (
+    celu,
+    elu,
+    gelu,
+    glu,
+    hardsigmoid,
+    hardswish,
+    hardtanh,
+    leaky_relu,
+    log_sigmoid,
+    mish,
+    prelu,
+    relu,
+    relu6,
+    selu,
+    sigmoid,
+    silu,
+    softplus,
+    softsign,
+)
 from pag_ipu.ops.arithmetic import add, div, floor_divide, fmod, mod, mul, neg, sub
 from pag_ipu.ops.collectives import all_gather, all_reduce, all_to_all, broadcast, reduce_scatter
 from pag_ipu.ops.contraction import dot, einsum, outer, tensordot
+from pag_ipu.ops.convolution import conv, conv_transpose
 from pag_ipu.ops.creation import (
     arange,
     broadcast_to,
@@ -23,6 +44,8 @@ from pag_ipu.ops.creation import (
     zeros,
     zeros_like,
 )
+from pag_ipu.ops.distances import l1_distance, l2_distance
+from pag_ipu.ops.dot_attention import attention
 from pag_ipu.ops.exponential import erf, erfc, exp, expm1, log, log1p, log2, log10, logaddexp
 from pag_ipu.ops.inplace import add_to, assign, write_
 from pag_ipu.ops.logic import (
@@ -39,6 +62,19 @@ from pag_ipu.ops.logic import (
     where,
 )
 from pag_ipu.ops.lookup import gather
+from pag_ipu.ops.losses import (
+    binary_cross_entropy,
+    binary_cross_entropy_with_logits,
+    cross_entropy,
+    huber_loss,
+    kl_div,
+    l1_loss,
+    margin_ranking_loss,
+    mse_loss,
+    nll_loss,
+    smooth_l1_loss,
+)
+from pag_ipu.ops.norms import batch_norm, group_norm, layer_norm, rms_norm
 from pag_ipu.ops.piecewise import (
     abs,
     ceil,
@@ -54,7 +90,9 @@ from pag_ipu.ops.piecewise import (
     sign,
     trunc,
 )
+from pag_ipu.ops.pools import avg_pool, max_pool
 from pag_ipu.ops.powers import cbrt, exp2, hypot, pow, reciprocal, rsqrt, sqrt, square
+from pag_ipu.ops.probabilities import log_softmax, logsumexp, softmax
 from pag_ipu.ops.products import matmul
 from pag_ipu.ops.random import dropout
 from pag_ipu.ops.rearrange import (

@@ -1,0 +1,184 @@
+"""Activations, with the arguments and meanings of `torch.nn.functional`.
+
+The smooth ones are primitives, so that the `abs` and `where` which keep their formulas from overflowing put no kink
+into their derivatives.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from pag_ipu.backend import popxl
+from pag_ipu.core.origin import op
+from pag_ipu.core.primitive import Call, Primitive, Tangent
+from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.elementwise import chain, elementwise
+from pag_ipu.ops.exponential import emit_log1p, erf, exp, expm1
+from pag_ipu.ops.formulas import above, choose, in_float32
+from pag_ipu.ops.kernels import fused, kernel
+from pag_ipu.ops.logic import where
+from pag_ipu.ops.operands import as_axis, as_float, convert, same_dtype, widen
+from pag_ipu.ops.piecewise import abs, clip
+from pag_ipu.ops.shape import reshape, split
+from pag_ipu.ops.trigonometric import tanh
+
+raw = popxl.ops
+
+
+def _emit_sigmoid(x: Any) -> Any:
+    small = raw.exp(-raw.abs(x))
+    return choose(above(x, 0), 1, small) / (small + 1)
+
+
+def _emit_softplus(x: Any) -> Any:
+    return raw.relu(x) + emit_log1p(raw.exp(-raw.abs(x)))
+
+
+def _silu_slope(out: Tensor, x: Tensor) -> Tensor:
+    gate = _sigmoid(x)
+    return gate + chain(gate * (1 - gate), x)
+
+
+def _gelu_grad(g: Tensor, x: Tensor, approximate: str) -> Tensor:
+    # Past 12 the slope is 0 or 1 in float32, and the terms below could only overflow.
+    x, wide = clip(widen(x), -12, 12), widen(g)
+    if approximate == "none":
+        slope = 0.5 + 0.5 * erf(x * math.sqrt(0.5)) + x * exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
+    else:
+        # 0.5 * (1 + tanh(u)) is sigmoid(2 * u).
+        scale = 2 * math.sqrt(2 / math.pi)
+        gate = _sigmoid(x * (scale + x * x * (scale * 0.044715)))
+        slope = gate + gate * (1 - gate) * x * (scale + x * x * (scale * 3 * 0.044715))
+    return convert(chain(wide, slope), g.dtype)
+
+
+def _gelu_rule(call: Call, derivatives: Any, needed: Any = None) -> list[Tangent]:
+    return [_gelu_backward(derivatives[0], *call.inputs, **call.params)]
+
+
+_relu = elementwise("relu", raw.relu, lambda out, x: out > 0)
+_sigmoid = elementwise("sigmoid", _emit_sigmoid, lambda out, x: out * (1 - out))
+_softplus = elementwise("softplus", _emit_softplus, lambda out, x: _sigmoid(x))
+_silu = elementwise("silu", raw.swish, _silu_slope, wide=True)
+_gelu_backward = fused("gelu_grad", _gelu_grad)
+_gelu = Primitive(
+    "gelu",
+    kernel("gelu", lambda x, approximate: raw.geluerf(x) if approximate == "none" else raw.gelu(x)),
+    _gelu_rule,
+    _gelu_rule,
+)
+
+
+@op
+def relu(x: Any) -> Tensor:
+    return _relu(as_float(x))
+
+
+@op
+def leaky_relu(x: Any, negative_slope: float = 0.01) -> Tensor:
+    x = as_float(x)
+    return where(x > 0, x, x * negative_slope)
+
+
+@op
+def prelu(x: Any, weight: Any) -> Tensor:
+    """`leaky_relu` with a learned slope: one in all, or one for each channel on axis 1."""
+    x, weight = map(as_float, same_dtype(x, weight))
+    if weight.ndim > 1 or (weight.size != 1 and weight.shape != x.shape[1:2]):
+        raise ValueError(f"the weight must have 1 element or one for each channel of {x._value}, not {weight._value}")
+    return where(x > 0, x, x * reshape(weight, () if weight.size == 1 else (weight.size, *[1] * (x.ndim - 2))))
+
+
+@op
+def hardtanh(x: Any, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
+    x = as_float(x)
+    if min_val > max_val:
+        raise ValueError(f"min_val {min_val} is greater than max_val {max_val}")
+    return where(x <= min_val, min_val, where(x >= max_val, max_val, x))
+
+
+@op
+def relu6(x: Any) -> Tensor:
+    return hardtanh(x, 0, 6)
+
+
+@op
+def hardsigmoid(x: Any) -> Tensor:
+    return in_float32(lambda x: hardtanh(x, -3, 3) / 6 + 0.5, x)
+
+
+@op
+def hardswish(x: Any) -> Tensor:
+    return in_float32(lambda x: x * hardsigmoid(x), x)
+
+
+@op
+def elu(x: Any, alpha: float = 1.0) -> Tensor:
+    return in_float32(lambda x: where(x > 0, x, expm1(x) * alpha), x)
+
+
+@op
+def celu(x: Any, alpha: float = 1.0) -> Tensor:
+    if alpha == 0:
+        raise ValueError("alpha cannot be 0")
+    return in_float32(lambda x: where(x > 0, x, expm1(x / alpha) * alpha), x)
+
+
+@op
+def selu(x: Any) -> Tensor:
+    return in_float32(lambda x: elu(x, 1.6732632423543772) * 1.0507009873554805, x)
+
+
+@op
+def sigmoid(x: Any) -> Tensor:
+    return in_float32(_sigmoid, x)
+
+
+@op
+def log_sigmoid(x: Any) -> Tensor:
+    return in_float32(lambda x: -_softplus(-x), x)
+
+
+@op
+def softplus(x: Any, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    """`log(1 + exp(beta * x)) / beta`, and `x` itself where `beta * x` is past `threshold`."""
+
+    def smooth(x: Tensor) -> Tensor:
+        scaled = x if beta == 1 else x * beta
+        y = _softplus(scaled) if beta == 1 else _softplus(scaled) / beta
+        # From 20 on, float32 cannot tell the two apart.
+        return y if threshold >= 20 else where(scaled > threshold, x, y)
+
+    return in_float32(smooth, x)
+
+
+@op
+def softsign(x: Any) -> Tensor:
+    return in_float32(lambda x: x / (1 + abs(x)), x)
+
+
+@op
+def silu(x: Any) -> Tensor:
+    return _silu(as_float(x))
+
+
+@op
+def mish(x: Any) -> Tensor:
+    return in_float32(lambda x: x * tanh(_softplus(x)), x)
+
+
+@op
+def gelu(x: Any, approximate: str = "none") -> Tensor:
+    x = as_float(x)
+    if approximate not in ("none", "tanh"):
+        raise ValueError(f"approximate must be 'none' or 'tanh', but is {approximate!r}")
+    return _gelu(x, approximate=approximate) if x.size else x
+
+
+@op
+def glu(x: Any, axis: int = -1) -> Tensor:
+    """The first half of `x` along `axis`, times the sigmoid of the second."""
+    x = as_float(x)
+    value, gate = split(x, 2, as_axis(axis, x.ndim))
+    return value * sigmoid(gate)

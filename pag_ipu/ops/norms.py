@@ -1,0 +1,171 @@
+"""Layer, RMS, group and batch norm. Statistics are taken in float32, from centred values."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Sequence
+
+import numpy as np
+
+from pag_ipu.core.origin import op
+from pag_ipu.core.primitive import Call, Tangent
+from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.creation import stop_gradient
+from pag_ipu.ops.elementwise import chain
+from pag_ipu.ops.inplace import assign
+from pag_ipu.ops.kernels import fused, spell_wanted, spread
+from pag_ipu.ops.operands import as_float, convert, same_dtype, widen
+from pag_ipu.ops.powers import rsqrt
+from pag_ipu.ops.shape import moveaxis, reshape, sum
+
+
+def _row_mean(x: Tensor) -> Tensor:
+    return sum(x, 1, keepdims=True) * (1 / x.shape[1])
+
+
+def _normalise_rows(x: Tensor, *affine: Tensor, eps: float, centre: bool) -> tuple[Tensor, ...]:
+    """The normalised rows, and as columns the inverse of their deviation and, with `centre`, their mean."""
+    wide = widen(x)
+    means = [_row_mean(wide)] if centre else []
+    centred = wide - means[0] if centre else wide
+    inverse = rsqrt(_row_mean(centred * centred) + eps)
+    y = centred * inverse
+    if affine:
+        y = y * widen(affine[0]) + widen(affine[1])
+    return convert(y, x.dtype), inverse, *means
+
+
+def _normalise_grad(g: Tensor, x: Tensor, inverse: Tensor, *rest: Tensor, centre: bool, wanted: str) -> list[Tensor]:
+    """`rest` is the mean, with `centre`, and then the weight, if there is one."""
+    g, weight = widen(g), rest[centre:]
+    normal = (widen(x) - rest[0] if centre else widen(x)) * inverse
+    product = chain(g, normal)
+    gradients = []
+    if wanted[0] == "y":
+        scaled, along = (part * widen(weight[0]) if weight else part for part in (g, product))
+        level = scaled - _row_mean(scaled) if centre else scaled
+        gradients.append(chain(level - chain(_row_mean(along), normal), inverse))
+    gradients += [sum(part, 0) for part, letter in zip((product, g), wanted[1:]) if letter == "y"]
+    return [convert(gradient, x.dtype) for gradient in gradients]
+
+
+def _backward(call: Call, g: Tensor, needed: Sequence[bool]) -> list[Tangent]:
+    wanted, centre = spell_wanted(needed), call.params["centre"]
+    return spread(_grad(g, call.inputs[0], *call.outputs[1:], *call.inputs[1:2], centre=centre, wanted=wanted), wanted)
+
+
+_grad = fused("normalise_grad", _normalise_grad)
+_normalise = fused("normalise", _normalise_rows, _backward)
+
+
+def _per_channel(what: str, parameter: Any, x: Tensor, axis: int) -> Tensor:
+    _, parameter = same_dtype(x, parameter)
+    if parameter.shape != (x.shape[axis],):
+        raise ValueError(f"{what} must have shape {(x.shape[axis],)} to suit {x._value}, but is {parameter._value}")
+    return parameter
+
+
+def _over_last_axis(x: Any, weight: Any, bias: Any, eps: float, centre: bool) -> Tensor:
+    x = as_float(x)
+    if not x.ndim:
+        raise ValueError(f"needs a tensor of rank 1 or more, but got {x._value}")
+    affine = []
+    if weight is not None or bias is not None:
+        affine.append(_per_channel("weight", np.ones(x.shape[-1]) if weight is None else weight, x, -1))
+        affine.append(_per_channel("bias", np.zeros(x.shape[-1]) if bias is None else bias, x, -1))
+    if not x.size:
+        return x
+    return reshape(_normalise(reshape(x, (-1, x.shape[-1])), *affine, eps=float(eps), centre=centre)[0], x.shape)
+
+
+@op
+def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Tensor:
+    """Give the last axis mean 0 and variance 1, then scale by `weight` and add `bias`."""
+    return _over_last_axis(x, weight, bias, eps, centre=True)
+
+
+@op
+def rms_norm(x: Any, weight: Any = None, eps: float | None = None) -> Tensor:
+    """Divide by the root mean square of the last axis. `eps` defaults to float32's resolution."""
+    return _over_last_axis(x, weight, None, float(np.finfo(np.float32).eps) if eps is None else eps, centre=False)
+
+
+def _with_channels(x: Any) -> Tensor:
+    x = as_float(x)
+    if x.ndim < 2:
+        raise ValueError(f"needs a tensor of (batch, channels, ...), but got {x._value}")
+    return x
+
+
+def _along_channels(parameter: Tensor, x: Tensor) -> Tensor:
+    return reshape(widen(parameter), (x.shape[1], *[1] * (x.ndim - 2)))
+
+
+def _scale_and_shift(normal: Tensor, x: Tensor, weight: Any, bias: Any) -> Tensor:
+    if weight is not None:
+        normal = normal * _along_channels(_per_channel("weight", weight, x, 1), x)
+    if bias is not None:
+        normal = normal + _along_channels(_per_channel("bias", bias, x, 1), x)
+    return convert(normal, x.dtype)
+
+
+@op
+def group_norm(x: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Tensor:
+    """Normalise each example's groups of channels, which are on axis 1."""
+    x = _with_channels(x)
+    if num_groups < 1 or x.shape[1] % num_groups:
+        raise ValueError(f"{num_groups} groups do not divide the {x.shape[1]} channels of {x._value}")
+    rows = reshape(widen(x), (x.shape[0] * num_groups, math.prod(x.shape[1:]) // num_groups))
+    return _scale_and_shift(reshape(layer_norm(rows, eps=eps), x.shape), x, weight, bias)
+
+
+def _running(what: str, statistic: Any, x: Tensor) -> Tensor:
+    statistic = as_float(statistic)
+    if statistic.shape != x.shape[1:2]:
+        raise ValueError(f"{what} must have shape {x.shape[1:2]} to suit {x._value}, but is {statistic._value}")
+    return widen(stop_gradient(statistic))
+
+
+@op
+def batch_norm(
+    x: Any,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalise each channel, on axis 1, by the running statistics or, in `training`, by this replica's batch.
+
+    In training the running statistics may be None. Otherwise their handles are pointed at the updated values, as by
+    `ops.assign`: return them, or store them with `ops.write_`. They get no gradient.
+    """
+    x = _with_channels(x)
+    if (running_mean is None) != (running_var is None) or (running_mean is None and not training):
+        raise ValueError("running_mean and running_var must both be given; only in training may both be None")
+    running = {} if running_mean is None else {"running_mean": running_mean, "running_var": running_var}
+    old = [_running(what, statistic, x) for what, statistic in running.items()]
+    if not training or not x.size:
+        normal = widen(x)
+        if x.size:
+            normal = (normal - _along_channels(old[0], x)) * _along_channels(rsqrt(old[1] + eps), x)
+        return _scale_and_shift(normal, x, weight, bias)
+
+    count = x.size // x.shape[1]
+    if count < 2:
+        raise ValueError(f"training needs more than one value for each channel, but got {x._value}")
+    for what, statistic in running.items():
+        if not isinstance(statistic, Tensor):
+            raise TypeError(f"{what} is updated in training, so it must be a Tensor, not a {type(statistic).__name__}")
+    by_channel = moveaxis(widen(x), 1, 0)
+    rows = reshape(by_channel, (x.shape[1], count))
+    normal, _, mean = _normalise(rows, eps=float(eps), centre=True)
+    y = _scale_and_shift(moveaxis(reshape(normal, by_channel.shape), 0, 1), x, weight, bias)
+    if running:
+        centred = stop_gradient(rows - mean)
+        seen = reshape(stop_gradient(mean), -1), sum(centred * centred, 1) / (count - 1)
+        for statistic, before, now in zip(running.values(), old, seen):
+            assign(statistic, before * (1 - momentum) + now * momentum)
+    return y
