@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Sequence, Tuple
 
 from pag_ipu.backend import popxl
 from pag_ipu.core.origin import op
-from pag_ipu.core.primitive import linear
+from pag_ipu.core.primitive import Primitive, linear
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.creation import zeros
 from pag_ipu.ops.operands import as_float, as_shape, same_dtype
@@ -95,21 +95,21 @@ def _emit_weight_grad(x: Any, y: Any, geometry: Geometry) -> Any:
     return raw.transpose(weight, (1, 0, *space))
 
 
-_conv = linear(
+_conv: Primitive = linear(
     "conv",
     _emit_conv,
     lambda g, x, weight, **params: transposed(g, weight, **params),
     lambda g, x, weight, **params: _weight_grad(x, g, **params),
     costly=True,
 )
-transposed = linear(
+transposed: Primitive = linear(
     "conv_transpose",
     _emit_transposed,
     lambda g, y, weight, **params: _conv(g, weight, **params),
     lambda g, y, weight, **params: _weight_grad(g, y, **params),
     costly=True,
 )
-_weight_grad = linear(
+_weight_grad: Primitive = linear(
     "conv_weight_grad",
     _emit_weight_grad,
     lambda g, x, y, **params: transposed(y, g, **params),
