@@ -8,19 +8,17 @@ from typing import Any, Container, Iterable, Iterator, Sequence
 
 from pag_ipu.core.origin import attributed, placed
 from pag_ipu.core.primitive import alias
-from pag_ipu.core.record import Node, Value
+from pag_ipu.core.record import Node, Value, current_record
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.core.tracking import no_grad
 
 
-def ancestors(
-    nodes: Sequence[Node], outputs: Iterable[Value], known: Container[Value] = (), effects: bool = False
-) -> list[Node]:
-    """The nodes that compute `outputs` from what is `known`. With `effects`, also those that have no result."""
+def ancestors(nodes: Sequence[Node], outputs: Iterable[Value], known: Container[Value] = ()) -> list[Node]:
+    """The nodes that compute `outputs` from what is `known`."""
     live = {output for output in outputs if output not in known}
     kept = []
     for node in reversed(nodes):
-        if not live.isdisjoint(node.outputs) or (effects and not node.outputs):
+        if not live.isdisjoint(node.outputs):
             kept.append(node)
             live.update(value for value in node.inputs if value not in known)
     return kept[::-1]
@@ -33,11 +31,10 @@ class Program:
     inputs: Sequence[Value]
     nodes: Sequence[Node]
     outputs: Sequence[Value]
-    effects: bool = False
     cache: dict[Any, Any] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
-        self.nodes = ancestors(self.nodes, self.outputs, set(self.inputs), self.effects)
+        self.nodes = ancestors(self.nodes, self.outputs, set(self.inputs))
 
     def used(self) -> set[Value]:
         return {value for node in self.nodes for value in node.inputs} | set(self.outputs)
@@ -49,13 +46,19 @@ class Program:
             for inner in programs_of(node):
                 yield from inner.all_nodes()
 
-    def run(self, arguments: Sequence[Tensor]) -> list[Tensor]:
-        values = self.replay(arguments)
+    def run(self, arguments: Sequence[Tensor | None]) -> list[Tensor]:
+        """Emit the program into the current graph. An argument that it does not use may be None."""
+        record = current_record()
+        # Whatever the observer adds is among the nodes already.
+        observer, record.observer = record.observer, None
+        try:
+            values = self._replay(arguments)
+        finally:
+            record.observer = observer
         return [Tensor(values[output]._value) for output in self.outputs]
 
-    def replay(self, arguments: Sequence[Tensor]) -> dict[Value, Tensor]:
-        """Emit the program into the current graph, and return what each of its values has become."""
-        values = {old: _with_hooks(old, new) for old, new in zip(self.inputs, arguments)}
+    def _replay(self, arguments: Sequence[Tensor | None]) -> dict[Value, Tensor]:
+        values = {old: _with_hooks(old, new) for old, new in zip(self.inputs, arguments) if new is not None}
         for node in self.nodes:
             apply = node.primitive.rebind or node.primitive
             with attributed(node.origin), placed(node.ipu), no_grad() if node.detached else contextlib.nullcontext():

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Iterator, Protocol, Sequence
 
 from pag_ipu.backend import ipu_of, popxl
-from pag_ipu.core.origin import Origin
+from pag_ipu.core.origin import Origin, placed
 
 if TYPE_CHECKING:
     from pag_ipu.core.primitive import Primitive
@@ -78,6 +78,16 @@ class Node:
         return [value for index, value in enumerate(self.inputs) if self.primitive.differentiates(index)]
 
 
+class Observer(Protocol):
+    """Adds checks to a program while it is built."""
+
+    def __call__(self, node: Node) -> None:
+        """Called after each node is emitted."""
+
+    def release(self, value: Value) -> None:
+        """Called before a value enters or leaves a body, or leaves the program."""
+
+
 class Record:
     """The nodes of one graph. With a `parent` it is a scratch graph, in which a body is being traced."""
 
@@ -89,7 +99,7 @@ class Record:
         self.captured: dict[Value, Value] = {}
         self.state: dict[str, Value] = {}
         self.state_inputs: dict[str, Value] = {}
-        self.observer: Callable[[Node], None] | None = None
+        self.observer: Observer | None = None
         self.cache: dict[Any, Any] = {}
 
     def lineage(self) -> Iterator[Record]:
@@ -102,9 +112,12 @@ class Record:
     def root(self) -> Record:
         return list(self.lineage())[-1]
 
-    def new_input(self, shape: Sequence[int], dtype: Any) -> Value:
-        with self.graph:
-            return Value(popxl.graph_input(shape, dtype), self)
+    def new_input(self, shape: Sequence[int], dtype: Any, ipu: int | None) -> Value:
+        with self.graph, placed(ipu):
+            raw = popxl.graph_input(shape, dtype)
+            if ipu is not None:
+                popxl.ops.identity(raw)  # PopXL puts an input where its first reader is.
+        return Value(raw, self)
 
     def external(self, raw: Any) -> Value:
         """The value of a PopXL tensor of this graph, or of the one around this body."""
@@ -128,7 +141,7 @@ class Record:
                 raise ValueError(f"a {value} tensor{made} has escaped from a body; return it from that body instead")
             raise ValueError(f"a {value} tensor{made} belongs to another graph; pass it in as an input of this one")
         if value not in self.captured:
-            self.captured[value] = self.new_input(value.shape, value.dtype)
+            self.captured[value] = self.new_input(value.shape, value.dtype, value.ipu)
             self.captured[value].trackers = value.trackers
         return self.captured[value]
 

@@ -32,7 +32,7 @@ def read_state(key: str, record: Record | None = None) -> Tensor:
                 record.state[key] = record.cache["state", key]()._value
         else:
             outer = read_state(key, record.parent)
-            record.state[key] = record.state_inputs[key] = record.new_input(outer.shape, outer.dtype)
+            record.state[key] = record.state_inputs[key] = record.new_input(outer.shape, outer.dtype, 0)
     return Tensor(record.state[key])
 
 

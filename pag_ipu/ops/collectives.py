@@ -75,8 +75,8 @@ def _extreme(summing: Primitive) -> Primitive:
 _extremes = {summing: _extreme(summing) for summing in (_reduce, _scatter)}
 
 
-def _sendable(x: Tensor) -> Tensor:
-    # Collectives take only floats and 32-bit integers.
+def sendable(x: Tensor) -> Tensor:
+    """`x` in a dtype that PopXL's collectives take: a float or a 32-bit integer."""
     return x if x.dtype.is_floating_point or x.dtype == popxl.uint32 else convert(x, popxl.int32)
 
 
@@ -84,7 +84,7 @@ def _reduced(summing: Primitive, x: Tensor, reduction: str, group: Grouping) -> 
     if reduction not in _REDUCTIONS:
         raise ValueError(f"op must be one of {', '.join(_REDUCTIONS)}, but got {reduction!r}")
     picks = reduction in ("max", "min")
-    result = as_float(x) if reduction == "mean" else _sendable(x)
+    result = as_float(x) if reduction == "mean" else sendable(x)
     if group.size > 1 and x.size:
         result = (_extremes[summing] if picks else summing)(result, reduction=reduction, group=group)
     return convert(result, x.dtype) if picks else result
@@ -109,7 +109,7 @@ def all_gather(x: Any, *, group: Any = None, axis: int | None = None) -> Tensor:
     """Every member's `x` in rank order: `(G, *x.shape)`, or concatenated on `axis`. Receives N(G-1)."""
     x, group = as_tensor(x), as_grouping(group)
     if group.size > 1 and x.size:
-        rows = convert(_gather(_sendable(reshape(x, -1)), group=group), x.dtype)
+        rows = convert(_gather(sendable(reshape(x, -1)), group=group), x.dtype)
     else:
         rows = reshape(x, (group.size, x.size))
     return reshape(rows, (group.size, *x.shape)) if axis is None else _joined(rows, x.shape, as_axis(axis, x.ndim))
@@ -153,7 +153,7 @@ def all_to_all(
     concat_axis, rounds = as_axis(concat_axis, x.ndim), as_rounds(rounds, group.size)
     rows, block = _as_rows(x, as_axis(split_axis, x.ndim), group.size)
     if rounds and x.size:
-        rows = convert(_exchange(_sendable(rows), per_replica(group.ranks), group=group, rounds=rounds), x.dtype)
+        rows = convert(_exchange(sendable(rows), per_replica(group.ranks), group=group, rounds=rounds), x.dtype)
     return _joined(rows, block, concat_axis)
 
 
@@ -165,4 +165,4 @@ def broadcast(x: Any, root: int = 0, *, group: Any = None) -> Tensor:
         raise ValueError(f"root is a rank within the group, from 0 to {group.size - 1}, but got {root}")
     if group.size == 1:
         return x
-    return convert(all_reduce(where(per_replica(group.ranks) == root, _sendable(x), 0), group=group), x.dtype)
+    return convert(all_reduce(where(per_replica(group.ranks) == root, sendable(x), 0), group=group), x.dtype)

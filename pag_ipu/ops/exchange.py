@@ -13,8 +13,7 @@ from typing import Any, Sequence
 import numpy as np
 
 from pag_ipu.backend import popxl
-from pag_ipu.core.record import record_of
-from pag_ipu.ops.placement import current_ipu
+from pag_ipu.ops.kernels import kernel
 from pag_ipu.ops.replicas import Grouping
 
 
@@ -49,10 +48,10 @@ def _swap_digit(parts: Any, digit: Any, peers: Any) -> Any:
     return ops.gather(ops.concat([offered, ops.gather(parts, digit)], 0), mine(places))
 
 
-def _exchange(rows: Any, rank: Any, stride: int, rounds: tuple[int, ...]) -> Any:
+def _exchange(rows: Any, rank: Any, stride: int, rounds: str) -> Any:
     ops, (size, width) = popxl.ops, rows.shape
     weight = size
-    for count in rounds:
+    for count in map(int, rounds.split("x")):
         weight //= count
         digit = ops.fmod(ops.div(rank, popxl.constant(weight, rank.dtype)), popxl.constant(count, rank.dtype))
         peers = popxl.gir().replica_grouping(stride=stride * weight, group_size=count)
@@ -62,14 +61,8 @@ def _exchange(rows: Any, rank: Any, stride: int, rounds: tuple[int, ...]) -> Any
     return ops.reshape(rows, (size, width))
 
 
+_kernel = kernel("all_to_all", _exchange)
+
+
 def emit_exchange(rows: Any, rank: Any, group: Grouping, rounds: tuple[int, ...]) -> Any:
-    ir = popxl.gir()
-    cache = record_of(ir.main_graph).cache
-    key = ("all_to_all", rows.shape, rows.dtype.name, group, rounds, current_ipu())
-    if key not in cache:
-        graph = ir.create_empty_graph(f"pag_kernel_all_to_all.{group.stride}")
-        with graph:
-            inputs = [popxl.graph_input(x.shape, x.dtype) for x in (rows, rank)]
-            popxl.graph_output(_exchange(inputs[0], inputs[1], group.stride, rounds))
-        cache[key] = graph
-    return popxl.ops.call(cache[key], rows, rank)[0]
+    return _kernel(rows, rank, stride=group.stride, rounds="x".join(map(str, rounds)))

@@ -32,8 +32,11 @@ def flag_fault(bad: Tensor, kind: type[Exception], message: str) -> None:
     """Make the run raise `kind` if any of `bad` is true. Call it only if `has_state(FAULT)`."""
     origin = current_origin("check")
     faults = faults_of(current_record())
-    faults.append(Fault(kind, f"{origin.title}: {message} (at {origin.line})"))
+    fault = Fault(kind, f"{origin.title}: {message} (at {origin.line})")
+    # One code for one message, so that equal bodies stay equal and can share a graph.
+    if fault not in faults:
+        faults.append(fault)
     failed = move(sum(bad) > 0 if bad.shape else bad, 0, ipu_holding(bad))
     with placed(0):
         code = read_state(FAULT)
-        write_state(FAULT, where(failed & (code == 0), len(faults), code))
+        write_state(FAULT, where(failed & (code == 0), faults.index(fault) + 1, code))

@@ -92,18 +92,22 @@ def write_(variable: Any, value: Any) -> Tensor:
     old value raises, a backward pass's too.
     """
     old = as_tensor(variable)._value
-    record = current_record()
-    if record.parent is not None:
+    if current_record().parent is not None:
         raise ValueError("a body cannot write to a tensor from outside it; carry the tensor or return the result")
-    if old.storage is None:
-        raise TypeError(f"needs a PopXL variable or a Tensor that wraps one, but this {old} is the result of an op")
     _, source = same_dtype(Tensor(old), value)
     if broadcast_shape(Tensor(old), source) != old.shape:
         raise ValueError(f"{source._value} does not broadcast to the variable, {old}")
     source = broadcast_to(source, old.shape)
-    if source._value.storage is old.storage:
+    if old.storage is not None and source._value.storage is old.storage:
         source = identity(source)
+    return overwrite(variable, _write, source)
 
+
+def overwrite(variable: Any, primitive: Primitive, *operands: Tensor) -> Tensor:
+    """Apply a primitive that changes its first input, `variable`, in place, after the reads of that variable."""
+    old, record = as_tensor(variable)._value, current_record()
+    if old.storage is None:
+        raise TypeError(f"needs a PopXL variable or a Tensor that wraps one, but this {old} is the result of an op")
     with restoring(popxl.in_sequence()):
         # PopXL orders ops only as they are made. Ops that nothing uses get no code, but their order still binds.
         for reader in old.storage.readers:
@@ -111,7 +115,7 @@ def write_(variable: Any, value: Any) -> Tensor:
                 if result.raw is not old.raw:
                     with placed(result.ipu):
                         popxl.ops.identity(result.raw)
-        new = _write(Tensor(old), source)._value
+        new = primitive(Tensor(old), *operands)._value
 
     old.storage.overwritten_by = current_origin("write_")
     new.storage = Storage(old.storage.owner, replaced=old)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 import numpy as np
 
@@ -41,8 +41,32 @@ def _emit_index_add(table: Any, indices: Any, values: Any) -> Any:
     return popxl.ops.reshape(popxl.ops.scatter_reduce(flat_values, indices, "sum", flat_table, axis=0), table.shape)
 
 
-# Neither checks its int32 indices: pass them through `checked_indices`. `index_add` takes a vector of row numbers.
-take = linear("take", popxl.ops.gather, _take_transpose)
+def real_rows(indices: Any) -> Any:
+    """PopXL indices with row 0 in place of `NO_ROW`."""
+    gaps = popxl.ops.equal(indices, popxl.constant(NO_ROW, popxl.int32))
+    return popxl.ops.where(gaps, popxl.constant(0, popxl.int32), indices)
+
+
+_take = linear("take", popxl.ops.gather, _take_transpose)
+_take_with_gaps = linear(
+    "take", lambda table, indices, axis: popxl.ops.gather(table, real_rows(indices), axis), _take_transpose
+)
+
+
+def stand_in(table: Tensor, look_up: Callable[[Tensor, bool], Tensor]) -> None:
+    """Have `look_up(indices, gaps)` give the rows of `table`, so that the table itself need never be made."""
+    table._value.record.cache["rows", table._value] = look_up
+
+
+def take(table: Tensor, indices: Tensor, axis: int, gaps: bool = False) -> Tensor:
+    """With `gaps`, an index on axis 0 may be `NO_ROW`. That reads row 0, which the caller must replace by zeros."""
+    look_up = table._value.record.cache.get(("rows", table._value))
+    if look_up is not None and axis == 0:
+        return look_up(indices, gaps)
+    return (_take_with_gaps if gaps else _take)(table, indices, axis=axis)
+
+
+# Like `take`, it does not check its int32 indices: pass them through `checked_indices`. They are a vector.
 index_add = jointly_linear(
     "index_add",
     _emit_index_add,

@@ -84,12 +84,15 @@ def per_replica(numbers: Sequence[int]) -> Tensor:
         return as_tensor(data[0])
     root = current_record().root
     ir = root.graph.ir
-    if root.graph != ir.main_graph:  # The user's own subgraph cannot see a variable.
+    # A subgraph sees a variable only if whoever calls it has offered to pass one in.
+    pass_in = root.cache.get("pass_in")
+    if root.graph != ir.main_graph and pass_in is None:
         return _deal(as_tensor(data))
     key = ("per_replica", tuple(numbers), current_ipu())
     if key not in root.cache:
-        with root.graph:
-            root.cache[key] = popxl.variable(data, name="replica", replica_grouping=ir.replica_grouping(group_size=1))
+        with ir.main_graph:
+            variable = popxl.variable(data, name="replica", replica_grouping=ir.replica_grouping(group_size=1))
+        root.cache[key] = variable if pass_in is None else pass_in(variable)
     return as_tensor(root.cache[key])
 
 

@@ -122,7 +122,7 @@ class Compiled:
             args, kwargs = structure.unflatten(inputs)
             args = [static.get(position, argument) for position, argument in enumerate(args)]
             if self._parameters is not None:
-                args.insert(0, self._parameters.nest(self._parameters.variables(executable)))
+                args = self._parameters.arguments(executable, args)
             result = self._fn(*args, **kwargs)
             with attributed(current_origin("compile")):
                 outputs, result_structure = trees.flatten(result)

@@ -53,28 +53,33 @@ class Port(NamedTuple):
 class Executable:
     """Build it inside `building()`, then `run` it. It is compiled at the first run.
 
-    Its host arrays are as PopXL's: they lead with the replicas, unless there is only one.
+    With `repeats`, what is built is the body of a device loop, and each pass moves every stream once. Its host arrays
+    are as PopXL's: they lead with the repeats and the replicas, each unless there is only one.
     """
 
-    def __init__(self, replicas: int = 1, weights: Weights | None = None, device: Any = None) -> None:
+    def __init__(self, replicas: int = 1, weights: Weights | None = None, device: Any = None, repeats: int = 1) -> None:
         self.replicas = replicas
+        self.repeats = repeats
         self.weights = weights or Weights()
         self.device = default_device if device is None else device
         self.ir = popxl.Ir(replication=replicas)
-        self.record = record_of(self.ir.main_graph)
+        self.ir.num_host_transfers = repeats
+        self.record = record_of(self.ir.main_graph if repeats == 1 else self.ir.create_empty_graph("repeated"))
+        self._passed_in: dict[Any, Any] = {}
         self.inputs: list[Port] = []
         self.outputs: list[Port] = []
         # The variables that hold `weights`, by name.
         self.variables: dict[str, Any] = {}
         self._on_chip: list[str] = []
-        self._leading = (replicas,) if replicas > 1 else ()
+        self.leading = tuple(size for size in (repeats, replicas) if size > 1)
         self._seed_stream: Any = None
         self._fault_stream: Any = None
         self._session: Any = None
 
     @contextlib.contextmanager
     def building(self, debug_nans: bool = False) -> Iterator[None]:
-        with restoring(self.ir.main_graph), restoring(popxl.in_sequence()), placed(0):
+        with restoring(self.record.graph), restoring(popxl.in_sequence()), placed(0):
+            self.record.cache["pass_in"] = self.pass_in
             offer_state(SEED, self._load_seed)
             offer_state(FAULT, lambda: zeros((), np.int32))
             if debug_nans:
@@ -83,6 +88,10 @@ class Executable:
             # PopXL refuses a program that does nothing.
             if faults_of(self.record) or not any(port.stream is not None for port in self.outputs):
                 self._fault_stream = self._store(read_state(FAULT), "fault").stream
+        del self.record.cache["pass_in"]
+        if self.repeats > 1:
+            with restoring(self.ir.main_graph), placed(0):
+                popxl.ops.repeat(self.record.graph, self.repeats, inputs_dict=self._passed_in)
         # The SDK deletes a variable that no op uses.
         for name in self._on_chip:
             if ipu_of(self.variables[name]) is None:
@@ -104,9 +113,19 @@ class Executable:
         data = self.weights.read(name)
         if not data.size:
             return zeros(data.shape[grouping is not None and grouping.num_groups > 1 :], data.dtype)
-        self.variables[name] = popxl.variable(data, name="weight", replica_grouping=grouping)
+        with restoring(self.ir.main_graph):
+            self.variables[name] = popxl.variable(data, name="weight", replica_grouping=grouping)
         self._on_chip.append(name)
-        return as_tensor(self.variables[name])
+        return as_tensor(self.pass_in(self.variables[name]))
+
+    def pass_in(self, tensor: Any) -> Any:
+        """A PopXL tensor of the main graph as the graph being built sees it, to read and to overwrite."""
+        if self.repeats == 1:
+            return tensor
+        with restoring(self.record.graph):
+            inner = popxl.graph_input(tensor.shape, tensor.dtype, by_ref=True)
+        self._passed_in[inner] = tensor
+        return inner
 
     def _load_seed(self) -> Tensor:
         self._seed_stream = popxl.h2d_stream((2,), popxl.uint32, name="seed")
@@ -116,8 +135,8 @@ class Executable:
         self.record.localise(x._value)
         if not x.size:
             return Port(None, x.shape, x.dtype)
-        if isinstance(self.record.observer, NanWatch):
-            self.record.observer.check(x._value)
+        if self.record.observer is not None:
+            self.record.observer.release(x._value)
         stream = popxl.d2h_stream(x.shape, x.dtype, name=name)
         with placed(x._value.ipu):
             popxl.ops.host_store(stream, x.unwrap())
@@ -133,21 +152,32 @@ class Executable:
 
     def run(self, arrays: Sequence[np.ndarray], seed: int = 0, count: int = 0) -> list[np.ndarray]:
         """Run once on arrays of the inputs' exact types. `seed` and `count` together decide the random numbers."""
+        results, codes = self.run_unchecked(arrays, seed, count)
+        if codes is not None:
+            raise self.fault(codes.ravel())
+        return results
+
+    def run_unchecked(
+        self, arrays: Sequence[np.ndarray], seed: int, count: int
+    ) -> tuple[list[np.ndarray], np.ndarray | None]:
+        """The results, and if a check failed, the fault codes with a row for each repeat. `count` is the first's."""
         session = self.session
         self.weights.attach(session, self.variables)
         feed = {port.stream: array for port, array in zip(self.inputs, arrays) if port.stream is not None}
         if self._seed_stream is not None:
-            feed[self._seed_stream] = np.tile(seed_words(seed, count), (*self._leading, 1))
+            words = np.array([seed_words(seed, count + repeat) for repeat in range(self.repeats)])
+            feed[self._seed_stream] = words.repeat(self.replicas, axis=0).reshape(*self.leading, 2)
         results = session.run(feed)
-        if self._fault_stream is not None and any(results[self._fault_stream].tobytes()):
-            self._raise_fault(np.ravel(results[self._fault_stream]))
-        return [
-            np.zeros(self._leading + port.shape, port.dtype.as_numpy()) if port.stream is None else results[port.stream]
+        failed = self._fault_stream is not None and any(results[self._fault_stream].tobytes())
+        outputs = [
+            np.zeros(self.leading + port.shape, port.dtype.as_numpy()) if port.stream is None else results[port.stream]
             for port in self.outputs
         ]
+        return outputs, results[self._fault_stream].reshape(self.repeats, self.replicas) if failed else None
 
-    def _raise_fault(self, codes: np.ndarray) -> None:
+    def fault(self, codes: np.ndarray) -> Exception:
+        """The error for the replicas' fault codes."""
         # A fault spreads to other replicas through collectives, and checks are numbered in the order they were made.
         first = codes[codes > 0].min()
         kind, message = faults_of(self.record)[first - 1]
-        raise kind(message + (f" on replica {np.argmax(codes == first)}" if self.replicas > 1 else ""))
+        return kind(message + (f" on replica {np.argmax(codes == first)}" if self.replicas > 1 else ""))

@@ -24,11 +24,11 @@ class NanWatch:
             return
         for value in node.inputs:
             if value.node is not None and value.node.origin[:2] != node.origin[:2]:
-                self.check(value)
+                self.release(value)
         if node.inputs:
             self._unchecked.update(output for output in node.outputs if output.dtype.is_floating_point)
 
-    def check(self, value: Value) -> None:
+    def release(self, value: Value) -> None:
         if value not in self._unchecked or value.node is None or 0 in value.shape:
             return
         self._unchecked.remove(value)

@@ -49,6 +49,10 @@ class Layout:
         """The shape that one replica sees."""
         return tuple(-(-size // self.shards) if axis == self.axis else size for axis, size in enumerate(self.shape))
 
+    @property
+    def host_shape(self) -> tuple[int, ...]:
+        return self.block_shape if self.shards == 1 else (self.shards, *self.block_shape)
+
     def to_blocks(self, whole: np.ndarray) -> np.ndarray:
         """A copy in PopXL's host layout, which leads with the shards if there are several."""
         if self.shards == 1:
@@ -137,12 +141,21 @@ class Parameters:
 
     def variable(self, executable: Executable, name: str) -> Tensor:
         """This replica's block of one parameter, in the program being built."""
-        return executable.variable(name, self.layouts[name].variable_grouping())
+        return self.described(name, executable.variable(name, self.layouts[name].variable_grouping()))
+
+    def described(self, name: str, block: Tensor) -> Tensor:
+        """Let `ops.sharded_gather` know which parameter `block` is of."""
+        block._value.record.cache["layout", block._value] = self.layouts[name]
+        return block
 
     def variables(self, executable: Executable) -> dict[str, Tensor]:
         """Every parameter's block, in the program being built."""
         executable.record.cache["layouts"] = self.layouts
         return {name: self.variable(executable, name) for name in self.names}
+
+    def arguments(self, executable: Executable, args: Sequence[Any]) -> list[Any]:
+        """What a compiled function is called with."""
+        return [self.nest(self.variables(executable)), *args]
 
 
 def _parameter_array(name: str, leaf: Any, dtype: Any = None) -> np.ndarray:

@@ -1,0 +1,270 @@
+"""`pag.cond`, on PopXL's `conditional`. Its derivatives are conditionals too, so a branch not taken never runs."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Dict, Hashable, Sequence
+
+import numpy as np
+
+from pag_ipu.backend import allow_conditionals, popxl
+from pag_ipu.control import derived
+from pag_ipu.control.derived import Mask
+from pag_ipu.control.emission import distinct, inputs_like, new_graph, ordered, replay, set_outputs, sketch_of
+from pag_ipu.control.tracing import Body, Item, Spec, present, split, trace
+from pag_ipu.core import trees
+from pag_ipu.core.origin import attributed, current_origin, placed
+from pag_ipu.core.primitive import Call, Cotangent, Primitive, Tangent
+from pag_ipu.core.program import Program
+from pag_ipu.core.record import Value, current_record
+from pag_ipu.core.state import has_state, read_state, write_state
+from pag_ipu.core.tensor import Rows, Tensor
+from pag_ipu.ops.collectives import all_reduce
+from pag_ipu.ops.creation import cast, full
+from pag_ipu.ops.faults import FAULT, flag_fault
+from pag_ipu.ops.lookup import NO_ROW
+from pag_ipu.ops.operands import as_tensor
+from pag_ipu.ops.random import SEED, split_seed
+from pag_ipu.ops.shape import reshape
+
+Keyed = Dict[Hashable, Tensor]
+
+
+def as_predicate(what: str, pred: Any) -> Tensor:
+    x = as_tensor(pred)
+    if x.size != 1:
+        raise ValueError(f"{what} is {x._value}, but must be one value; use ops.any, ops.all, or ops.where")
+    with placed(x._value.ipu):
+        return reshape(cast(x, bool), ())
+
+
+def cond(pred: Any, then_fn: Callable[..., Any], else_fn: Callable[..., Any], *args: Any) -> Any:
+    """`then_fn(*args)` if the scalar `pred` is true, and otherwise `else_fn(*args)`. Only that branch runs.
+
+    Both are traced, may use outer tensors, and must return alike. Replicas may take different branches unless one
+    holds a collective; then they first compare their predicates, and disagreement makes the run raise.
+    """
+    with attributed(current_origin("cond")):
+        pred = as_predicate("the predicate", pred)
+        arguments, argument_structure = trees.flatten(args)
+        structures = []
+
+        def traced(fn: Callable[..., Any]) -> Body:
+            def flat(inputs: list[Tensor]) -> list[Tensor]:
+                with attributed(None):
+                    result = fn(*argument_structure.unflatten(inputs))
+                outputs, structure = trees.flatten(result)
+                structures.append(structure)
+                return outputs
+
+            return trace(flat, map(Spec.of, arguments))
+
+        bodies = [traced(then_fn), traced(else_fn)]
+        _check_alike(bodies, structures)
+        return structures[0].unflatten(branch(pred, bodies, arguments))
+
+
+def _check_alike(bodies: Sequence[Body], structures: Sequence[trees.Structure]) -> None:
+    if structures[0] != structures[1]:
+        first, second = map(trees.describe, structures)
+        raise TypeError(f"then_fn returns {first} but else_fn returns {second}; return the same structure from both")
+    for label, a, b in zip(trees.leaf_names("the result", structures[0]), bodies[0].results, bodies[1].results):
+        difference = f"{label} is {a} from then_fn but {b} from else_fn"
+        if a.dtype != b.dtype:
+            raise TypeError(f"{difference}; cast one of them")
+        if a.shape != b.shape:
+            raise ValueError(f"{difference}; broadcast or pad one of them")
+
+
+def branch(
+    pred: Tensor, bodies: Sequence[Body], arguments: Sequence[Tensor] = (), agreed: bool = False
+) -> list[Tensor]:
+    """Emit the first body or the second. With `agreed`, all replicas are known to have the same `pred`."""
+    if not agreed and any(_has_collective(body.program) for body in bodies):
+        pred = _agreed(pred)
+    state = [key for key in dict.fromkeys(bodies[0].state + bodies[1].state) if key != SEED]
+    for body in bodies:
+        body.operands(arguments)  # Checks of either branch's operands come before the state that both start from.
+    sides = [_bound(body, arguments, state) for body in bodies]
+    if any(SEED in body.state for body in bodies):
+        # The same whichever branch ran, since the hidden seed must stay equal on all replicas.
+        with placed(0):
+            write_state(SEED, split_seed(read_state(SEED), count=3)[2])
+
+    (first, then_outputs), (second, else_outputs) = sides
+    results: list[Any] = [
+        Tensor(first[a]) if a in first and first[a] is second.get(b) and not a.hooks + b.hooks else None
+        for a, b in zip(then_outputs, else_outputs)
+    ]
+    places = [place for place, result in enumerate(results) if result is None]
+    programs, inputs = [], [pred]
+    for body, (bound, outputs) in zip(bodies, sides):
+        program = Program(list(bound), body.program.nodes, [outputs[place] for place in places])
+        used = program.used()
+        program.inputs = [value for value in bound if value in used]
+        programs.append(program)
+        inputs += [Tensor(bound[value]) for value in program.inputs]
+    if places:
+        for place, output in zip(places, _apply(*inputs, then=programs[0], otherwise=programs[1])):
+            results[place] = output
+    results, new_state = split(results, len(bodies[0].results))
+    for key, new in zip(state, new_state):
+        write_state(key, new)
+    return results
+
+
+def _bound(body: Body, arguments: Sequence[Tensor], state: Sequence[str]) -> tuple[dict[Value, Value], list[Value]]:
+    """The outer value for each input of a branch, and its outputs, which end with all of `state`."""
+    bound = {inner: x._value for inner, x in zip(body.program.inputs, body.operands(arguments))}
+    left = dict(zip(body.state, body.program.outputs[len(body.results) :]))
+    for key in state:
+        if key not in left:
+            outer = read_state(key)
+            left[key] = body.record.new_input(*Spec.of(outer))
+            bound[left[key]] = outer._value
+    return bound, [*body.results, *[left[key] for key in state]]
+
+
+def _has_collective(program: Program) -> bool:
+    return any(node.primitive.collective for node in program.all_nodes())
+
+
+def _agreed(pred: Tensor) -> Tensor:
+    """A predicate that is equal on all replicas, since a collective that only some reach would hang."""
+    replicas = current_record().graph.ir.replication_factor
+    if replicas == 1 or not has_state(FAULT):
+        return pred
+    with placed(pred._value.ipu):
+        votes = all_reduce(cast(pred, np.int32))
+        message = "the replicas disagree on whether to run a body that holds a collective; all-reduce the test first"
+        flag_fault((votes > 0) & (votes < replicas), RuntimeError, message)
+        return votes == replicas
+
+
+def _by_branch(items: Sequence[Item], then: Program) -> list[list[Item]]:
+    """Of a list with an entry for each input of the op, each branch's part."""
+    return split(items, 1, len(then.inputs))[1:]
+
+
+def _emit(pred: Any, *inputs: Any, then: Program, otherwise: Program) -> Sequence[Any]:
+    allow_conditionals(popxl.gir())
+    graphs = []
+    for program in (then, otherwise):
+        with new_graph("branch") as graph:
+            set_outputs(replay(program, inputs_like(program.inputs)))
+        graphs.append(graph)
+    with ordered(then, otherwise):
+        then_inputs, else_inputs = map(distinct, split(inputs, len(then.inputs)))
+        return popxl.ops.conditional(pred, graphs[0], graphs[1], then_inputs, else_inputs)
+
+
+def _apply(*inputs: Tensor, then: Program, otherwise: Program) -> Sequence[Tensor]:
+    """Emit the op. If a backward pass is expected, each branch also gives what it saves, and zeros for the other's."""
+    count = len(then.outputs)
+    saving = [
+        derived.with_saves(program, tracked, derived.is_costly) if any(tracked) else program
+        for program, tracked in zip((then, otherwise), _by_branch(derived.awaiting(inputs), then))
+    ]
+    then_saves, else_saves = (program.outputs[count:] for program in saving)
+    if then_saves or else_saves:
+        then = _with_zeros(saving[0], len(saving[0].outputs), else_saves)
+        otherwise = _with_zeros(saving[1], count, then_saves)
+    return _cond(*inputs, then=then, otherwise=otherwise)
+
+
+def _with_zeros(program: Program, place: int, like: Sequence[Value]) -> Program:
+    def padded(inputs: list[Tensor]) -> list[Tensor]:
+        before, after = split(program.run(inputs), place)
+        return [*before, *[Spec.of(value).zeros() for value in like], *after]
+
+    return trace(padded, map(Spec.of, program.inputs)).program
+
+
+def _merged(call: Call, functions: Sequence[Callable[[], Keyed]]) -> Keyed:
+    """Branch as `call` did between functions that may give different results. One that is not given is nothing."""
+    keys: list[list[Hashable]] = []
+
+    def traced(function: Callable[[], Keyed]) -> Body:
+        def flat(_: list[Tensor]) -> list[Tensor]:
+            results = function()
+            keys.append(list(results))
+            return list(results.values())
+
+        return trace(flat, [])
+
+    bodies = list(map(traced, functions))
+    specs = {key: Spec.of(value) for own, body in zip(keys, bodies) for key, value in zip(own, body.results)}
+
+    def padded(body: Body, own: list[Hashable]) -> Body:
+        def flat(_: list[Tensor]) -> list[Tensor]:
+            results = dict(zip(own, body.run([])))
+            return [results[key] if key in results else _nothing(spec) for key, spec in specs.items()]
+
+        return trace(flat, [])
+
+    agreed = any(map(_has_collective, call.params.values()))
+    return dict(zip(specs, branch(call.inputs[0], list(map(padded, bodies, keys)), agreed=agreed)))
+
+
+def _nothing(spec: Spec) -> Tensor:
+    # The only integers in a derivative are the indices of rows.
+    with placed(spec.ipu):
+        return spec.zeros() if spec.dtype.is_floating_point else full(spec.shape, NO_ROW, spec.dtype)
+
+
+def _jvp(call: Call, tangents: Sequence[Tangent]) -> list[Tangent]:
+    def side(program: Program, inputs: list[Tensor], incoming: list[Tangent]) -> Callable[[], Keyed]:
+        def push() -> Keyed:
+            _, outgoing = derived.push_through(program, inputs, incoming)
+            return {place: tangent for place, tangent in enumerate(outgoing) if tangent is not None}
+
+        return push
+
+    then = call.params["then"]
+    found = _merged(
+        call, list(map(side, call.params.values(), _by_branch(call.inputs, then), _by_branch(tangents, then)))
+    )
+    return [found.get(place) for place in range(len(call.outputs))]
+
+
+def _vjp(call: Call, gradients: Sequence[Tangent], needed: Mask) -> list[Cotangent]:
+    # Both branches' gradients of one tensor share a result, unless they are rows, whose numbers differ.
+    first_place = {x._value: place for place, x in reversed(list(enumerate(call.inputs)))}
+
+    def side(program: Program, places: list[int]) -> Callable[[], Keyed]:
+        def pull() -> Keyed:
+            tracked, seeded = [needed[place] for place in places], [g is not None for g in gradients]
+            reversal = derived.reverse_of(program, tracked, seeded, [True] * len(seeded))
+            parts = reversal.run([*[call.inputs[place] for place in places], *call.outputs, *present(gradients)])
+            found: Keyed = {}
+            for place, part in zip(places, parts):
+                if isinstance(part, Rows):
+                    found[place, "indices"], found[place, "values"] = part
+                elif part is not None:
+                    shared = first_place[call.inputs[place]._value]
+                    with placed(part._value.ipu):
+                        found[shared] = found[shared] + part if shared in found else part
+            return found
+
+        return pull
+
+    places = range(len(call.inputs))
+    found = _merged(call, list(map(side, call.params.values(), _by_branch(places, call.params["then"]))))
+    parts: list[Cotangent] = []
+    for place in places:
+        rows = Rows(found[place, "indices"], found[place, "values"]) if (place, "values") in found else None
+        if rows is not None and place in found:
+            with placed(found[place]._value.ipu):
+                found[place] = found[place] + derived.densified(rows, call.inputs[place]._value)
+        parts.append(found.get(place, rows))
+    return parts
+
+
+_cond = Primitive(
+    "cond",
+    _emit,
+    _vjp,
+    _jvp,
+    costly=True,
+    sketch=lambda *inputs, then, otherwise: sketch_of(then.outputs),
+    rebind=_apply,
+)

@@ -1,0 +1,161 @@
+"""The derivatives of a program, as programs, and the choice of what its forward pass saves for them.
+
+The program is replayed and differentiated in one trace. That trace is then cut at the values which the forward op
+gives as outputs, so the backward program takes those as inputs, and recomputes whatever else it needs.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Callable, NamedTuple, Sequence
+
+from pag_ipu.control.tracing import Body, Spec, split, spread, trace
+from pag_ipu.core.derivatives import Linearisation
+from pag_ipu.core.primitive import Cotangent, Tangent
+from pag_ipu.core.program import Program
+from pag_ipu.core.record import Node, Value, current_record
+from pag_ipu.core.reverse import Gradient
+from pag_ipu.core.tensor import Rows, Tensor
+from pag_ipu.core.tracking import awaits_reverse
+
+Mask = Sequence[bool]
+
+# A gradient takes this many of a backward program's results.
+ABSENT, DENSE, ROWS = 0, 1, 2
+# Marks the record of a trace that is made only to see what the backward pass will read.
+REHEARSAL = "rehearsal"
+
+
+def awaiting(inputs: Sequence[Tensor]) -> list[bool]:
+    return [awaits_reverse(x._value) for x in inputs]
+
+
+def tracked_outputs(program: Program, tracked: Mask) -> list[bool]:
+    """Which outputs may have a derivative, if those inputs have one."""
+    reached = {value for value, track in zip(program.inputs, tracked) if track}
+    for node in program.nodes:
+        if not node.detached and not reached.isdisjoint(node.differentiable_inputs):
+            reached.update(output for output in node.outputs if output.dtype.is_floating_point)
+    return [output in reached for output in program.outputs]
+
+
+def reached_inputs(program: Program, seeded: Mask) -> list[bool]:
+    """Which inputs may get a gradient, if those outputs have one."""
+    reached = {value for value, seed in zip(program.outputs, seeded) if seed}
+    for node in reversed(program.nodes):
+        if not node.detached and not reached.isdisjoint(node.outputs):
+            reached.update(value for value in node.differentiable_inputs if value.dtype.is_floating_point)
+    return [value in reached for value in program.inputs]
+
+
+def push_through(
+    program: Program, inputs: Sequence[Tensor], tangents: Sequence[Tangent]
+) -> tuple[list[Tensor], list[Tangent]]:
+    """Emit the program's outputs and their tangents."""
+    linear = Linearisation(program.run, inputs, [tangent is not None for tangent in tangents], saves=False)
+    return linear.outputs, linear.push_forward(tangents)
+
+
+def flatten_gradients(gradients: Sequence[Cotangent]) -> tuple[list[Tensor], list[int]]:
+    parts = [() if g is None else g if isinstance(g, Rows) else (g,) for g in gradients]
+    return [x for part in parts for x in part], list(map(len, parts))
+
+
+def unflatten_gradients(flat: Sequence[Tensor], kinds: Sequence[int]) -> list[Cotangent]:
+    return [Rows(*part) if len(part) == ROWS else part[0] if part else None for part in split(flat, *kinds)[:-1]]
+
+
+def densified(gradient: Cotangent, like: Value) -> Tensor:
+    if gradient is None:
+        return Spec.of(like).zeros()
+    total = Gradient(like)
+    total.add(gradient)
+    return total.whole()
+
+
+class Reversal(NamedTuple):
+    """A backward program. Its arguments are the inputs, the known outputs, and the seeded outputs' gradients."""
+
+    body: Body
+    kinds: list[int]
+
+    def run(self, arguments: Sequence[Tensor | None]) -> list[Cotangent]:
+        return unflatten_gradients(self.body.run(arguments), self.kinds)
+
+
+class _Joint:
+    """A program and its reverse walk in one trace."""
+
+    def __init__(self, program: Program, tracked: Mask, seeded: Mask, rehearsal: bool = False) -> None:
+        def both(arguments: list[Tensor]) -> list[Tensor]:
+            record = current_record()
+            record.cache[REHEARSAL] = rehearsal
+            inputs, seeds = split(arguments, len(program.inputs))
+            linear = Linearisation(program.run, inputs, tracked)
+            self.inputs = [x._value for x in inputs]
+            self.outputs = [x._value for x in linear.outputs]
+            self.forward_nodes = list(record.nodes)
+            flat, self.kinds = flatten_gradients(linear.pull_back(spread(seeds, seeded), rows=True))
+            return flat
+
+        seeds = [output for output, seed in zip(program.outputs, seeded) if seed]
+        self.body = trace(both, map(Spec.of, [*program.inputs, *seeds]))
+
+
+def reverse_of(program: Program, tracked: Mask, seeded: Mask, known: Mask) -> Reversal:
+    joint = _Joint(program, tracked, seeded)
+    cut = [output for output, know in zip(joint.outputs, known) if know]
+    for value in cut:
+        # What arrives here at second order goes on to the forward op, whose own copy of the hook sees all of it.
+        value.hooks = ()
+    whole = joint.body.program
+    inputs, rest = split(whole.inputs, len(program.inputs))
+    backward = Program([*inputs, *cut, *rest], whole.nodes, whole.outputs)
+    return Reversal(dataclasses.replace(joint.body, program=backward), joint.kinds)
+
+
+def is_costly(node: Node) -> bool:
+    return node.primitive.costly or node.primitive.collective
+
+
+def with_saves(
+    program: Program, tracked: Mask, worth_saving: Callable[[Node], bool], carries: int = 0, unknown: int = 0
+) -> Program:
+    """The program, with what its backward pass will read as further outputs; itself if it gives all that already.
+
+    That pass will have the inputs but for the first `carries`, and the outputs but for the first `unknown`.
+    """
+    key = ("saves", tuple(tracked), worth_saving, carries, unknown)
+    if key not in program.cache:
+        seeded = tracked_outputs(program, tracked)
+        program.cache[key] = program
+        if any(seeded):
+            joint = _Joint(program, tracked, seeded, rehearsal=True)
+            saved, read = _read_by_backward(joint, set(joint.outputs[unknown:]), worth_saving)
+            kept = [place for place in range(carries) if joint.inputs[place] in read]
+            if saved:
+                outputs = [*joint.outputs, *[joint.inputs[place] for place in kept], *saved]
+                program.cache[key] = Program(joint.inputs, joint.forward_nodes, outputs)
+            elif kept:
+                # From the original nodes, since the loops and calls in the replayed ones save values in vain.
+                program.cache[key] = also_giving(program, [program.inputs[place] for place in kept])
+            program.cache[key].cache.setdefault(key, program.cache[key])
+    return program.cache[key]
+
+
+def also_giving(program: Program, values: Sequence[Value]) -> Program:
+    return Program(program.inputs, program.nodes, [*program.outputs, *values])
+
+
+def _read_by_backward(
+    joint: _Joint, known: set[Value], worth_saving: Callable[[Node], bool]
+) -> tuple[list[Value], set[Value]]:
+    """The forward results to save, and every value that is then read and not known."""
+    read, saved = set(joint.body.program.outputs) - known, []
+    for node in reversed(joint.body.program.nodes):
+        wanted = [output for output in node.outputs if output in read]
+        if node.position < len(joint.forward_nodes) and worth_saving(node) and not node.primitive.pinned:
+            saved += wanted
+        elif wanted:
+            read.update(value for value in node.inputs if value not in known)
+    return saved, read

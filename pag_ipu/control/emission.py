@@ -1,0 +1,83 @@
+"""What calls, loops and branches share when they become real PopXL graphs."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Iterable, Iterator, Sequence
+
+from pag_ipu.backend import ipu_of, popxl
+from pag_ipu.control.tracing import Spec
+from pag_ipu.core.origin import placed, restoring
+from pag_ipu.core.program import Program
+from pag_ipu.core.record import Value, current_record
+from pag_ipu.core.tensor import Tensor
+
+
+def raw_zeros(spec: Spec) -> Any:
+    with placed(spec.ipu):
+        return popxl.ops.init(spec.shape, spec.dtype)
+
+
+def sketch_of(values: Iterable[Value]) -> list[Any]:
+    """Stand-ins for results in a scratch graph."""
+    return [raw_zeros(Spec.of(value)) for value in values]
+
+
+@contextlib.contextmanager
+def new_graph(name: str) -> Iterator[Any]:
+    graph = popxl.gir().create_empty_graph(name)
+    with restoring(graph), restoring(popxl.in_sequence()):
+        yield graph
+
+
+def inputs_like(tensors: Iterable[Any], by_ref: bool = False) -> list[Any]:
+    return [popxl.graph_input(x.shape, x.dtype, by_ref=by_ref) for x in tensors]
+
+
+def replay(program: Program, inputs: Sequence[Any]) -> list[Any]:
+    """Emit a program on PopXL tensors of the current graph."""
+    record = current_record()
+    return [result._value.raw for result in program.run([Tensor(Value(raw, record)) for raw in inputs])]
+
+
+def distinct(tensors: Iterable[Any], taken: Iterable[Any] = ()) -> list[Any]:
+    """PopXL cannot take or return one tensor twice, so repeats are copied."""
+    seen, copies = set(taken), []
+    for x in tensors:
+        with placed(ipu_of(x)):
+            copies.append(popxl.ops.identity(x) if x in seen else x)
+        seen.add(x)
+    return copies
+
+
+def set_outputs(outputs: Sequence[Any]) -> None:
+    graph = popxl.gcg()
+    constants = [x for x in outputs if isinstance(x, popxl.Constant)]
+    for x in distinct(outputs, [*graph.inputs, *constants]):
+        popxl.graph_output(x)
+
+
+def graph_of(program: Program, name: str) -> Any:
+    """The PopXL graph that runs a program. It is built once, however often it is called."""
+    if ("graph", name) not in program.cache:
+        with new_graph(name) as graph:
+            set_outputs(replay(program, inputs_like(program.inputs)))
+        program.cache["graph", name] = graph
+    return program.cache["graph", name]
+
+
+@contextlib.contextmanager
+def ordered(*programs: Program, pinned: bool = False) -> Iterator[None]:
+    """Run the block's ops in order; and if they use remote buffers, after all earlier ones of ours that did.
+
+    A store and a load share no tensor, so nothing else would order them in a graph that is not `in_sequence`.
+    """
+    pinned = pinned or any(node.primitive.pinned for program in programs for node in program.all_nodes())
+    cache = current_record().cache
+    with restoring(popxl.in_sequence()):
+        if pinned and "last_remote" in cache:
+            with placed(0):
+                popxl.ops.identity(cache["last_remote"])
+        yield
+        if pinned:
+            cache["last_remote"] = raw_zeros(Spec((), popxl.int32, 0))

@@ -1,0 +1,183 @@
+"""Takes out of a loop what does not change, what nothing needs, and products that can be taken for all steps."""
+
+from __future__ import annotations
+
+import functools
+from typing import Callable, Iterable, Sequence
+
+from pag_ipu.control.repeat import Loop, Style
+from pag_ipu.core.origin import attributed, placed
+from pag_ipu.core.primitive import alias
+from pag_ipu.core.program import Program, ancestors
+from pag_ipu.core.record import Node, Value
+from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.creation import broadcast_to, cast
+from pag_ipu.ops.products import product
+from pag_ipu.ops.shape import reshape, transpose
+
+
+class Plan:
+    """A traced body whose inputs are bound to outer tensors. A value leaves the loop by being bound in turn."""
+
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        bound: dict[Value, Tensor],
+        carries: dict[Value, Value],
+        rows: Iterable[Value],
+        length: int,
+        style: Style,
+        apply: Callable[[Loop, Sequence[Tensor]], Sequence[Tensor]],
+    ) -> None:
+        self._nodes = nodes
+        self._bound = bound
+        self._rows = set(rows)
+        self._length = length
+        self._style = style
+        self._apply = apply
+        self._carries = {old: new for old, new in carries.items() if old.hooks or self._source(new) is not old}
+        self._invariant = self._closure(set(bound) - set(self._carries) - self._rows)
+
+    def run(
+        self, carries: Sequence[Value], sums: Sequence[Value], ys: Sequence[Value]
+    ) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+        """Emit the last values of these carries, the sums of `sums` over the steps, and the stacks of `ys`."""
+        outputs = [*[self._carries[old] for old in self._needed_carries([*carries, *sums, *ys])], *sums, *ys]
+        self._nodes = ancestors(self._nodes, outputs, self._bound)
+        self._hoist_invariants(outputs)
+        if self._style.batches:
+            self._hoist_input_products()
+        terms = [self._terms(value) for value in sums]
+        factors = {term: self._factors(term) for each in terms for term in each}
+        operands = [operand for found in factors.values() if found is not None for operand in found[1:]]
+        final, totals, stacks = self._loop(carries, [term for term in factors if not factors[term]], [*ys, *operands])
+        for term, found in factors.items():
+            if found is not None:
+                node, left, right = found
+                with attributed(node.origin), placed(node.ipu):
+                    whole = product(transpose(_matrix(stacks[left])), _matrix(stacks[right]), **node.params)
+                    totals[term] = cast(whole, term.dtype)
+        return (
+            [final.get(old, self._bound[old]) for old in carries],
+            [functools.reduce(_add, [totals[term] for term in each]) for each in terms],
+            [stacks[value] for value in ys],
+        )
+
+    def _producer(self, value: Value, *names: str) -> Node | None:
+        """The node behind a value, if it is one of these primitives and nothing is lost by looking through it."""
+        node = value.node
+        if node is None or value in self._bound or value.hooks or node.detached:
+            return None
+        return node if node.primitive.name in names else None
+
+    def _source(self, value: Value, *views: str) -> Value:
+        node = self._producer(value, alias.name, *views)
+        return value if node is None else self._source(node.inputs[0], *views)
+
+    def _closure(self, start: set[Value]) -> set[Value]:
+        """The values that follow from `start` alone. A hook stays in the loop, to see each step's gradient."""
+        reached = {value for value in start if not value.hooks}
+        for node in self._nodes:
+            movable = not node.primitive.pinned and not any(output.hooks for output in node.outputs)
+            if movable and reached.issuperset(node.inputs):
+                reached.update(node.outputs)
+        return reached
+
+    def _needed_carries(self, values: Sequence[Value]) -> list[Value]:
+        needed: list[Value] = []
+        while True:
+            outputs = [*values, *[self._carries[old] for old in needed]]
+            used = Program(list(self._bound), self._nodes, outputs).used()
+            found = [old for old in self._carries if old in used]
+            if len(found) == len(needed):
+                return needed
+            needed = found
+
+    def _outside(self, values: Sequence[Value]) -> list[Tensor]:
+        constants = [value for value in self._bound if value in self._invariant]
+        return Program(constants, self._nodes, values).run([self._bound[value] for value in constants])
+
+    def _hoist_invariants(self, outputs: Sequence[Value]) -> None:
+        needed, hoisted = set(outputs), []
+        for node in reversed(self._nodes):
+            wanted = [output for output in node.outputs if output in needed]
+            # Constants and broadcasts cost less to make again than to keep.
+            if node.inputs and node.primitive.name != "broadcast_to" and node.outputs[0] in self._invariant:
+                hoisted += wanted
+            elif wanted:
+                needed.update(node.inputs)
+        self._bound.update(zip(hoisted, self._outside(hoisted)))
+
+    def _hoist_input_products(self) -> None:
+        stepwise = self._closure(self._invariant | self._rows) - self._invariant
+        for node in self._nodes:
+            result = node.outputs[0]
+            if result in stepwise and self._producer(result, product.name):
+                left, right = node.inputs
+                if right in self._invariant and len(left.shape) == len(right.shape) == 2:
+                    stack = self._loop([], [], [left])[2][left]
+                    with attributed(node.origin), placed(node.ipu):
+                        whole = product(_matrix(stack), *self._outside([right]), **node.params)
+                        self._bound[result] = reshape(whole, (self._length, *result.shape))
+                    self._rows.add(result)
+
+    def _terms(self, value: Value) -> list[Value]:
+        """`value` as a sum, divided just enough to lay bare its products."""
+        node = self._producer(value, "add")
+        if node is None or not self._style.batches or any(x.shape != value.shape for x in node.inputs):
+            return [value]
+        terms, pending = [], list(node.inputs)
+        while pending:
+            term = pending.pop()
+            node = self._producer(term, "add")
+            if node is not None and all(x.shape == value.shape for x in node.inputs):
+                pending += node.inputs
+            else:
+                terms.append(term)
+        return terms if any(map(self._factors, terms)) else [value]
+
+    def _factors(self, term: Value) -> tuple[Node, Value, Value] | None:
+        """If a term is `a.T @ b`, as a weight's gradient is, the product's node, `a` and `b`."""
+        node = self._producer(self._source(term, "cast"), product.name)
+        if node is None or not self._style.batches or any(len(x.shape) != 2 for x in node.inputs):
+            return None
+        left = self._producer(node.inputs[0], "transpose")
+        return None if left is None else (node, left.inputs[0], node.inputs[1])
+
+    def _loop(
+        self, carries: Sequence[Value], sums: Sequence[Value], ys: Sequence[Value]
+    ) -> tuple[dict[Value, Tensor], dict[Value, Tensor], dict[Value, Tensor]]:
+        sources = {value: self._source(value, "reshape") for value in ys}
+        stacks = {value: self._stack_without_loop(value) for value in sources.values()}
+        stacked = [value for value, stack in stacks.items() if stack is None]
+        carried = self._needed_carries([*carries, *sums, *stacked])
+        outputs = [*[self._carries[old] for old in carried], *sums, *stacked]
+        used = Program(list(self._bound), self._nodes, outputs).used() - set(self._carries)
+        rows = [value for value in self._bound if value in used and value in self._rows]
+        inputs = [*carried, *rows, *[value for value in self._bound if value in used and value not in self._rows]]
+        loop = Loop(
+            Program(inputs, self._nodes, outputs), self._length, len(carried), len(rows), len(sums), self._style
+        )
+        results = self._apply(loop, [self._bound[value] for value in inputs]) if outputs else []
+        final, totals, filled, _ = loop.split_outputs(results)
+        stacks.update(zip(stacked, filled))
+        shaped = {}
+        for value, source in sources.items():
+            with placed(value.ipu):
+                shaped[value] = reshape(stacks[source], (self._length, *value.shape))
+        return dict(zip(carried, final)), dict(zip(sums, totals)), shaped
+
+    def _stack_without_loop(self, value: Value) -> Tensor | None:
+        if value in self._invariant:
+            with placed(value.ipu):
+                return broadcast_to(*self._outside([value]), (self._length, *value.shape))
+        return self._bound[value] if value in self._rows and not value.hooks else None
+
+
+def _matrix(stack: Tensor) -> Tensor:
+    return reshape(stack, (-1, stack.shape[-1]))
+
+
+def _add(a: Tensor, b: Tensor) -> Tensor:
+    with placed(a._value.ipu):
+        return a + b

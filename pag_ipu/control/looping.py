@@ -1,0 +1,248 @@
+"""The loop primitive over flat lists of tensors. Its derivatives are loops too."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from typing import Any, Callable, Iterable, List, Optional, Sequence, Tuple
+
+import numpy as np
+
+from pag_ipu.control import derived
+from pag_ipu.control.derived import DENSE, REHEARSAL, ROWS, Mask, Reversal
+from pag_ipu.control.hoisting import Plan
+from pag_ipu.control.repeat import Loop, Style, Swap, emit_loop, sketch_loop
+from pag_ipu.control.swapping import differentiated_as, load_swapped
+from pag_ipu.control.tracing import Spec, present, split, spread, trace
+from pag_ipu.core.origin import placed
+from pag_ipu.core.primitive import Call, Cotangent, Primitive, Tangent
+from pag_ipu.core.record import Node, Value, current_record
+from pag_ipu.core.tensor import Rows, Tensor
+from pag_ipu.core.tracking import no_grad
+from pag_ipu.ops.creation import arange
+from pag_ipu.ops.operands import widen
+from pag_ipu.ops.shape import reshape
+
+# Carries, sums and stacked outputs.
+Results = Tuple[List[Tensor], List[Tensor], List[Tensor]]
+Step = Callable[[List[Tensor], List[Tensor]], Results]
+# Given the step's rows of the tensors that came with it, the values that the forward pass left for that step.
+Fetch = Callable[[List[Tensor]], List[Optional[Tensor]]]
+
+
+def run_loop(
+    step: Step,
+    init: Sequence[Tensor],
+    xs: Sequence[Tensor],
+    length: int,
+    style: Style,
+    wanted: Iterable[int] | None = None,
+) -> Results:
+    """Emit a loop of `step(carries, rows)`, for a `length` above 0. Only the `wanted` carries are returned."""
+    sum_counts = []
+
+    def flat_step(arguments: list[Tensor]) -> list[Tensor]:
+        carries, terms, ys = step(*split(arguments, len(init)))
+        sum_counts.append(len(terms))
+        return [*carries, *terms, *ys]
+
+    body = trace(flat_step, [*map(Spec.of, init), *[Spec.of(x).row() for x in xs]])
+    program = body.program
+    old, rows, old_state, _ = split(program.inputs, len(init), len(xs), len(body.state))
+    new, terms, ys, new_state = split(
+        program.outputs, len(init), *sum_counts, len(body.results) - len(init) - sum_counts[0]
+    )
+    bound = dict(zip(program.inputs, body.operands([*init, *xs])))
+    plan = Plan(program.nodes, bound, dict(zip(old + old_state, new + new_state)), rows, length, style, _apply)
+    returned = old if wanted is None else [old[place] for place in wanted]
+    final, sums, stacks = plan.run(returned + old_state, terms, ys)
+    body.put_state(final[len(returned) :])
+    return final[: len(returned)], sums, stacks
+
+
+def _tracked(loop: Loop, given: Mask) -> list[bool]:
+    """The body's inputs that have a derivative at some step, if those of the op have one."""
+    tracked = list(given)
+    while True:
+        outputs = derived.tracked_outputs(loop.body, tracked)
+        carried = [before or after for before, after in zip(tracked[: loop.carries], outputs)]
+        if carried == tracked[: loop.carries]:
+            return tracked
+        tracked[: loop.carries] = carried
+
+
+def _seeded(loop: Loop, tracked: Mask, gradients: Sequence[Tangent]) -> list[bool]:
+    """The body's outputs that have a gradient at some step."""
+    seeded = [g is not None for g in gradients] + [False] * len(loop.body.outputs)
+    del seeded[len(loop.body.outputs) :]
+    while True:
+        inputs = derived.reached_inputs(loop.body, seeded)
+        carried = [track and (a or b) for track, a, b in zip(tracked[: loop.carries], seeded, inputs)]
+        if carried == seeded[: loop.carries]:
+            return seeded
+        seeded[: loop.carries] = carried
+
+
+def _nothing(node: Node) -> bool:
+    return False
+
+
+def _saving(loop: Loop, tracked: Mask) -> Loop:
+    worth_saving = _nothing if loop.style.saves == "carries" else derived.is_costly
+    body = derived.with_saves(loop.body, tracked, worth_saving, loop.carries, loop.carries + loop.sums)
+    return _also_giving(loop, body.outputs[len(loop.body.outputs) :], body)
+
+
+def _also_giving(loop: Loop, saved: Sequence[Value], body: Any = None) -> Loop:
+    swaps = [Swap(Spec.of(value), loop.length) for value in saved] if loop.style.saves == "remote" else []
+    return loop._replace(body=body or derived.also_giving(loop.body, saved), swaps=(*loop.swaps, *swaps))
+
+
+def _apply(loop: Loop, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Emit the op, with further outputs if a backward pass is expected."""
+    awaiting = derived.awaiting(inputs)
+    # A loop inside another body runs again before its backward pass, since a later run would overwrite its buffers.
+    deferred = loop.style.saves == "remote" and (loop.swaps or current_record().cache.get(REHEARSAL))
+    if any(awaiting) and not deferred:
+        loop = _saving(loop, _tracked(loop, awaiting))
+    return (_swapping_scan if loop.swaps else _scan)(*inputs, **loop._asdict())
+
+
+def _jvp(call: Call, tangents: Sequence[Tangent]) -> list[Tangent]:
+    loop = Loop(**call.params).without_swaps()
+    tracked = _tracked(loop, [tangent is not None for tangent in tangents])
+    init, xs, constants = loop.split_inputs(call.inputs)
+    init_tangents, xs_tangents, constant_tangents = loop.split_inputs(tangents)
+    carried, xs_tracked, _ = loop.split_inputs(tracked)
+    moved: list[bool] = []
+
+    def step(carries: list[Tensor], rows: list[Tensor]) -> Results:
+        (carries, carry_tangents), (rows, row_tangents) = split(carries, len(init)), split(rows, len(xs))
+        incoming = [*spread(carry_tangents, carried), *spread(row_tangents, xs_tracked), *constant_tangents]
+        outputs, outgoing = derived.push_through(loop.body, [*carries, *rows, *constants], incoming)
+        carry_tangents_out, terms, ys, _ = loop.split_outputs(outgoing)
+        moved.extend(tangent is not None for tangent in [*terms, *ys])
+        return outputs[: len(init)] + _filled(carry_tangents_out, init, carried), present(terms), present(ys)
+
+    start = init + _filled(init_tangents, init, carried)
+    results = run_loop(step, start, xs + present(xs_tangents), loop.length, loop.style, range(len(init), len(start)))
+    return spread(itertools.chain(*results), carried + moved)
+
+
+def _filled(derivatives: Sequence[Cotangent], like: Sequence[Tensor], mask: Mask) -> list[Tensor]:
+    return [derived.densified(d, x._value) for d, x, keep in zip(derivatives, like, mask) if keep]
+
+
+def _vjp(call: Call, gradients: Sequence[Tangent], needed: Mask) -> list[Cotangent]:
+    loop = Loop(**call.params)
+    if loop.style.saves != "remote":
+        return _pull_back(loop, call.inputs, call.outputs, gradients, needed)
+    gradients = gradients[: len(gradients) - bool(loop.swaps)]
+    with no_grad():
+        flat, kinds = derived.flatten_gradients(_pull_back(loop, call.inputs, call.outputs, gradients, needed))
+    # What comes back from a remote buffer has no derivative. Higher orders go through the same loop, checkpointed.
+    on_chip = loop.without_swaps()._replace(style=loop.style._replace(saves="carries"))
+    reference = functools.partial(_pull_back_flat, on_chip, [g is not None for g in gradients], needed)
+    return derived.unflatten_gradients(differentiated_as(reference, [*call.inputs, *present(gradients)], flat), kinds)
+
+
+def _pull_back_flat(loop: Loop, seeded: Mask, needed: Mask, tensors: Sequence[Tensor]) -> list[Tensor]:
+    inputs, gradients = split(tensors, len(needed))
+    return derived.flatten_gradients(_pull_back(loop, inputs, None, spread(gradients, seeded), needed))[0]
+
+
+def _pull_back(
+    loop: Loop, inputs: Sequence[Tensor], outputs: Sequence[Tensor] | None, gradients: Sequence[Tangent], needed: Mask
+) -> list[Cotangent]:
+    """The inputs' gradients. If the forward op's `outputs` lack what they need, it is run again."""
+    tracked = _tracked(loop, needed)
+    if outputs is None or (loop.style.saves == "remote" and not loop.swaps):
+        saving = _saving(loop, tracked)
+        loop, outputs = saving, outputs if saving.body is loop.body else None
+    seeded = _seeded(loop, tracked, gradients)
+    per_step = loop.body.outputs[loop.carries + loop.sums :]
+    known = [place >= loop.carries + loop.sums for place in range(len(seeded))]
+    reversal = derived.reverse_of(loop.body, tracked, seeded, known)
+    if not any(kind for kind, need in zip(reversal.kinds, needed) if need):
+        return [None] * len(inputs)
+
+    backward = reversal.body.program
+    unknown = backward.used() - set(backward.inputs[len(inputs) :])
+    lacking = [place for place in range(loop.carries) if backward.inputs[place] in unknown]
+    if lacking or outputs is None:
+        loop = _also_giving(loop, [loop.body.inputs[place] for place in lacking])
+        # Fresh buffers, since an earlier run's may yet be read.
+        loop = loop._replace(swaps=tuple(Swap(swap.spec, swap.entries) for swap in loop.swaps))
+        outputs = _apply(loop, inputs)
+    _, _, stacks, rest = loop.split_outputs(outputs)
+
+    def fetch(rows: list[Tensor]) -> list[Tensor | None]:
+        xs_rows, saved = split(rows, loop.xs)
+        if loop.swaps:
+            *saved, index = saved
+            saved += [load_swapped(swap, index, rest[0]) for swap in loop.swaps]
+        results, carries = split(saved, len(per_step))
+        held = spread(carries, [place in lacking for place in range(loop.carries)])
+        return [*held, *xs_rows, *inputs[loop.carries + loop.xs :], *results]
+
+    sources = [*loop.split_inputs(inputs)[1], *stacks, *([arange(loop.length)] if loop.swaps else [])]
+    return _backward_loop(loop, reversal, inputs, sources, fetch, gradients, seeded, needed)
+
+
+def _backward_loop(
+    loop: Loop,
+    reversal: Reversal,
+    inputs: Sequence[Tensor],
+    sources: list[Tensor],
+    fetch: Fetch,
+    gradients: Sequence[Tangent],
+    seeded: Mask,
+    needed: Mask,
+) -> list[Cotangent]:
+    """A carry's gradient is carried, a row's is stacked, and a constant's is summed, or stacked if it is rows."""
+    carry_gradients, sum_gradients, y_gradients = split(gradients, loop.carries, loop.sums)
+    carried = seeded[: loop.carries]
+    init = inputs[: loop.carries]
+    _, xs, constants = loop.split_inputs(range(len(inputs)))
+    stacked = [place for place in xs if reversal.kinds[place]]
+    summed = [place for place in constants if reversal.kinds[place] == DENSE]
+    sparse = [place for place in constants if reversal.kinds[place] == ROWS]
+
+    def step(carries: list[Tensor], rows: list[Tensor]) -> Results:
+        saved, row_gradients = split(rows, len(sources))
+        parts: list[Any] = reversal.run([*fetch(saved), *carries, *present(sum_gradients), *row_gradients])
+        ys = [derived.densified(parts[place], loop.body.inputs[place]) for place in stacked]
+        terms = [_on_own_ipu(widen, parts[place]) for place in summed]
+        return _filled(parts, init, carried), terms, ys + [x for place in sparse for x in parts[place]]
+
+    slots = [place for place in range(loop.carries) if carried[place]]
+    wanted = [slot for slot, place in enumerate(slots) if needed[place]]
+    saves = "carries" if loop.style.saves == "remote" else loop.style.saves
+    style = loop.style._replace(reverse=not loop.style.reverse, saves=saves)
+    start = _filled(carry_gradients, init, carried)
+    final, totals, stacks = run_loop(step, start, sources + present(y_gradients), loop.length, style, wanted)
+
+    found: dict[int, Cotangent] = dict(
+        zip([*[slots[slot] for slot in wanted], *summed, *stacked], final + totals + stacks)
+    )
+    pairs = [_on_own_ipu(_merge_steps, stack) for stack in stacks[len(stacked) :]]
+    found.update(zip(sparse, map(Rows, pairs[::2], pairs[1::2])))
+    return [found.get(place) for place in range(len(inputs))]
+
+
+def _merge_steps(stack: Tensor) -> Tensor:
+    return reshape(stack, (int(np.prod(stack.shape[:2])), *stack.shape[2:]))
+
+
+def _on_own_ipu(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    with placed(x._value.ipu):
+        return function(x)
+
+
+def _rebind(*inputs: Tensor, **params: Any) -> Sequence[Tensor]:
+    return _apply(Loop(**params), inputs)
+
+
+_scan = Primitive("scan", emit_loop, _vjp, _jvp, costly=True, sketch=sketch_loop, rebind=_rebind)
+_swapping_scan = dataclasses.replace(_scan, pinned=True)

@@ -1,0 +1,140 @@
+"""Loops that end at run time: a scan whose steps are skipped once the test has failed."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import numpy as np
+import optree
+
+from pag_ipu.backend import popxl
+from pag_ipu.control.branches import as_predicate, branch
+from pag_ipu.control.looping import Results
+from pag_ipu.control.repeat import Style
+from pag_ipu.control.scans import Memory, check_count, flat_scan, next_carry, summable, unpacked
+from pag_ipu.control.tracing import Body, Spec, split, trace
+from pag_ipu.core import trees
+from pag_ipu.core.origin import attributed, current_origin, placed
+from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.creation import cast, zeros
+from pag_ipu.ops.operands import as_tensor
+
+MODES = ("last", "sum", "all")
+_COUNTER = Spec((), popxl.int32, None)
+
+
+def while_loop(
+    cond_fn: Callable[[Any], Any],
+    body_fn: Callable[[Any], Any],
+    init: Any,
+    max_steps: int,
+    *,
+    checkpoint_every: int | None = None,
+    swap_interval: int | None = None,
+) -> tuple[Any, Tensor, Tensor]:
+    """Run `carry = body_fn(carry)` while `cond_fn(carry)` holds, and return `(carry, steps, finished)`.
+
+    `finished` is false if `max_steps` cut the loop short. PopXL cannot leave a loop early, so each of the `max_steps`
+    costs a test and a copy of the carry, and a backward pass has room saved for all; the body runs only `steps` times.
+    The memory options are those of `scan`.
+    """
+    origin = current_origin("while_loop")
+    with attributed(origin):
+        carries, structure = trees.flatten(init)
+
+        def test(leaves: list[Tensor]) -> Tensor:
+            with attributed(None):
+                result = cond_fn(structure.unflatten(map(as_tensor, leaves)))
+            return as_predicate("the result of cond_fn", result)
+
+        def advance(arguments: list[Tensor]) -> list[Tensor]:
+            with attributed(None):
+                carry = body_fn(structure.unflatten(map(as_tensor, arguments[1:])))
+            leaves = next_carry(carry, structure, arguments[1:])
+            return [test(leaves), *leaves]
+
+        going = test(carries)
+        body = trace(advance, [_COUNTER, *map(Spec.of, carries)])
+        carries, _, steps, finished = _run(body, going, carries, [], max_steps, Memory(checkpoint_every, swap_interval))
+        return structure.unflatten(carries), steps, finished
+
+
+def loop(
+    body: Callable[[Tensor, Any], Any],
+    init: Any,
+    max_steps: int,
+    modes: Any,
+    *,
+    checkpoint_every: int | None = None,
+    swap_interval: int | None = None,
+) -> tuple[Any, Any, Tensor, Tensor]:
+    """A do-while loop: `carry, outputs, keep_going = body(counter, carry)`, with `counter` from 0.
+
+    `modes` nests as the outputs do, and says for each whether to keep the `"last"`, the `"sum"` or `"all"`, which
+    stacks `max_steps` rows, zero past the exit. It returns `(carry, outputs, steps, finished)`. `max_steps` costs what
+    it does in `while_loop`, and the memory options are those of `scan`.
+    """
+    with attributed(current_origin("loop")):
+        carries, structure = trees.flatten(init)
+        output_trees = []
+
+        def advance(arguments: list[Tensor]) -> list[Tensor]:
+            with attributed(None):
+                result = body(as_tensor(arguments[0]), structure.unflatten(map(as_tensor, arguments[1:])))
+            carry, outputs, keep_going = unpacked(result, "carry", "outputs", "keep_going")
+            output_trees.append(outputs)
+            leaves = next_carry(carry, structure, arguments[1:])
+            return [as_predicate("keep_going", keep_going), *leaves, *trees.flatten(outputs)[0]]
+
+        traced = trace(advance, [_COUNTER, *map(Spec.of, carries)])
+        leaf_modes = _leaf_modes(modes, *output_trees)
+        memory = Memory(checkpoint_every, swap_interval)
+        carries, outputs, steps, finished = _run(traced, as_tensor(True), carries, leaf_modes, max_steps, memory)
+        return structure.unflatten(carries), optree.tree_structure(*output_trees).unflatten(outputs), steps, finished
+
+
+def _leaf_modes(modes: Any, outputs: Any) -> list[str]:
+    if isinstance(modes, (tuple, list)) and type(outputs) in (tuple, list):
+        modes = type(outputs)(modes)
+    if not optree.tree_leaves(modes) and not optree.tree_leaves(outputs):
+        return []
+    if not optree.tree_structure(modes).is_prefix(optree.tree_structure(outputs)):
+        found = trees.describe(optree.tree_structure(outputs))
+        raise TypeError(f"modes is {modes!r}, but the outputs have the structure {found}; give a mode for each")
+    for mode in optree.tree_leaves(modes):
+        if mode not in MODES:
+            raise ValueError(f"a mode is 'last', 'all' or 'sum', not {mode!r}")
+    return optree.broadcast_prefix(modes, outputs)
+
+
+def _run(
+    body: Body, going: Tensor, init: list[Tensor], modes: list[str], max_steps: int, memory: Memory
+) -> tuple[list[Tensor], list[Tensor], Tensor, Tensor]:
+    """`body` takes the counter and the carries, and gives whether to go on, the carries and the outputs."""
+    specs = list(map(Spec.of, body.results[1 + len(init) :]))
+    last, summed, stacked = ([place for place, mode in enumerate(modes) if mode == kind] for kind in MODES)
+    start = [going, zeros((), np.int32), *init, *[specs[place].zeros() for place in last]]
+
+    def taken(carried: list[Tensor]) -> list[Tensor]:
+        _, (steps,), carries, _ = split(carried, 1, 1, len(init))
+        (keep_going,), carries, outputs = split(body.run([steps, *carries]), 1, len(init))
+        return [keep_going, steps + 1, *carries, *[outputs[place] for place in last + summed + stacked]]
+
+    def skipped(carried: list[Tensor]) -> list[Tensor]:
+        return [*carried, *[specs[place].zeros() for place in summed + stacked]]
+
+    def step(carried: list[Tensor], _: list[Tensor]) -> Results:
+        bodies = [trace(function, map(Spec.of, carried)) for function in (taken, skipped)]
+        carried, terms, ys = split(branch(carried[0], bodies, carried), len(carried), len(summed))
+        return carried, list(map(summable, terms)), ys
+
+    final, sums, ys = flat_scan(step, start, [], check_count("max_steps", max_steps, 0), Style(), memory)
+    (going, steps), carries, lasts = split(final, 2, len(init))
+    outputs = dict(zip(last + summed + stacked, lasts + sums + ys))
+    for place in summed:
+        if specs[place].dtype.is_floating_point:
+            with placed(specs[place].ipu):
+                outputs[place] = cast(outputs[place], specs[place].dtype)
+    with placed(going._value.ipu):
+        finished = ~going
+    return list(map(as_tensor, carries)), [as_tensor(outputs[place]) for place in sorted(outputs)], steps, finished

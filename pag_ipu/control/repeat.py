@@ -1,0 +1,129 @@
+"""A loop as data, and as PopXL's `repeat`, which has neither a counter nor stacked inputs and outputs."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any, NamedTuple, Sequence
+
+import numpy as np
+
+from pag_ipu.backend import ipu_of, popxl
+from pag_ipu.control.emission import distinct, inputs_like, new_graph, ordered, raw_zeros, replay, set_outputs
+from pag_ipu.control.tracing import Item, Spec, split
+from pag_ipu.core.origin import placed
+from pag_ipu.core.program import Program
+from pag_ipu.ops.placement import current_ipu
+
+
+class Style(NamedTuple):
+    reverse: bool = False
+    # For a backward pass: "costly" saves carries and costly results, "carries" those alone, and "remote" is
+    # "costly" in remote buffers.
+    saves: str = "costly"
+    # Whether products may be taken for all steps at once, outside the loop, which needs their operands stacked.
+    batches: bool = False
+
+
+class Swap:
+    """A remote buffer with an entry for each step. It is made on first use, since a scratch graph needs none."""
+
+    def __init__(self, spec: Spec, entries: int) -> None:
+        self.spec = spec
+        self.entries = entries
+
+    @functools.cached_property
+    def buffer(self) -> Any:
+        return popxl.remote_buffer(self.spec.shape, self.spec.dtype, self.entries)
+
+
+class Loop(NamedTuple):
+    """The body takes carries, a row of each of `xs`, and constants. It gives carries, terms of sums, rows of
+    stacked outputs, and a value for each of `swaps`. In place of the last, the op gives one token for their order."""
+
+    body: Program
+    length: int
+    carries: int
+    xs: int
+    sums: int
+    style: Style
+    swaps: tuple[Swap, ...] = ()
+
+    def split_inputs(self, items: Sequence[Item]) -> list[list[Item]]:
+        return split(items, self.carries, self.xs)
+
+    def split_outputs(self, items: Sequence[Item]) -> list[list[Item]]:
+        stacked = len(self.body.outputs) - self.carries - self.sums - len(self.swaps)
+        return split(items, self.carries, self.sums, stacked)
+
+    def without_swaps(self) -> Loop:
+        outputs = self.body.outputs[: len(self.body.outputs) - len(self.swaps)]
+        return self._replace(body=Program(self.body.inputs, self.body.nodes, outputs), swaps=())
+
+
+def sketch_loop(*inputs: Any, **params: Any) -> list[Any]:
+    loop = Loop(**params)
+    carries, sums, ys, _ = loop.split_outputs(list(map(Spec.of, loop.body.outputs)))
+    return [*map(raw_zeros, [*carries, *sums, *[y.stacked(loop.length) for y in ys]]), *_token(loop)]
+
+
+def emit_loop(*inputs: Any, **params: Any) -> list[Any]:
+    loop = Loop(**params)
+    init, xs, constants = loop.split_inputs(inputs)
+    _, sums, ys, _ = loop.split_outputs(list(map(Spec.of, loop.body.outputs)))
+    with ordered(loop.body, pinned=bool(loop.swaps)):
+        start = popxl.constant(np.array([loop.length - 1 if loop.style.reverse else 0], np.int32), popxl.int32)
+        carried = [start, *init, *map(raw_zeros, sums)]
+        stacks = [raw_zeros(y.stacked(loop.length, 1)) for y in ys]
+        with new_graph("loop") as graph:
+            _emit_step(loop, inputs_like(carried), inputs_like(stacks, by_ref=True), inputs_like([*xs, *constants]))
+        final = popxl.ops.repeat(graph, loop.length, *distinct([*carried, *stacks, *xs, *constants]))
+        return [*final[1:], *[_filled(stack, y.stacked(loop.length)) for stack, y in zip(stacks, ys)], *_token(loop)]
+
+
+def _emit_step(loop: Loop, carried: list[Any], stacks: list[Any], fixed: list[Any]) -> None:
+    (counter,), carries, totals = split(carried, 1, loop.carries)
+    home = current_ipu()
+    following = popxl.ops.add(counter, popxl.constant(np.array([-1 if loop.style.reverse else 1]), popxl.int32))
+
+    @functools.lru_cache(maxsize=None)
+    def counter_on(ipu: int | None) -> Any:
+        return counter if ipu in (None, home) else popxl.ops.ipu_copy(counter, ipu, home)
+
+    xs, constants = split(fixed, loop.xs)
+    rows = [_row(x, counter_on(value.ipu), Spec.of(value)) for x, value in zip(xs, loop.body.inputs[loop.carries :])]
+    carries, terms, ys, swapped = loop.split_outputs(replay(loop.body, [*carries, *rows, *constants]))
+    _, term_ipus, y_ipus, _ = loop.split_outputs([value.ipu for value in loop.body.outputs])
+    for place, (term, ipu) in enumerate(zip(terms, term_ipus)):
+        with placed(ipu):
+            totals[place] = popxl.ops.add(totals[place], term)
+    for stack, y, ipu in zip(stacks, ys, y_ipus):
+        if math.prod(y.shape):
+            index = counter_on(ipu)
+            with placed(ipu):
+                popxl.ops.dynamic_update_(stack, index, popxl.ops.reshape(y, (1, 1, *y.shape)), [0], [1], True)
+    for swap, value in zip(loop.swaps, swapped):
+        if math.prod(value.shape):
+            index = counter_on(ipu_of(value))
+            with placed(ipu_of(value)):
+                popxl.ops.remote_store(swap.buffer, popxl.ops.reshape(index, ()), value)
+    set_outputs([following, *carries, *totals])
+
+
+def _row(x: Any, index: Any, spec: Spec) -> Any:
+    if not math.prod(spec.shape):
+        return raw_zeros(spec)
+    with placed(spec.ipu):
+        return popxl.ops.reshape(popxl.ops.dynamic_slice(x, index, [0], [1], True), spec.shape)
+
+
+def _filled(stack: Any, spec: Spec) -> Any:
+    if not math.prod(spec.shape):
+        return raw_zeros(spec)
+    # A view that is made after the loop, so that whatever reads it is ordered after the writes at no cost.
+    with placed(spec.ipu):
+        return popxl.ops.reshape_(stack, spec.shape)
+
+
+def _token(loop: Loop) -> list[Any]:
+    return [popxl.ops.init((), popxl.int32)] if loop.swaps else []

@@ -1,0 +1,150 @@
+"""`pag.subgraph` and `pag.checkpoint`: functions whose code is in the program once, however often they are called."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Callable, Sequence
+
+import numpy as np
+import optree
+
+from pag_ipu.backend import popxl
+from pag_ipu.control import derived
+from pag_ipu.control.derived import Mask, Reversal
+from pag_ipu.control.emission import distinct, graph_of, ordered, sketch_of
+from pag_ipu.control.sharing import shared
+from pag_ipu.control.tracing import Body, Spec, present, split, spread, trace
+from pag_ipu.core.origin import attributed, current_origin
+from pag_ipu.core.primitive import Call, Cotangent, Primitive, Tangent
+from pag_ipu.core.program import Program
+from pag_ipu.core.record import Node
+from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.operands import as_tensor, is_tensor
+
+# The kinds of call, which are also their graphs' names. The emulator keeps XLA from undoing the last.
+SUBGRAPH, CHECKPOINT, RECOMPUTE = "subgraph", "checkpoint", "pag_recompute"
+_VIEWS = frozenset(["alias", "stop_gradient", "reshape", "transpose", "broadcast_to"])
+
+
+def subgraph(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn` as a PopXL subgraph. All calls that do the same share one forward graph and one backward graph.
+
+    It behaves as `fn` does. Tensors and arrays among its arguments are the graph's inputs, as are outer tensors that
+    it uses. Python runs `fn` at every call, so a call that differs in any other way gets graphs of its own.
+    """
+    return _as_call(fn, SUBGRAPH)
+
+
+def checkpoint(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `subgraph`, but only the inputs are kept, and the backward graph computes again what it needs."""
+    return _as_call(fn, CHECKPOINT)
+
+
+def _as_call(fn: Callable[..., Any], kind: str) -> Callable[..., Any]:
+    @functools.wraps(fn)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        leaves, structure = optree.tree_flatten((args, kwargs))
+        # One handle is one input, so that a write through it is seen wherever it was passed.
+        given = {id(leaf): leaf for leaf in leaves if is_tensor(leaf) or isinstance(leaf, np.ndarray)}
+        returned: list[Any] = []
+        written: list[Tensor] = []
+
+        def flat(inputs: list[Tensor]) -> list[Tensor]:
+            handles = dict(zip(given, map(as_tensor, inputs)))
+            inner_args, inner_kwargs = structure.unflatten([handles.get(id(leaf), leaf) for leaf in leaves])
+            with attributed(None):
+                returned.extend(optree.tree_flatten(fn(*inner_args, **inner_kwargs)))
+            changed = [key for key, x in zip(given, inputs) if handles[key]._value is not x._value]
+            changed = [key for key in changed if isinstance(given[key], Tensor)]
+            written.extend(given[key] for key in changed)
+            return [*[handles[key] for key in changed], *map(as_tensor, filter(is_tensor, returned[0]))]
+
+        with attributed(current_origin(kind)):
+            arguments = list(map(as_tensor, given.values()))
+            body = trace(flat, map(Spec.of, arguments))
+            new_values, outputs = split(_call_body(body, arguments, kind), len(written))
+            for handle, new in zip(written, new_values):
+                handle._rebind(new)
+        results, result_structure = returned
+        remaining = iter(outputs)
+        return result_structure.unflatten([next(remaining) if is_tensor(leaf) else leaf for leaf in results])
+
+    return wrapped
+
+
+def _call_body(body: Body, arguments: Sequence[Tensor], kind: str) -> list[Tensor]:
+    bound = dict(zip(body.program.inputs, body.operands(arguments)))
+    computed = [value for value in dict.fromkeys(body.program.outputs) if value not in bound or value.hooks]
+    if ("lean", kind) not in body.program.cache:
+        lean = Program(list(bound), body.program.nodes, computed)
+        used = lean.used()
+        lean.inputs = [value for value in bound if value in used]
+        body.program.cache["lean", kind] = lean.inputs, shared(lean)
+    inputs, program = body.program.cache["lean", kind]
+    if computed:
+        bound.update(zip(computed, _apply(*[bound[value] for value in inputs], body=program, kind=kind)))
+    return body.finish([as_tensor(bound[value]) for value in body.program.outputs])
+
+
+def _emit(*inputs: Any, body: Program, kind: str) -> Sequence[Any]:
+    graph = graph_of(body, kind)
+    with ordered(body):
+        return popxl.ops.call(graph, *distinct(inputs))
+
+
+def _is_computed(node: Node) -> bool:
+    return bool(node.inputs) and node.primitive.name not in _VIEWS
+
+
+def _apply(*inputs: Tensor, body: Program, kind: str) -> Sequence[Tensor]:
+    awaiting = derived.awaiting(inputs)
+    if kind == SUBGRAPH and any(awaiting):
+        body = derived.with_saves(body, _with_chained(body, awaiting), _is_computed)
+    return _call(*inputs, body=body, kind=kind)
+
+
+def _with_chained(body: Program, tracked: Mask) -> list[bool]:
+    """In a stack of layers only the first takes untracked data. Counting that as tracked lets all share a graph."""
+    outputs = {(value.shape, value.dtype.name) for value in body.outputs if value.dtype.is_floating_point}
+    return [track or (value.shape, value.dtype.name) in outputs for value, track in zip(body.inputs, tracked)]
+
+
+def _reversal(body: Program, needed: Mask, seeded: Mask, kind: str) -> Reversal:
+    earlier = body.cache.setdefault(("reversals", tuple(seeded), kind), [])
+    chained = _with_chained(body, needed)
+    for tracked, reversal in earlier:
+        if all(need <= track <= most for need, track, most in zip(needed, tracked, chained)):
+            return reversal
+    reversal = derived.reverse_of(body, needed, seeded, [kind == SUBGRAPH] * len(seeded))
+    # A rule or hook that reads outer tensors may read others next time.
+    if not reversal.body.captured:
+        earlier.append((list(needed), reversal))
+    return reversal
+
+
+def _vjp(call: Call, gradients: Sequence[Tangent], needed: Mask) -> list[Cotangent]:
+    kind = call.params["kind"]
+    reversal = _reversal(call.params["body"], needed, [g is not None for g in gradients], kind)
+    arguments = [*call.inputs, *(call.outputs if kind == SUBGRAPH else ()), *present(gradients)]
+    flat = _call_body(reversal.body, arguments, SUBGRAPH if kind == SUBGRAPH else RECOMPUTE)
+    return derived.unflatten_gradients(flat, reversal.kinds)
+
+
+def _jvp(call: Call, tangents: Sequence[Tangent]) -> list[Tangent]:
+    moved: list[bool] = []
+
+    def push(arguments: list[Tensor]) -> list[Tensor]:
+        inputs, incoming = split(arguments, len(call.inputs))
+        _, outgoing = derived.push_through(
+            call.params["body"], inputs, spread(incoming, [t is not None for t in tangents])
+        )
+        moved.extend(tangent is not None for tangent in outgoing)
+        return present(outgoing)
+
+    arguments = [*call.inputs, *present(tangents)]
+    return spread(_call_body(trace(push, map(Spec.of, arguments)), arguments, call.params["kind"]), moved)
+
+
+_call = Primitive(
+    "call", _emit, _vjp, _jvp, costly=True, sketch=lambda *inputs, body, kind: sketch_of(body.outputs), rebind=_apply
+)

@@ -1,0 +1,57 @@
+"""The backward pass's side of `swap_interval`: reading saved steps back from remote buffers."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+from pag_ipu.backend import popxl
+from pag_ipu.control.emission import raw_zeros
+from pag_ipu.control.repeat import Swap
+from pag_ipu.control.tracing import split
+from pag_ipu.core.derivatives import FlatFunction, Linearisation
+from pag_ipu.core.origin import placed
+from pag_ipu.core.primitive import Call, Cotangent, Primitive, Tangent
+from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.placement import ipu_holding, move
+
+_load = Primitive(
+    "remote_load",
+    lambda index, token, swap: popxl.ops.remote_load(swap.buffer, index),
+    pinned=True,
+    sketch=lambda index, token, swap: raw_zeros(swap.spec),
+)
+
+
+def load_swapped(swap: Swap, index: Tensor, token: Tensor) -> Tensor:
+    """What step `index` stored. The token is not read, but keeps the loop that stores in the program."""
+    if 0 in swap.spec.shape:
+        return swap.spec.zeros()
+    if swap.spec.ipu is not None:
+        index = move(index, swap.spec.ipu, ipu_holding(index))
+    with placed(swap.spec.ipu):
+        return _load(index, token, swap=swap)
+
+
+def _vjp(call: Call, gradients: Sequence[Tangent], needed: Sequence[bool]) -> list[Cotangent]:
+    count = len(call.outputs)
+    linear = Linearisation(call.params["reference"], call.inputs[count:], needed[count:])
+    return [None] * count + linear.pull_back(gradients, rows=True)
+
+
+def _jvp(call: Call, tangents: Sequence[Tangent]) -> list[Tangent]:
+    _, inputs = split(call.inputs, len(call.outputs))
+    _, tangents = split(tangents, len(call.outputs))
+    tracked = [tangent is not None for tangent in tangents]
+    return Linearisation(call.params["reference"], inputs, tracked, saves=False).push_forward(tangents)
+
+
+def _emit(*tensors: Any, count: int, reference: FlatFunction) -> Sequence[Any]:
+    return tensors[:count]
+
+
+_differentiated_as = Primitive("differentiated_as", _emit, _vjp, _jvp)
+
+
+def differentiated_as(reference: FlatFunction, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> Sequence[Tensor]:
+    """`results`, which equal `reference(inputs)`, with the derivatives of that. It is emitted only for those."""
+    return _differentiated_as(*results, *inputs, count=len(results), reference=reference) if results else []

@@ -1,0 +1,117 @@
+"""Traces a function into a scratch graph, which is never called. Real bodies are replayed from its nodes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Callable, Iterable, NamedTuple, Sequence, TypeVar
+
+from pag_ipu.core.origin import placed, restoring
+from pag_ipu.core.program import Program
+from pag_ipu.core.record import Record, Value, current_record, record_of
+from pag_ipu.core.state import read_state, write_state
+from pag_ipu.core.tensor import Tensor
+from pag_ipu.core.tracking import detached
+from pag_ipu.ops.creation import zeros
+
+Item = TypeVar("Item")
+
+
+class Spec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: Any
+    ipu: int | None
+
+    @classmethod
+    def of(cls, x: Tensor | Value) -> Spec:
+        value = x._value if isinstance(x, Tensor) else x
+        return cls(value.shape, value.dtype, value.ipu)
+
+    def row(self) -> Spec:
+        return self._replace(shape=self.shape[1:])
+
+    def stacked(self, *leading: int) -> Spec:
+        return self._replace(shape=(*leading, *self.shape))
+
+    def zeros(self) -> Tensor:
+        with placed(self.ipu):
+            return zeros(self.shape, self.dtype)
+
+
+@dataclass(eq=False)
+class Body:
+    """A traced function. Its program takes the arguments, the hidden state and the outer values that it uses, in
+    that order, and gives the results and then the hidden state."""
+
+    record: Record
+    program: Program
+    state: list[str]
+    captured: list[Value]
+
+    @property
+    def results(self) -> Sequence[Value]:
+        return self.program.outputs[: len(self.program.outputs) - len(self.state)]
+
+    def operands(self, arguments: Sequence[Any]) -> list[Any]:
+        """What the program takes in the current graph."""
+        captured = list(map(Tensor, self.captured))
+        _release([*arguments, *captured])
+        return [*arguments, *map(read_state, self.state), *captured]
+
+    def finish(self, outputs: Sequence[Tensor]) -> list[Tensor]:
+        """Take the hidden state from what the program gave, and return the results."""
+        results, state = split(outputs, len(self.results))
+        self.put_state(state)
+        return results
+
+    def put_state(self, state: Sequence[Tensor]) -> None:
+        for key, new in zip(self.state, state):
+            write_state(key, new)
+
+    def run(self, arguments: Sequence[Tensor | None]) -> list[Tensor]:
+        return self.finish(self.program.run(self.operands(arguments)))
+
+
+def trace(function: Callable[[list[Tensor]], Sequence[Tensor]], specs: Iterable[Spec]) -> Body:
+    parent = current_record()
+    record = record_of(parent.graph.ir.create_empty_graph("scratch"))
+    record.parent, record.observer = parent, parent.root.cache.get("observer")
+    # A `no_grad` around the body holds for the op that runs it, and must not follow its nodes elsewhere.
+    with restoring(record.graph), detached(False):
+        arguments = [record.new_input(*spec) for spec in specs]
+        results = [record.localise(result._value) for result in function(list(map(Tensor, arguments)))]
+        _release(map(Tensor, results))
+    state = sorted(record.state_inputs)
+    inputs = [*arguments, *[record.state_inputs[key] for key in state]]
+    outputs = [*results, *[record.state[key] for key in state]]
+    program = Program(inputs, record.nodes, outputs)
+    used = program.used()
+    captured = {outer: inner for outer, inner in record.captured.items() if inner in used}
+    program.inputs = [*inputs, *captured.values()]
+    return Body(record, program, state, list(captured))
+
+
+def _release(tensors: Iterable[Tensor | None]) -> None:
+    record = current_record()
+    if record.observer is not None:
+        for x in tensors:
+            if x is not None and x._value.record is record:
+                record.observer.release(x._value)
+
+
+def split(items: Sequence[Item], *sizes: int) -> list[list[Item]]:
+    """Consecutive pieces of these sizes, and then the rest."""
+    pieces, start = [], 0
+    for size in sizes:
+        pieces.append(list(items[start : start + size]))
+        start += size
+    return [*pieces, list(items[start:])]
+
+
+def present(items: Iterable[Item | None]) -> list[Item]:
+    return [item for item in items if item is not None]
+
+
+def spread(items: Iterable[Item], mask: Iterable[Any]) -> list[Item | None]:
+    """`items` in the places where `mask` is true, and None elsewhere."""
+    remaining = iter(items)
+    return [next(remaining) if filled else None for filled in mask]

@@ -1,0 +1,69 @@
+"""Functions of vector registers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .code import Pointer, Value
+
+
+def lane_counts(length: int, lanes: int) -> list[tuple[int, int]]:
+    """The offset and the filled lanes of each register that a row of `length` takes."""
+    return [(offset, min(lanes, length - offset)) for offset in range(0, length, lanes)]
+
+
+def across(x: Value, combine: Callable[[Value, Value], Value] = Value.__add__) -> Value:
+    """The sum, or another combination, of all lanes, in every lane."""
+    lanes = x.code.lanes
+    for bit in reversed(range(lanes.bit_length() - 1)):
+        x = combine(x, x.code.shuffle(x, x, [lane ^ (1 << bit) for lane in range(lanes)]))
+    return x
+
+
+def larger(a: Value, b: Any) -> Value:
+    """`b` if either is NaN."""
+    return a.code.select(a > b, a, b)
+
+
+def transposed(rows: Sequence[Value]) -> list[Value]:
+    """The columns of a square of registers."""
+    code, half = rows[0].code, len(rows) // 2
+    low = [lane // 2 + lane % 2 * code.lanes for lane in range(code.lanes)]
+    for _ in range(half.bit_length()):
+        pairs = zip(rows[:half], rows[half:])
+        rows = [code.shuffle(a, b, [pick + shift for pick in low]) for a, b in pairs for shift in (0, half)]
+    return list(rows)
+
+
+def pack_columns(source: Pointer, stride: int, rows: int, length: int, target: Pointer, width: int) -> None:
+    """`target[k * width + j] = source[j * stride + k]` for `rows` rows of `length`, zero-filled to a whole register."""
+    code = source.code
+    for first, count in code.pieces(rows, code.lanes):
+        for k, depth in code.pieces(length, code.lanes):
+            corner, into = source + (first * stride + k), target + (k * width + first)
+            square = [(corner + j * stride).load(depth) if j < count else code.lift(0) for j in range(code.lanes)]
+            for step, column in enumerate(transposed(square)[:depth]):
+                (into + step * width).store(column)
+
+
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """The constant term comes first."""
+    total: Any = coefficients[-1]
+    for coefficient in coefficients[-2::-1]:
+        total = x.code.fma(x, total, coefficient)
+    return total
+
+
+def exp(x: Value) -> Value:
+    """`exp(x)` to float32's accuracy, for `x` up to 88. It is 0 where the result would not be a normal number."""
+    code = x.code
+    # Adding this rounds to a whole number, and leaves it in the low bits, with the bias of float32's exponent.
+    magic = 1.5 * 2**23 + 127
+    rounded = code.fma(x, 1 / math.log(2), magic)
+    power = rounded - magic
+    # ln 2 in two parts, the first so short that its product is exact.
+    rest = code.fma(power, 0.693359375 - math.log(2), code.fma(power, -0.693359375, x))
+    scale = (rounded.viewed_as(code.integers) << 23).viewed_as(code.floats)
+    return code.select(x < -87.3, 0, polynomial(rest, [1 / math.factorial(n) for n in range(8)]) * scale)

@@ -1,0 +1,124 @@
+"""Matrix products, which read transposed operands where they lie."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import lax
+
+from .native.code import Code, Pointer, Value
+from .native.launch import launch
+from .native.vectors import lane_counts, pack_columns
+
+Ints = tuple[int, ...]
+
+import os
+# Multiply-adds. Below the first, compiling a kernel takes longer than it could save; the second is one task's share.
+_SMALLEST, _TASK = 1 << 20, 1 << int(os.environ.get("TASK",22))
+_TILE_ROWS = 6
+KC=int(os.environ.get("KC",512)); KT=int(os.environ.get("KT",128)); PF=int(os.environ.get("PF",0)); MC=int(os.environ.get("MC",512))
+
+
+def _tile(
+    a: Pointer, panel: Pointer, c: Pointer, rows: int, columns: int, depth: int, adds: Any, strides: Ints
+) -> None:
+    """`rows` by `columns` of the result, held in registers while `depth` terms are summed."""
+    code, (a_row, a_step, panel_step, c_row) = a.code, strides
+    registers = lane_counts(columns, code.lanes)
+    totals = [[code.variable() for _ in registers] for _ in range(rows)]
+    for i in range(rows):
+        for offset, _ in registers:
+            (c + (i * c_row + offset)).prefetch()
+    for k in code.loop(0, depth):
+        left, right = a + k * a_step, panel + k * panel_step
+        if a_step > 1:
+            (left + 16).prefetch() if PF==1 else (left + PF*a_step).prefetch() if PF else None
+        factors = [(right + offset).load() for offset, _ in registers]
+        for i, row in enumerate(totals):
+            element = (left + i * a_row).broadcast()
+            for total, factor in zip(row, factors):
+                total.set(code.fma(element, factor, total))
+    places = [
+        (c + (i * c_row + offset), count, total)
+        for i, row in enumerate(totals)
+        for (offset, count), total in zip(registers, row)
+    ]
+    with code.when(adds):
+        for place, count, total in places:
+            total.set(total + place.load(count))
+    for place, count, total in places:
+        place.store(total, count)
+
+
+def _pack(b: Pointer, panel: Pointer, columns: int, depth: int, strides: Ints, width: int) -> None:
+    if strides[1] != 1:
+        pack_columns(b, strides[1], columns, depth, panel, width)
+        return
+    for k in b.code.loop(0, depth):
+        for offset, count in lane_counts(columns, b.code.lanes):
+            (panel + (k * width + offset)).store((b + (k * strides[0] + offset)).load(count))
+
+
+def _even(total: int, most: int, unit: int) -> int:
+    """A size, of whole units, that divides `total` into nearly equal pieces of about `most` or less."""
+    return math.ceil(total / math.ceil(total / max(most, unit)) / unit) * unit
+
+
+def _matmul(code: Code, task: Value, a: Pointer, b: Pointer, c: Pointer, shape: Ints, strides: tuple[Ints, ...]) -> int:
+    """`shape` is `(*batch, m, n, k)`. The strides are those of `a`, `b` and `c`, each in its own order of axes."""
+    *batch, m, n, k = shape
+    (a_row, a_step), (b_step, b_column), (c_row, _) = (own[-2:] for own in strides)
+    width = code.lanes * (4 if code.registers == 32 else 2)
+    depth = _even(k, KC if a_step == 1 else KT, code.lanes)
+    height = _even(m, max(MC, _TASK // (k * width)), _TILE_ROWS)
+    panels, bands = math.ceil(n / width), math.ceil(m / height)
+    blocks = math.prod(batch) * bands * panels
+    share = _even(blocks, _TASK // (height * k * width), 1)
+    panel = code.scratch(depth * width)
+
+    for block in code.loop(task * share, code.least(task * share + share, blocks)):
+        left, top, matrix = block % panels * width, block // panels % bands * height, block // (panels * bands)
+        a_at, b_at, c_at = a, b, c
+        for axis in reversed(range(len(batch))):
+            index, matrix = matrix % batch[axis], matrix // batch[axis]
+            a_at, b_at, c_at = (at + index * own[axis] for at, own in zip((a_at, b_at, c_at), strides))
+        for j, columns in code.pieces(n, width, left, left + width):
+            for first, terms in code.pieces(k, depth):
+                _pack(b_at + (first * b_step + j * b_column), panel, columns, terms, (b_step, b_column), width)
+                for i, rows in code.pieces(m, _TILE_ROWS, top, top + height):
+                    corner, into = a_at + (i * a_row + first * a_step), c_at + (i * c_row + j)
+                    _tile(corner, panel, into, rows, columns, terms, first > 0, (a_row, a_step, width, c_row))
+    return math.ceil(blocks / share)
+
+
+def _strides(shape: Ints, order: Sequence[int], rank: int) -> Ints:
+    """The strides, 0 along an axis that is broadcast, of an array whose axes lie in memory in `order`."""
+    sizes = [shape[axis] for axis in order]
+    own = [math.prod(sizes[order.index(axis) + 1 :]) for axis in range(len(shape))]
+    return (0,) * (rank - len(shape)) + tuple(0 if size == 1 else step for size, step in zip(shape[:-2], own)) + tuple(own[-2:])
+
+
+def matmul(a: jax.Array, b: jax.Array, orders: Sequence[Sequence[int]], replicas: int) -> jax.Array | None:
+    """`a @ b`, or None if XLA's own product suits it better.
+
+    `orders` says how the axes of `a`, `b` and the result had best lie in memory. XLA cancels the transposes made
+    here against those which that advice came from; any order gives the same result.
+    """
+    if min(a.ndim, b.ndim) < 2:
+        return None
+    shape = (*lax.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+    if math.prod(shape) * a.shape[-1] < _SMALLEST or shape[-1] < 8:
+        return None
+    shapes = (a.shape, b.shape, shape)
+    # Rows must be contiguous, or for an operand columns.
+    orders = [
+        list(order) if order[-1] >= len(order) - innermost else sorted(order) for order, innermost in zip(orders, (2, 2, 1))
+    ]
+    strides = tuple(_strides(own, order, len(shape)) for own, order in zip(shapes, orders))
+    operands = [lax.transpose(x, order) for x, order in zip((a, b), orders)]
+    stored = tuple(shape[axis] for axis in orders[2])
+    (result,) = launch(_matmul, replicas, operands, [stored], shape=(*shape, a.shape[-1]), strides=strides)
+    return lax.transpose(result, [orders[2].index(axis) for axis in range(len(shape))])

@@ -1,0 +1,1 @@
+"""Training on the device: the `Trainer`, optimisers and checkpoints."""

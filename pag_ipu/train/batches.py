@@ -1,0 +1,146 @@
+"""How a batch is divided among steps, micro-batches and replicas, and how their results are put together."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Sequence
+
+import numpy as np
+import optree
+
+from pag_ipu.core import trees
+from pag_ipu.core.origin import user_line
+from pag_ipu.ops.operands import device_array, is_tensor
+from pag_ipu.ops.replicas import Grouping
+
+
+class Whole:
+    __slots__ = ("array",)
+
+    def __init__(self, array: Any) -> None:
+        self.array = array
+
+
+def whole(x: Any) -> Any:
+    """Mark part of a batch, an array or a tree of them, to reach every step, micro-batch and replica undivided."""
+    return optree.tree_map(lambda leaf: leaf if isinstance(leaf, Whole) else Whole(leaf), x)
+
+
+class Mean(NamedTuple):
+    """A loss or metric that is `total / count`, where the count differs between micro-batches or replicas.
+
+    The trainer divides the sum of the totals by the sum of the counts. If that is 0, so are the result and its gradient.
+    """
+
+    total: Any
+    count: Any  # type: ignore[assignment]
+
+
+class Part(NamedTuple):
+    """One array of a batch."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    divided: bool
+
+
+class Batch(NamedTuple):
+    structure: trees.Structure
+    parts: tuple[Part, ...]
+
+    def label(self, position: int) -> str:
+        return _label(self.structure, position)
+
+
+def _label(structure: trees.Structure, position: int) -> str:
+    return trees.leaf_names("batch", structure)[position]
+
+
+def read_batch(caller: str, batch: Sequence[Any]) -> tuple[Batch, list[np.ndarray]]:
+    leaves, structure = optree.tree_flatten(batch)
+    parts, arrays = [], []
+    for leaf in leaves:
+        marked = type(leaf) is Whole
+        try:
+            if type(leaf) is not np.ndarray and is_tensor(leaf):
+                raise TypeError("a trainer takes arrays, not tensors")
+            array = device_array(leaf.array if marked else leaf)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{caller}: {_label(structure, len(parts))}: {error} (at {user_line()})") from None
+        parts.append(Part(array.shape, array.dtype, not marked and array.ndim > 0))
+        arrays.append(array)
+    return Batch(structure, tuple(parts)), arrays
+
+
+def check_like_first(batch: Batch, first: Batch) -> None:
+    """Sizes may change from step to step. Anything else is more likely a slip, which broadcasting would hide."""
+    if batch.structure != first.structure:
+        raise TypeError(
+            f"the batch has the structure {trees.describe(batch.structure)}, "
+            f"but earlier steps had {trees.describe(first.structure)}"
+        )
+    for position, (part, earlier) in enumerate(zip(batch.parts, first.parts)):
+        if part.dtype != earlier.dtype or len(part.shape) != len(earlier.shape):
+            raise (TypeError if part.dtype != earlier.dtype else ValueError)(
+                f"{batch.label(position)} is {part.dtype}{list(part.shape)}, but must have the dtype and rank of "
+                f"the first step's {earlier.dtype}{list(earlier.shape)}"
+            )
+
+
+class Division:
+    """Axis 0 of a batch, read as [step, accumulate, rank in the data group, example]."""
+
+    def __init__(self, steps: int, accumulate: int, data: Grouping) -> None:
+        self.steps, self.accumulate, self.data = steps, accumulate, data
+        self._leading = tuple(size for size in (steps, data.replicas) if size > 1)
+        self._micro_batches = (accumulate,) if accumulate > 1 else ()
+        self._trivial = not self._leading and accumulate == 1
+
+    def shapes(self, batch: Batch) -> list[tuple[int, ...]]:
+        """What one replica gets in one step. A divided array leads with the micro-batches, if there are several."""
+        pieces = self.steps * self.accumulate * self.data.size
+        shapes = []
+        for position, (shape, _, divided) in enumerate(batch.parts):
+            if divided and (shape[0] % pieces or not shape[0]):
+                factors = {"steps": self.steps, "micro-batches": self.accumulate, "replicas": self.data.size}
+                among = " x ".join(f"{count} {what}" for what, count in factors.items() if count > 1)
+                raise ValueError(
+                    f"{batch.label(position)} has shape {shape}, "
+                    + (f"and its {shape[0]} rows do not divide among {among}" if shape[0] else "with no examples")
+                    + "; to pass an array undivided, wrap it in pag.whole"
+                )
+            shapes.append((*self._micro_batches, shape[0] // pieces, *shape[1:]) if divided else shape)
+        return shapes
+
+    def deal(self, array: np.ndarray, divided: bool) -> np.ndarray:
+        """One array in PopXL's host layout."""
+        if not self._trivial:
+            if divided:
+                example = (len(array) // (self.steps * self.accumulate * self.data.size), *array.shape[1:])
+                pieces = array.reshape(self.steps, self.accumulate, self.data.size, *example).swapaxes(1, 2)
+                if self.data.size < self.data.replicas:
+                    pieces = pieces[:, self.data.ranks]
+                array = pieces.reshape(*self._leading, *self._micro_batches, *example)
+            else:
+                array = np.broadcast_to(array, self._leading + array.shape)
+        return np.asarray(array, order="C")
+
+    def stacked(self, result: np.ndarray) -> np.ndarray:
+        """A result of each micro-batch, from PopXL's host layout to [step, accumulate, replica, ...]."""
+        shape = result.shape[len(self._leading) + len(self._micro_batches) :]
+        return result.reshape(self.steps, self.data.replicas, self.accumulate, *shape).swapaxes(1, 2)
+
+    def combined(self, stacked: Any, several: bool) -> Any:
+        """One leaf of aux as if the batch had not been divided. Without `several`, there is no axis for the steps."""
+        if isinstance(stacked, Mean):
+            total, count = (part.sum(axis=(1, 2), dtype=np.float64) for part in stacked)
+            count = count.reshape(count.shape + (1,) * (total.ndim - count.ndim))
+            per_step = (np.where(count == 0, 0, total) / np.where(count == 0, 1, count)).astype(np.float32)
+        elif stacked.ndim == 3 and stacked.dtype.kind == "f":
+            per_step = stacked.mean(axis=(1, 2), dtype=np.float32)
+        else:
+            # Replicas of equal rank had the same examples, so one group speaks for all.
+            distinct = stacked[:, :, : self.data.size * self.data.stride : self.data.stride]
+            if stacked.ndim > 3:
+                return distinct.reshape(int(np.prod(distinct.shape[:4])), *distinct.shape[4:])
+            per_step = distinct.sum(axis=(1, 2))
+        return per_step if several else per_step[0]

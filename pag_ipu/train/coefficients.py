@@ -1,0 +1,91 @@
+"""An optimiser's settings as one vector, streamed in at each step so that changing them compiles nothing."""
+
+from __future__ import annotations
+
+from types import SimpleNamespace
+from typing import Any, Mapping, Sequence
+
+import numpy as np
+
+from pag_ipu import ops
+from pag_ipu.core.tensor import Tensor
+from pag_ipu.runtime.executable import Executable
+from pag_ipu.train.optimizer import Optimizer
+from pag_ipu.train.settings import Settings, checked_number
+
+
+class Coefficients:
+    """Parameters that match the same patterns share a row. The limit on the gradient norm, if any, comes last.
+
+    Attributes:
+        slots: for each trained parameter, the optimiser state that it has.
+        changes: what `change` has been given so far, by pattern, with None for the defaults.
+    """
+
+    def __init__(self, optimizer: Optimizer, names: Sequence[str], trained: Sequence[str]) -> None:
+        self.optimizer = optimizer
+        self.changes: dict[str | None, dict[str, Any]] = {}
+        patterns = optimizer._settings.patterns_of(names)
+        self._patterns = {name: patterns[name] for name in trained}
+        self._rows = list(dict.fromkeys(self._patterns.values()))
+        self.slots = {name: optimizer._slots(optimizer._settings.under(patterns[name])) for name in trained}
+        self._keys = ["lr", *optimizer._coefficients(optimizer._settings.defaults)]
+        self._adopt(optimizer._settings)
+
+    def _adopt(self, settings: Settings) -> None:
+        self.settings = settings
+        rows = [settings.under(patterns) for patterns in self._rows]
+        self._schedules = {i * len(self._keys): row["lr"] for i, row in enumerate(rows) if callable(row["lr"])}
+        numbers = []
+        for row in rows:
+            coefficients = {"lr": 0 if callable(row["lr"]) else row["lr"], **self.optimizer._coefficients(row)}
+            numbers += [coefficients[key] for key in self._keys]
+        if "max_grad_norm" in settings.defaults:
+            numbers.append(settings.defaults["max_grad_norm"])
+        self._vector = np.array(numbers, np.float32)
+        self._tiled: dict[tuple[int, ...], np.ndarray] = {}
+
+    def checked(self, changes: Mapping[str | None, Mapping[str, Any]]) -> Settings:
+        """The settings after `changes`, which must not need optimiser state that was not made at the start."""
+        settings = self.settings
+        for pattern, given in changes.items():
+            settings = settings.changed(pattern, given)
+        for name, patterns in self._patterns.items():
+            missing = self.optimizer._slots(settings.under(patterns)).keys() - self.slots[name].keys()
+            if missing:
+                raise ValueError(
+                    f"these settings need a {min(missing)} for {name!r}; turn them on when the optimiser is made"
+                )
+        return settings
+
+    def change(self, changes: Mapping[str | None, Mapping[str, Any]]) -> None:
+        self._adopt(self.checked(changes))
+        for pattern, given in changes.items():
+            now = self.settings.defaults if pattern is None else self.settings.per_parameter[pattern]
+            self.changes.setdefault(pattern, {}).update({name: now[name] for name in given})
+
+    def restore(self, changes: Mapping[str | None, Mapping[str, Any]]) -> None:
+        """Go back to the optimiser's own settings and then make `changes`. No file holds a schedule, so those stay."""
+        schedules = {pattern: {"lr": x["lr"]} for pattern, x in self.changes.items() if callable(x.get("lr"))}
+        self.changes = {}
+        self._adopt(self.optimizer._settings)
+        self.change({pattern: {**schedules.get(pattern, {}), **changes.get(pattern, {})} for pattern in {**schedules, **changes}})
+
+    def host_array(self, executable: Executable, first_step: int) -> np.ndarray:
+        leading = executable.leading
+        if leading not in self._tiled:
+            self._tiled[leading] = np.tile(self._vector, (*leading, 1))
+        if not self._schedules:
+            return self._tiled[leading]
+        array = self._tiled[leading].copy()
+        for step, rows in enumerate(array.reshape(executable.repeats, executable.replicas, -1), first_step):
+            for position, schedule in self._schedules.items():
+                rows[:, position] = checked_number(f"the lr for step {step}", schedule(step))
+        return array
+
+    def load(self, executable: Executable) -> tuple[dict[str, Any], Tensor | None]:
+        """Add the input. It gives each parameter's coefficients, and the limit on the gradient norm."""
+        vector = executable.input(self._vector.shape, np.float32, "coefficients")
+        scalars = iter([x.reshape(()) for x in ops.split(vector, len(vector))])
+        rows = {patterns: SimpleNamespace(**{key: next(scalars) for key in self._keys}) for patterns in self._rows}
+        return {name: rows[patterns] for name, patterns in self._patterns.items()}, next(scalars, None)

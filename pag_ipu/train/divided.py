@@ -1,0 +1,123 @@
+"""`shard_optimizer=True`: the replicas that hold a block each keep the optimiser state of one chunk of it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, Mapping, Sequence
+
+import numpy as np
+
+from pag_ipu import ops
+from pag_ipu.backend import popxl
+from pag_ipu.core.origin import placed
+from pag_ipu.core.tensor import Rows, Tensor
+from pag_ipu.ops.lookup import NO_ROW, take
+from pag_ipu.ops.placement import ipu_holding
+from pag_ipu.ops.replicas import per_replica
+from pag_ipu.runtime.parameters import Layout
+from pag_ipu.train.buckets import Holders, bucketed
+from pag_ipu.train.rows import RowPiece, Table
+from pag_ipu.train.update import Piece, Slots, on_ipu, write_if
+
+
+@dataclass(frozen=True)
+class ChunkLayout:
+    """Like a `Layout`, for an array whose blocks are cut again: by rows if `by_rows`, and else by elements."""
+
+    blocks: Layout
+    holders: Holders
+    by_rows: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.blocks.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.blocks.dtype
+
+    @property
+    def _uncut(self) -> tuple[int, ...]:
+        return self.blocks.block_shape if self.by_rows else (math.prod(self.blocks.block_shape),)
+
+    @property
+    def _chunks(self) -> Layout:
+        count = self.holders.size
+        return Layout(self._uncut, self.dtype, 0, Holders(count).stages[0])
+
+    @property
+    def host_shape(self) -> tuple[int, ...]:
+        return (self.holders.replicas, *self._chunks.block_shape)
+
+    def _places(self) -> list[tuple[int, int]]:
+        """Each replica's block and chunk."""
+        shards = self.blocks.grouping
+        return list(zip([0] * self.holders.replicas if shards is None else shards.ranks, self.holders.ranks))
+
+    def to_blocks(self, whole: np.ndarray) -> np.ndarray:
+        blocks = self.blocks.to_blocks(whole).reshape(self.blocks.shards, *self._uncut)
+        chunks = [self._chunks.to_blocks(block) for block in blocks]
+        return np.stack([chunks[block][chunk] for block, chunk in self._places()])
+
+    def from_blocks(self, held: np.ndarray) -> np.ndarray:
+        in_order = held[sorted(range(len(held)), key=self._places().__getitem__)]
+        blocks = np.stack([self._chunks.from_blocks(chunks) for chunks in np.split(in_order, self.blocks.shards)])
+        return self.blocks.from_blocks(blocks.reshape(self.blocks.host_shape))
+
+    def variable_grouping(self) -> Any:
+        return popxl.gir().replica_grouping(group_size=1)
+
+
+def as_chunks(x: Tensor, count: int) -> Tensor:
+    """The elements of `x` in `count` rows, padded with zeros."""
+    with placed(ipu_holding(x)):
+        return ops.concat([x.reshape(-1), ops.zeros(-x.size % count, x.dtype)]).reshape(count, -1)
+
+
+class ChunkPiece(Piece):
+    """This replica's chunk of a block. The change that it commits reaches the weights in `share_changes`."""
+
+    def __init__(self, name: str, gradient: Tensor, variable: Tensor, slots: Slots, holders: Holders) -> None:
+        self.variable, self.holders, self._slot_variables = variable, holders, slots
+        with placed(ipu_holding(gradient)):
+            weight = take(as_chunks(variable, holders.size), per_replica(holders.ranks), axis=0)
+            super().__init__(name, gradient, weight, {slot: Tensor(held._value) for slot, held in slots.items()})
+        self.copies = 1
+
+    def commit(self, change: Tensor, slots: Slots, go: Tensor | None) -> None:
+        self.change = change.reshape(1, -1)
+        for slot, new in slots.items():
+            write_if(go, self._slot_variables[slot], new)
+
+    def counted(self, x: Tensor) -> Tensor:
+        if x.size * self.holders.size == self.variable.size:
+            return x
+        return ops.where(ops.arange(x.size) + per_replica(self.holders.ranks) * x.size < self.variable.size, x, 0)
+
+
+def share_changes(pieces: Sequence[Piece], go: Tensor | None) -> None:
+    chunks = [piece for piece in pieces if isinstance(piece, ChunkPiece)]
+    changes = bucketed(Holders.all_gather, {piece.name: (piece.holders, piece.change) for piece in chunks})
+    for piece in chunks:
+        with placed(piece.ipu):
+            change = changes[piece.name].reshape(-1)[: piece.variable.size].reshape(piece.variable.shape)
+            write_if(on_ipu(piece.ipu, go), piece.variable, piece.variable - change)
+
+
+class ChunkRowPiece(RowPiece):
+    """Looked-up rows, whose changes are each worked out by the holder that keeps that row's optimiser state."""
+
+    def __init__(
+        self, name: str, gradient: Rows, table: Table, slots: Mapping[str, Table], holders: Holders, length: int
+    ) -> None:
+        self._holders, self._length = holders, length
+        super().__init__(name, gradient, table, slots)
+        self.copies = 1
+
+    def _state_rows(self, indices: Tensor) -> Tensor:
+        local = indices - per_replica(self._holders.ranks) * self._length
+        return ops.where((indices != NO_ROW) & (local >= 0) & (local < self._length), local, NO_ROW)
+
+    def _subtract(self, change: Tensor) -> None:
+        super()._subtract(self._holders.all_reduce(change))

@@ -1,0 +1,148 @@
+"""The loss and its gradients on one replica, summed over the micro-batches."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
+
+import numpy as np
+import optree
+
+from pag_ipu import ops
+from pag_ipu.core import trees
+from pag_ipu.core.derivatives import Linearisation
+from pag_ipu.core.origin import attributed, placed
+from pag_ipu.core.reverse import check_like
+from pag_ipu.core.tensor import Rows, Tensor
+from pag_ipu.ops.operands import as_tensor, is_tensor, widen
+from pag_ipu.ops.placement import ipu_holding
+from pag_ipu.train.batches import Batch, Mean
+from pag_ipu.train.model import Model
+from pag_ipu.train.update import on_ipu
+
+
+class Sums(NamedTuple):
+    """`count` is None unless the loss is a `Mean`. `gradients` has the dense parameters that the loss depends on."""
+
+    total: Tensor
+    count: Tensor | None
+    gradients: dict[str, Tensor]
+
+
+class Each(NamedTuple):
+    """What is kept of every micro-batch."""
+
+    rows: dict[str, Rows]
+    aux: Any
+
+
+class Objective:
+    def __init__(self, loss_fn: Callable[..., Any], model: Model, has_aux: bool, accumulate: int) -> None:
+        self._loss_fn, self._model, self._has_aux, self._accumulate = loss_fn, model, has_aux, accumulate
+
+    def emit(
+        self,
+        masters: Mapping[str, Tensor],
+        state: list[Tensor],
+        batch: Batch,
+        inputs: Sequence[Tensor],
+        scale: Tensor | float | None,
+    ) -> tuple[list[Tensor], Sums, Each]:
+        """The new state, and the results. The gradients are those of `scale` times the loss, unless that is None."""
+
+        def body(state: list[Tensor], divided: Sequence[Tensor]) -> tuple[list[Tensor], Sums, Each]:
+            pending = iter(divided)
+            leaves = [next(pending) if part.divided else Tensor(x._value) for part, x in zip(batch.parts, inputs)]
+            return self._micro_batch(masters, state, trees.unflatten(batch.structure, leaves), scale)
+
+        divided = [x for part, x in zip(batch.parts, inputs) if part.divided]
+        if self._accumulate == 1:
+            return body(state, divided)
+        from pag_ipu.control.scans import scan_with_sums
+
+        state, sums, each = scan_with_sums(body, state, divided, length=self._accumulate)
+        rows = {}
+        for name, (indices, values) in each.rows.items():
+            with placed(ipu_holding(values)):
+                rows[name] = Rows(indices.reshape(-1), values.reshape(indices.size, *values.shape[2:]))
+        return state, sums, Each(rows, each.aux)
+
+    def _micro_batch(
+        self, masters: Mapping[str, Tensor], state: list[Tensor], args: Sequence[Any], scale: Tensor | float | None
+    ) -> tuple[list[Tensor], Sums, Each]:
+        model, found = self._model, []
+
+        def total_of(leaves: Sequence[Tensor]) -> list[Tensor]:
+            arguments = model.call_arguments(dict(zip(model.names, leaves)), state, args)
+            with attributed(None):
+                result = self._loss_fn(*arguments)
+            loss, new_state, aux = self._unpack(result)
+            total, count = _total_and_count(loss)
+            found.extend([count, self._checked_state(new_state, state), optree.tree_map(_as_output, aux)])
+            return [total]
+
+        trained = set(() if scale is None else model.trained)
+        linearisation = Linearisation(
+            total_of, [masters[name] for name in model.names], [name in trained for name in model.names]
+        )
+        (total,), (count, new_state, aux) = linearisation.outputs, found
+        sums, each = Sums(on_ipu(0, total), on_ipu(0, count), {}), Each({}, aux)
+        if scale is None:
+            return state, sums, each
+
+        seed = on_ipu(ipu_holding(total), as_tensor(scale))
+        with attributed(None):
+            gradients = linearisation.gradients([seed])
+        for name, gradient in zip(model.names, gradients):
+            if gradient is None:
+                continue
+            if name not in model.sparse:
+                sums.gradients[name] = gradient.whole()
+            elif gradient.dense is None:
+                each.rows[name] = gradient.compact()  # type: ignore[assignment]
+            else:
+                raise ValueError(
+                    f"sparse parameter {name!r} may only be looked up by rows, but the {gradient.dense_origin} "
+                    "gives all of it a gradient; use the looked-up rows there, or take it out of sparse="
+                )
+        if not sums.gradients and not each.rows:
+            raise ValueError("the loss depends on no parameter that is trained, so a step would change nothing")
+        return new_state, sums, each
+
+    def _unpack(self, result: Any) -> tuple[Any, Any, Any]:
+        parts = ["loss", *["new_state"] * self._model.has_state, *["aux"] * self._has_aux]
+        several = isinstance(result, (tuple, list)) and not isinstance(result, Mean)
+        if (len(result) if several else 1) != len(parts) or (several and len(parts) == 1):
+            found = f"{len(result)} values" if several else "one value"
+            hint = "; to return metrics too, pass has_aux=True" if several and not self._has_aux else ""
+            raise TypeError(f"loss_fn must return {', '.join(parts)}, but returned {found}{hint}")
+        named = dict(zip(parts, result if several else [result]))
+        return named["loss"], named.get("new_state"), named.get("aux")
+
+    def _checked_state(self, new_state: Any, state: Sequence[Tensor]) -> list[Tensor]:
+        leaves = trees.leaves_like("the state that loss_fn returned", new_state, self._model.state_structure)
+        checked = [as_tensor(leaf, old.dtype) for leaf, old in zip(leaves, state)]
+        for path, new, old in zip(self._model.state_paths, checked, state):
+            check_like(f"the new value of {path}", new, old._value)
+        return checked
+
+
+def _as_output(leaf: Any) -> Tensor:
+    # A parameter that is returned as it is must not show the step's update.
+    return ops.stop_gradient(leaf) if as_tensor(leaf)._value.storage is None else ops.identity(leaf)
+
+
+def _total_and_count(loss: Any) -> tuple[Tensor, Tensor | None]:
+    total, count = loss if isinstance(loss, Mean) else (loss, None)
+    if not is_tensor(total) or not total.dtype.is_floating_point:
+        found = as_tensor(total)._value if is_tensor(total) else f"a {type(total).__name__}"
+        raise TypeError(f"the loss must be a float tensor, but is {found}")
+    total = as_tensor(total)
+    if total.shape:
+        raise ValueError(f"the loss must be a scalar, but is {total._value}; take its mean")
+    if count is not None:
+        if as_tensor(count).shape or as_tensor(count).requires_grad:
+            raise ValueError(f"the count of a pag.Mean must be a scalar with no gradient, but is {as_tensor(count)}")
+        with placed(as_tensor(count)._value.ipu):
+            count = ops.cast(count, np.float32)
+    with placed(ipu_holding(total)):
+        return widen(total), count

@@ -1,0 +1,128 @@
+"""One optimiser step, over the pieces of the parameters that this replica updates."""
+
+from __future__ import annotations
+
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, Dict, Mapping, Sequence
+
+from pag_ipu import ops
+from pag_ipu.backend import popxl
+from pag_ipu.core.origin import placed
+from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.operands import as_tensor, convert, widen
+from pag_ipu.ops.placement import current_ipu, ipu_holding, move
+
+if TYPE_CHECKING:
+    from pag_ipu.train.optimizer import Optimizer
+
+Slots = Dict[str, Tensor]
+
+
+def on_ipu(ipu: int, x: Any) -> Any:
+    """`x` where ops on `ipu` can read it. Numbers and None are the same everywhere."""
+    if not isinstance(x, Tensor) or x._value.ipu is None:
+        return x
+    return move(x, ipu, x._value.ipu)
+
+
+def write_if(go: Tensor | None, variable: Any, new: Tensor) -> None:
+    ops.write_(variable, new if go is None else ops.where(go, new, variable))
+
+
+class Piece:
+    """Some elements of one parameter, in float32, with their gradient and optimiser state."""
+
+    def __init__(self, name: str, gradient: Tensor, weight: Tensor, slots: Slots) -> None:
+        self.name = name
+        self.ipu = ipu_holding(gradient)
+        self.gradient = gradient
+        self.weight = weight
+        self.slots = slots
+        # How many replicas have these very elements. None means all of them.
+        self.copies: Any = None
+
+    def counted(self, x: Tensor) -> Tensor:
+        """`x`, with zeros for the elements that only fill up the piece."""
+        return x
+
+    def commit(self, change: Tensor, slots: Slots, go: Tensor | None) -> None:
+        """Subtract `change` from the weights and store the slots, unless `go` is false."""
+        raise NotImplementedError
+
+
+class DensePiece(Piece):
+    """All that this replica holds of a parameter."""
+
+    def __init__(self, name: str, gradient: Tensor, variable: Any, slots: Mapping[str, Any]) -> None:
+        self._variable, self._slot_variables = variable, slots
+        with placed(ipu_holding(gradient)):
+            held = {slot: as_tensor(variable) for slot, variable in slots.items()}
+            super().__init__(name, gradient, widen(as_tensor(self._variable)), held)
+
+    def commit(self, change: Tensor, slots: Slots, go: Tensor | None) -> None:
+        write_if(go, self._variable, convert(self.weight - change, self._variable.dtype))
+        for slot, new in slots.items():
+            write_if(go, self._slot_variables[slot], new)
+
+
+class Update:
+    def __init__(self, optimizer: Optimizer, pieces: Sequence[Piece]) -> None:
+        self._optimizer = optimizer
+        self._pieces = pieces
+
+    def _squared_norms(self, *groups: Sequence[Tensor]) -> Tensor:
+        """For each group, which has a tensor for each piece, a row with each whole parameter's sum of squares."""
+        here, replicas = current_ipu(), popxl.gir().replication_factor
+        divided = any(piece.copies is not None for piece in self._pieces)
+        sums = []
+        for group in groups:
+            for piece, x in zip(self._pieces, group):
+                with placed(piece.ipu):
+                    x = piece.counted(x)
+                    total = ops.sum(x * x).reshape(1)
+                total = on_ipu(here, total)
+                sums.append(total / (replicas if piece.copies is None else piece.copies) if divided else total)
+        joined = ops.concat(sums).reshape(len(groups), -1)
+        return ops.all_reduce(joined) if divided else joined
+
+    def gradient_norm(self) -> Tensor:
+        """The norm of all the gradients together, which is the same on every replica."""
+        return ops.sqrt(ops.sum(self._squared_norms([piece.gradient for piece in self._pieces])))
+
+    def clip(self, norm: Tensor, limit: Tensor | float) -> None:
+        factor = limit / (norm + 1e-6)
+        factor = ops.where(factor > 1, 1, factor)
+        for piece in self._pieces:
+            with placed(piece.ipu):
+                piece.gradient = piece.gradient * on_ipu(piece.ipu, factor)
+
+    def apply(self, coefficients: Mapping[str, Any], step: Tensor, go: Tensor | None) -> None:
+        """Take step number `step`, counted from 1, unless `go` is false."""
+        step = convert(step, popxl.float32)
+        local, changes, new_slots = [], [], []
+        for piece in self._pieces:
+            with placed(piece.ipu):
+                c = SimpleNamespace(**{key: on_ipu(piece.ipu, x) for key, x in vars(coefficients[piece.name]).items()})
+                change, slots = self._optimizer._rule(
+                    piece.weight, piece.gradient, piece.slots, c, on_ipu(piece.ipu, step)
+                )
+            local.append(c)
+            changes.append(change)
+            new_slots.append(slots)
+        if self._optimizer._layerwise:
+            changes = self._trusted(changes, local)
+        for piece, change, slots in zip(self._pieces, changes, new_slots):
+            with placed(piece.ipu):
+                piece.commit(change, slots, on_ipu(piece.ipu, go))
+
+    def _trusted(self, directions: Sequence[Tensor], coefficients: Sequence[Any]) -> list[Tensor]:
+        """Each direction at `lr` times the length of its parameter, or times its own if either length is 0."""
+        norms = ops.sqrt(self._squared_norms([piece.weight for piece in self._pieces], directions))
+        changes = []
+        for position, (piece, direction, c) in enumerate(zip(self._pieces, directions, coefficients)):
+            pair = on_ipu(piece.ipu, norms[:, position])
+            with placed(piece.ipu):
+                weight_norm, direction_norm = ops.minimum(pair[0], c.max_weight_norm), pair[1]
+                trust = ops.where((weight_norm > 0) & (direction_norm > 0), weight_norm / direction_norm, 1)
+                changes.append(direction * (c.lr * trust))
+        return changes

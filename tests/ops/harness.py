@@ -1,0 +1,162 @@
+"""A function's value and derivatives, from our tape and from PyTorch in float64, and their comparison."""
+
+from __future__ import annotations
+
+from typing import Callable, NamedTuple
+
+import numpy as np
+
+import pag_ipu as pag
+from tests.ops.table import torch
+
+# Errors are relative to the largest element of each result. These are about 80 and 4 times the dtypes' spacing at 1.
+TOLERANCE = {"float32": 1e-5, "float16": 4e-3}
+
+
+class Case(NamedTuple):
+    """`ours` and `oracle` map a list of tensors to a list of tensors."""
+
+    label: str
+    ours: Callable
+    oracle: Callable
+    arrays: list
+    tolerance: float = 1
+
+
+def cases_of(row):
+    return [
+        Case(
+            f"{row.name}-{number}",
+            lambda tensors, each=each: each.apply(row.call, tensors),
+            lambda tensors, each=each: each.apply(row.oracle, tensors),
+            each.arrays,
+            row.tolerance,
+        )
+        for number, each in enumerate(row.samples)
+    ]
+
+
+def direction(shape, seed):
+    """A fixed tangent or cotangent that float16 holds exactly, and that is nowhere zero."""
+    rng = np.random.default_rng(seed)
+    return np.asarray(rng.integers(32, 96, shape) * rng.choice([-1, 1], shape) / 64)
+
+
+def _directions(tensors, first_seed):
+    return [direction(tuple(x.shape), first_seed + position) for position, x in enumerate(tensors)]
+
+
+def _floats(tensors):
+    return [x for x in tensors if x.dtype.is_floating_point]
+
+
+def _merged(inputs, floats):
+    remaining = iter(floats)
+    return [next(remaining) if x.dtype.is_floating_point else x for x in inputs]
+
+
+def _constants(tensors, first_seed):
+    return [pag.ops.cast(data, x.dtype) for data, x in zip(_directions(tensors, first_seed), tensors)]
+
+
+def our_derivatives(function, inputs):
+    """With u and v the fixed directions: f, uJ, Jv, and the derivatives of uJ along v, by x and by u."""
+    xs = _floats(inputs)
+    values = function([pag.Tensor(x._value) for x in inputs])
+    if not xs or not _floats(values):
+        return {"value": values}
+    us, vs = _constants(_floats(values), 100), _constants(xs, 200)
+
+    def flat(floats):
+        return _floats(function(_merged(inputs, floats)))
+
+    def reverse(xs, us):
+        return pag.vjp(flat, xs)[1](us)[0]
+
+    def forward(xs):
+        return pag.jvp(flat, (xs,), (vs,))[1]
+
+    gradients, pull_back = pag.vjp(reverse, xs, us)
+    by_x, by_u = pull_back(vs)
+    tangents, pull_back = pag.vjp(forward, xs)
+    return {
+        "value": values,
+        "reverse": gradients,
+        "forward": tangents,
+        "reverse over reverse": by_x,
+        "reverse over reverse, by the cotangent": by_u,
+        "reverse over forward": pull_back(us)[0],
+        "forward over reverse": pag.jvp(lambda xs: reverse(xs, us), (xs,), (vs,))[1],
+    }
+
+
+def _torch_gradients(outputs, cotangents, inputs):
+    pairs = [(y, u) for y, u in zip(outputs, cotangents) if y.requires_grad]
+    if not pairs:
+        return [torch.zeros_like(x) for x in inputs]
+    ys, us = zip(*pairs)
+    return list(torch.autograd.grad(ys, inputs, us, create_graph=True, materialize_grads=True))
+
+
+def oracle_derivatives(function, arrays):
+    inputs = [torch.tensor(array, requires_grad=array.dtype.kind == "f") for array in arrays]
+    values = [torch.as_tensor(y) for y in function([x.clone() for x in inputs])]
+    xs, ys = _floats(inputs), _floats(values)
+    results = {"value": values}
+    if xs and ys:
+        us = [torch.tensor(u, requires_grad=True) for u in _directions(ys, 100)]
+        vs = [torch.tensor(v) for v in _directions(xs, 200)]
+        results["reverse"] = _torch_gradients(ys, us, xs)
+        second = _torch_gradients(results["reverse"], vs, xs + us)
+        for kind in ("forward", "reverse over reverse, by the cotangent"):
+            results[kind] = second[len(xs) :]
+        for kind in ("reverse over reverse", "reverse over forward", "forward over reverse"):
+            results[kind] = second[: len(xs)]
+    return {kind: [x.detach().numpy() for x in tensors] for kind, tensors in results.items()}
+
+
+def in_dtype(arrays, dtype):
+    return [array.astype(dtype) if array.dtype.kind == "f" else array for array in arrays]
+
+
+def run(cases, dtype):
+    """Our results for many cases, from one compiled graph."""
+    with pag.compile(lambda inputs: [our_derivatives(case.ours, xs) for case, xs in zip(cases, inputs)]) as compiled:
+        return compiled([in_dtype(case.arrays, dtype) for case in cases])
+
+
+def _largest(arrays):
+    return max((np.abs(x[np.isfinite(x)]).max(initial=0) for x in arrays if x.dtype.kind == "f"), default=0)
+
+
+def compare(case, dtype, ours):
+    expected = oracle_derivatives(case.oracle, case.arrays)
+    tolerance = TOLERANCE[dtype] * case.tolerance
+    has_floats = any(array.dtype.kind == "f" for array in case.arrays)
+    assert ours.keys() == expected.keys()
+    for kind, wanted in expected.items():
+        assert len(ours[kind]) == len(wanted), f"{case.label}: {kind}"
+        for position, (got, want) in enumerate(zip(ours[kind], wanted)):
+            label = f"{case.label} in {dtype}: {kind}, tensor {position}"
+            assert got.shape == want.shape, label
+            if want.dtype.kind == "f":
+                assert got.dtype == (dtype if has_floats else "float32"), label
+                # A second derivative may be the small remainder of terms as large as the first.
+                scale = _largest([want, *(expected["reverse"] if " over " in kind else [])]) or 1
+                np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * scale, err_msg=label)
+            else:
+                assert (got.dtype.kind == "b") == (want.dtype.kind == "b") and got.dtype.kind != "f", label
+                np.testing.assert_array_equal(got, want, err_msg=label)
+    if "reverse" in ours:
+        _check_modes_agree(case, ours, tolerance)
+
+
+def _check_modes_agree(case, ours, tolerance):
+    """u(Jv) = (uJ)v, with no oracle involved."""
+    forward, reverse = (
+        np.concatenate([np.ravel(x * d) for x, d in zip(ours[kind], _directions(ours[kind], seed))])
+        for kind, seed in [("forward", 100), ("reverse", 200)]
+    )
+    size = np.abs(forward).sum() + np.abs(reverse).sum()
+    if np.isfinite(size):
+        assert abs(forward.sum() - reverse.sum()) <= tolerance * max(size, 1), f"{case.label}: the two modes disagree"
