@@ -151,7 +151,7 @@ def custom_op(forward: Callable[..., Any], vjps: Mapping[Any, Rule | None], jvp:
 
 def _private_copy(x: Any) -> Any:
     # PopXL's `+=` and its other in-place ops would otherwise change a value that a backward pass may read.
-    if isinstance(x, (popxl.Variable, popxl.Constant)):
+    if isinstance(x, (popxl.tensor.Variable, popxl.tensor.Constant)):
         return x
     with placed(ipu_of(x)):
         return popxl.ops.identity(x)

@@ -52,7 +52,7 @@ def distinct(tensors: Iterable[Any], taken: Iterable[Any] = ()) -> list[Any]:
 
 def set_outputs(outputs: Sequence[Any]) -> None:
     graph = popxl.gcg()
-    constants = [x for x in outputs if isinstance(x, popxl.Constant)]
+    constants = [x for x in outputs if isinstance(x, popxl.tensor.Constant)]
     for x in distinct(outputs, [*graph.inputs, *constants]):
         popxl.graph_output(x)
 
