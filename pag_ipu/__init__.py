@@ -1,5 +1,9 @@
 """Autograd for Graphcore IPUs: a tape that emits gradient programs into PopXL graphs."""
 
+from __future__ import annotations
+
+from typing import Any, Callable
+
 from pag_ipu import ops, parallel
 from pag_ipu.backend import popxl
 from pag_ipu.control.branches import cond
@@ -17,23 +21,45 @@ from pag_ipu.ops.fan import fan_in, fan_out
 from pag_ipu.ops.random import next_seed
 from pag_ipu.ops.replicas import Group
 from pag_ipu.ops.shape import broadcast_grad
+from pag_ipu.runtime.check_grads import check_grads
 from pag_ipu.runtime.compile import compile
+from pag_ipu.runtime.export import export_onnx
 from pag_ipu.runtime.parameters import Shard, shard_rows
+from pag_ipu.train import optim
+from pag_ipu.train.batches import Mean, whole
+from pag_ipu.train.trainer import Trainer
+
+
+def from_torch(module: Any, *example_args: Any, **example_kwargs: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """A PyTorch module as `(fn, params)`, where `fn(params, *args)` is written in our ops. It needs torch.
+
+    `params` maps the names of the module's parameters to arrays. The examples fix the shapes and dtypes that `fn`
+    takes, and the module's train or eval mode is the one that it has now.
+    """
+    from pag_ipu.poptorch.modules import from_torch
+
+    return from_torch(module, *example_args, **example_kwargs)
+
 
 __all__ = [
     "Group",
+    "Mean",
     "Rows",
     "Shard",
     "Tape",
     "Tensor",
+    "Trainer",
     "broadcast_grad",
+    "check_grads",
     "checkpoint",
     "compile",
     "cond",
     "custom_op",
     "custom_vjp",
+    "export_onnx",
     "fan_in",
     "fan_out",
+    "from_torch",
     "grad",
     "hessian",
     "hvp",
@@ -44,6 +70,7 @@ __all__ = [
     "next_seed",
     "no_grad",
     "ops",
+    "optim",
     "parallel",
     "popxl",
     "scan",
@@ -52,4 +79,5 @@ __all__ = [
     "value_and_grad",
     "vjp",
     "while_loop",
+    "whole",
 ]

@@ -21,6 +21,8 @@ class _Rules:
 
     def __init__(self, forward: Callable[..., Any], vjps: Mapping[Any, Rule | None], jvp: Rule | None) -> None:
         self.name = getattr(forward, "__name__", type(forward).__name__)
+        # Loops, reports and export know our own primitives by name, so a user's "add" must not pass for one.
+        self.label = f"custom op {self.name}"
         if not isinstance(vjps, Mapping):
             raise TypeError(f"vjps must be a dict from the positions of inputs to rules, not {vjps!r}")
         self._vjps, self._jvp = dict(vjps), jvp
@@ -139,7 +141,7 @@ def custom_op(forward: Callable[..., Any], vjps: Mapping[Any, Rule | None], jvp:
         outputs, several[0] = _outputs(result, lambda x: isinstance(x, popxl.Tensor), "PopXL tensor")
         return outputs
 
-    primitive = Primitive(rules.name, emit, rules.vjp, rules.jvp, constant_inputs=rules.constant, costly=True)
+    primitive = Primitive(rules.label, emit, rules.vjp, rules.jvp, constant_inputs=rules.constant, costly=True)
 
     def apply(*arguments: Any, **static: Any) -> Any:
         several = [False]
@@ -174,7 +176,7 @@ def custom_vjp(fn: Callable[..., Any], vjps: Mapping[Any, Rule | None], jvp: Rul
         return checked
 
     primitive = Primitive(
-        rules.name,
+        rules.label,
         lambda *tensors, static, several: split(tensors, rules.count)[1],
         refusing_outer(rules.vjp, bool),
         refusing_outer(rules.jvp, lambda tangent: tangent is not None),

@@ -130,6 +130,7 @@ from pag_ipu.ops.reductions import (
 from pag_ipu.ops.replicas import replica_index
 from pag_ipu.ops.scatter import multi_slice, scatter_add, segment_sum, take_along_axis
 from pag_ipu.ops.shape import concat, moveaxis, reshape, slice, split, sum, swapaxes, transpose
+from pag_ipu.ops.sharded import sharded_gather
 from pag_ipu.ops.sorting import argsort, sort, topk
 from pag_ipu.ops.trigonometric import (
     arccos,

@@ -16,6 +16,10 @@ from pag_ipu.ops.operands import as_tensor
 from pag_ipu.ops.placement import current_ipu
 
 
+# Set in the cache of a program that can have no replicas, to the reason.
+NO_REPLICAS = "no replicas"
+
+
 @dataclass(frozen=True)
 class Group:
     """Replicas in groups of `size`, whose members are `stride` apart. By default, as many as the stride allows."""
@@ -53,6 +57,8 @@ class Grouping:
 
 def as_grouping(group: Any, replicas: int | None = None) -> Grouping:
     """Resolve None, a `Group` or PopXL's grouping, by default for the graph being built."""
+    if not replicas and NO_REPLICAS in current_record().root.cache:
+        raise NotImplementedError(current_record().root.cache[NO_REPLICAS])
     replicas = replicas or current_record().graph.ir.replication_factor
     if group is None:
         group = Group()

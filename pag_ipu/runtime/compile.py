@@ -15,6 +15,7 @@ from pag_ipu.core.tracking import detached
 from pag_ipu.ops.operands import device_array, is_tensor
 from pag_ipu.runtime.executable import Executable, check_replicas, check_seed
 from pag_ipu.runtime.parameters import Parameters
+from pag_ipu.runtime.report import Report
 from pag_ipu.runtime.weights import Weights
 
 
@@ -68,6 +69,12 @@ class Compiled:
         if self._parameters is None:
             raise ValueError("this function was compiled without params=")
         self._parameters.set(params)
+
+    def report(self, *args: Any, **kwargs: Any) -> Report:
+        """What a call with these arguments would cost; with none, the latest program. Nothing is compiled or run."""
+        if self._traces and not args and not kwargs:
+            return Report(list(self._traces.values())[-1].executable)
+        return Report(self._prepare(args, kwargs)[0].executable)
 
     def close(self) -> None:
         """Free the device and the compiled programs. The parameters are kept, and another call compiles again."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from pag_ipu.backend import ipu_of, popxl
 from pag_ipu.core.origin import placed, restoring
-from pag_ipu.core.record import record_of
+from pag_ipu.core.record import Value, record_of
 from pag_ipu.core.state import offer_state, read_state
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.creation import zeros
@@ -48,6 +48,7 @@ class Port(NamedTuple):
     stream: Any
     shape: tuple[int, ...]
     dtype: Any
+    value: Value
 
 
 class Executable:
@@ -101,8 +102,9 @@ class Executable:
         """Add an input, which `run` takes in the order of these calls."""
         shape, dtype = tuple(shape), as_dtype(dtype)
         stream = popxl.h2d_stream(shape, dtype, name=name) if math.prod(shape) else None
-        self.inputs.append(Port(stream, shape, dtype))
-        return zeros(shape, dtype) if stream is None else as_tensor(popxl.ops.host_load(stream))
+        x = zeros(shape, dtype) if stream is None else as_tensor(popxl.ops.host_load(stream))
+        self.inputs.append(Port(stream, shape, dtype, x._value))
+        return x
 
     def output(self, x: Tensor, name: str = "output") -> None:
         """Add an output, which `run` returns in the order of these calls."""
@@ -134,13 +136,13 @@ class Executable:
     def _store(self, x: Tensor, name: str) -> Port:
         self.record.localise(x._value)
         if not x.size:
-            return Port(None, x.shape, x.dtype)
+            return Port(None, x.shape, x.dtype, x._value)
         if self.record.observer is not None:
             self.record.observer.release(x._value)
         stream = popxl.d2h_stream(x.shape, x.dtype, name=name)
         with placed(x._value.ipu):
             popxl.ops.host_store(stream, x.unwrap())
-        return Port(stream, x.shape, x.dtype)
+        return Port(stream, x.shape, x.dtype, x._value)
 
     @property
     def session(self) -> Any:

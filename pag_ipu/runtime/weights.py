@@ -8,9 +8,28 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from typing import Any, Mapping
+from typing import Any, Mapping, NamedTuple
 
 import numpy as np
+
+
+class Pages(NamedTuple):
+    """Variables that hold one array between them: its `rows` rows on `axis`, `page_rows` to each."""
+
+    variables: list[Any]
+    axis: int
+    rows: int
+    page_rows: int
+
+    def divide(self, array: np.ndarray) -> list[np.ndarray]:
+        padding = [(0, -self.rows % self.page_rows * (axis == self.axis)) for axis in range(array.ndim)]
+        pages = np.split(np.pad(array, padding), -(-self.rows // self.page_rows), self.axis)
+        return list(map(np.ascontiguousarray, pages))
+
+    def read(self, session: Any) -> np.ndarray:
+        pages = session.get_tensors_data(self.variables)
+        padded = np.concatenate([pages[variable] for variable in self.variables], self.axis)
+        return padded[(slice(None),) * self.axis + (slice(self.rows),)]
 
 
 class Weights:
@@ -26,7 +45,8 @@ class Weights:
     def read(self, name: str) -> np.ndarray:
         """The current value. It is a view that later runs may overwrite, so copy it to keep it."""
         if name in self._variables:
-            return self._session.get_tensor_data(self._variables[name])
+            held = self._variables[name]
+            return held.read(self._session) if isinstance(held, Pages) else self._session.get_tensor_data(held)
         return self._arrays[name]
 
     def write(self, arrays: Mapping[str, np.ndarray]) -> None:
@@ -39,8 +59,12 @@ class Weights:
         if session is self._session:
             return
         self.detach()
-        if variables:
-            session.write_variables_data({variable: self._arrays[name] for name, variable in variables.items()})
+        values: dict[Any, np.ndarray] = {}
+        for name, held in variables.items():
+            array = self._arrays[name]
+            values.update(zip(held.variables, held.divide(array)) if isinstance(held, Pages) else [(held, array)])
+        if values:
+            session.write_variables_data(values)
         self._attachment.enter_context(session)
         self._session, self._variables = session, variables
         for name in variables:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Any, Mapping, Sequence
 
 import numpy as np
@@ -12,11 +13,13 @@ from pag_ipu import ops
 from pag_ipu.backend import popxl
 from pag_ipu.core import trees
 from pag_ipu.core.primitive import linear
+from pag_ipu.core.record import current_record
 from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.ops.lookup import stand_in, take
-from pag_ipu.ops.operands import as_dtype, convert, device_array, widen
+from pag_ipu.ops.operands import as_dtype, as_tensor, convert, device_array, widen
 from pag_ipu.runtime.executable import Executable
 from pag_ipu.runtime.parameters import Layout, Parameters, leaf_names, matching
+from pag_ipu.runtime.remote import RemoteTable, remote_tensor
 from pag_ipu.train.buckets import Holders
 from pag_ipu.train.divided import ChunkLayout
 
@@ -65,7 +68,7 @@ class Model(Parameters):
         for name in sorted(self.sparse):
             layout = self.layouts[name]
             if name not in floats or not layout.shape or 0 in layout.shape:
-                raise ValueError(f"sparse parameter {name!r} must be a table of floats, not {layout.dtype}{layout.shape}")
+                raise ValueError(f"sparse parameter {name!r} must be a float table, not {layout.dtype}{layout.shape}")
 
         self.arrays: dict[str, Layout | ChunkLayout] = {f"params/{name}": self.layouts[name] for name in self.names}
         self.slots: dict[str, list[str]] = {}
@@ -124,13 +127,30 @@ class Model(Parameters):
         """This replica's part of an array, in the program being built."""
         return executable.variable(weight_key(path), self.arrays[path].variable_grouping())
 
+    def variable(self, executable: Executable, name: str) -> Tensor:
+        if name not in self.remote:
+            return super().variable(executable, name)
+        executable.record.cache["remote table", name] = functools.partial(self.table, executable, f"params/{name}")
+        return as_tensor(0.0)
+
+    def table(self, executable: Executable, path: str) -> RemoteTable:
+        """An array of a remote parameter, in the program being built."""
+        cache = executable.record.cache
+        if ("remote", path) not in cache:
+            cache["remote", path] = RemoteTable(executable, weight_key(path), self.arrays[path].variable_grouping())
+        return cache["remote", path]
+
     def state_variables(self, executable: Executable) -> list[Tensor]:
         return [self.held(executable, path) for path in self.state_paths]
 
     def as_computed(self, name: str, master: Tensor) -> Tensor:
         """A parameter in the dtype that it is computed in. A sparse one is cast after each lookup."""
         seen = master
-        if name in self.halves and name in self.sparse:
+        if name in self.remote:
+            dtype = popxl.float16 if name in self.halves else popxl.float32
+            table = current_record().root.cache["remote table", name]
+            seen = remote_tensor(name, master, self.layouts[name].block_shape, dtype, table)
+        elif name in self.halves and name in self.sparse:
             seen = _cast_table(master, dtype=popxl.float16)
             stand_in(seen, lambda indices, gaps: convert(take(master, indices, 0, gaps), popxl.float16))
         elif name in self.halves:

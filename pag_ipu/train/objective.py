@@ -8,6 +8,7 @@ import numpy as np
 import optree
 
 from pag_ipu import ops
+from pag_ipu.control.scans import scan_with_sums
 from pag_ipu.core import trees
 from pag_ipu.core.derivatives import Linearisation
 from pag_ipu.core.origin import attributed, placed
@@ -57,8 +58,6 @@ class Objective:
         divided = [x for part, x in zip(batch.parts, inputs) if part.divided]
         if self._accumulate == 1:
             return body(state, divided)
-        from pag_ipu.control.scans import scan_with_sums
-
         state, sums, each = scan_with_sums(body, state, divided, length=self._accumulate)
         rows = {}
         for name, (indices, values) in each.rows.items():

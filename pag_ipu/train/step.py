@@ -102,7 +102,7 @@ class Program:
         record = self.executable.record
         if isinstance(record.observer, NanWatch):
             for x in results:
-                record.observer.check(x._value)
+                record.observer.release(x._value)
         record.observer = None
 
     def _scalars(self, sums: Sums) -> dict[Hashable, tuple[Holders, Tensor]]:
@@ -167,6 +167,9 @@ class Program:
             elif self._is_padded(name):
                 values = self._without_padding(name, values)
             rows = Rows(holders.all_gather(indices), holders.all_gather(values))
+            if name in model.remote:
+                remote = {slot: model.table(self.executable, f"optimizer/{slot}/{name}") for slot in model.slots[name]}
+                return self._with_copies(RowPiece(name, rows, model.table(self.executable, f"params/{name}"), remote))
             held = self._slots(name)
             slots: dict[str, Table] = {slot: OnChip(variable) for slot, variable in held.items()}
             if model.is_divided(name):

@@ -16,6 +16,7 @@ from pag_ipu.core.tracking import detached
 from pag_ipu.ops.replicas import as_grouping
 from pag_ipu.runtime.compile import Compiled
 from pag_ipu.runtime.executable import Executable, check_replicas, check_seed
+from pag_ipu.runtime.report import Report
 from pag_ipu.train import checkpoint
 from pag_ipu.train.batches import Batch, Division, Mean, check_like_first, read_batch
 from pag_ipu.train.coefficients import Coefficients
@@ -140,6 +141,12 @@ class Trainer:
         """`pag.compile` on the live weights, with dropout off. `fn` gets `params`, and `state`, as `loss_fn` does."""
         options = static_argnums, self._seed, self._device, self._debug_nans
         return Compiled(fn, self._replicas, self._model, *options, training=False)
+
+    def report(self, *batch: Any) -> Report:
+        """What a step on this batch would cost; with none, the latest step built. Nothing is compiled or run."""
+        built = [program for (_, _, training), program in self._programs.items() if training]
+        program = built[-1] if built and not batch else self._prepare("Trainer.step", 1, batch, True)[0]
+        return Report(program.executable)
 
     @property
     def params(self) -> Any:

@@ -99,21 +99,20 @@ class Update:
     def apply(self, coefficients: Mapping[str, Any], step: Tensor, go: Tensor | None) -> None:
         """Take step number `step`, counted from 1, unless `go` is false."""
         step = convert(step, popxl.float32)
-        local, changes, new_slots = [], [], []
-        for piece in self._pieces:
-            with placed(piece.ipu):
-                c = SimpleNamespace(**{key: on_ipu(piece.ipu, x) for key, x in vars(coefficients[piece.name]).items()})
-                change, slots = self._optimizer._rule(
-                    piece.weight, piece.gradient, piece.slots, c, on_ipu(piece.ipu, step)
-                )
-            local.append(c)
-            changes.append(change)
-            new_slots.append(slots)
+        proposals = (self._proposal(piece, coefficients[piece.name], step) for piece in self._pieces)
         if self._optimizer._layerwise:
-            changes = self._trusted(changes, local)
-        for piece, change, slots in zip(self._pieces, changes, new_slots):
+            local, changes, new_slots = zip(*proposals)
+            proposals = (each for each in zip(local, self._trusted(changes, local), new_slots))
+        # One piece at a time, so that an IPU holds the temporaries of only one.
+        for piece, (_, change, slots) in zip(self._pieces, proposals):
             with placed(piece.ipu):
                 piece.commit(change, slots, on_ipu(piece.ipu, go))
+
+    def _proposal(self, piece: Piece, coefficients: Any, step: Tensor) -> tuple[Any, Tensor, Slots]:
+        """A piece's coefficients on its own IPU, its change, and its new slots."""
+        with placed(piece.ipu):
+            c = SimpleNamespace(**{key: on_ipu(piece.ipu, x) for key, x in vars(coefficients).items()})
+            return (c, *self._optimizer._rule(piece.weight, piece.gradient, piece.slots, c, on_ipu(piece.ipu, step)))
 
     def _trusted(self, directions: Sequence[Tensor], coefficients: Sequence[Any]) -> list[Tensor]:
         """Each direction at `lr` times the length of its parameter, or times its own if either length is 0."""

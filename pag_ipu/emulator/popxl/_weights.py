@@ -77,9 +77,8 @@ def upload(executable: Executable, variables: Sequence[Variable]) -> None:
         executable.write(buffer, contents)
 
 
-def download(executable: Executable, variable: Variable) -> list[np.ndarray]:
-    """Copy each group's first replica into the variable's host array, and return every replica's value."""
-    values = executable.read(holder(variable))
+def download(values: list[np.ndarray], variable: Variable) -> list[np.ndarray]:
+    """Given its holder's `values`, copy each group's first replica to the host, and return every replica's value."""
     if variable._remote is not None and variable._shard is None:
         values = [entries[variable._remote.offset, ...] for entries in values]
     whole = _from_replicas(variable, values)

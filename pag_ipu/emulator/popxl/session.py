@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import numbers
 from typing import TYPE_CHECKING, Any, Iterable, Mapping
@@ -126,7 +127,7 @@ class Session(PublicOnly):
         outputs: Mapping[DeviceToHostStream, np.ndarray] | None = None,
         downcast_inputs: bool = True,
     ) -> None:
-        """Like `run`, but fill the given arrays. A stream moved less often than the busiest fills only its first part."""
+        """Like `run`, but fill the given arrays. A stream moved less than the busiest fills only its first part."""
         self._require_attached()
         outputs = outputs or {}
         self._check_streams("output", outputs, self._executable.output_streams)
@@ -187,8 +188,10 @@ class Session(PublicOnly):
         if self._read_only:
             raise RuntimeError("Weights cannot be copied to the host, as one variable is a read-only memmap.")
         self._require_attached()
+        # The variables of one remote buffer come one after another, and it is read once for them all.
+        read = functools.lru_cache(maxsize=1)(self._executable.read)
         for variable in self._changing:
-            values = _weights.download(self._executable, variable)
+            values = _weights.download(read(_weights.holder(variable)), variable)
             if _reads_all_replicas(variable):
                 self._replica_values[variable] = np.stack(values)
         self._mark_in_sync(True)

@@ -54,6 +54,7 @@ class Lowering:
         self.summaries = summaries
         self.platform = platform
         self.faults = Faults()
+        self.kernels_used: set[str] = set()
         self.checks_indices = _settings.run_time_checks
         self.recomputes = any(graph.name.startswith(_RECOMPUTED) for graph in summaries)
         transfers = summaries[ir.main_graph].transfers
@@ -140,11 +141,14 @@ class Frame:
         found = kernels.find(graph)
         if found is None:
             return None
-        kernel, options = found
+        name, kernel = found
         ops = self.lowering.summaries[graph].live_ops
         check = functools.partial(self._check, f"{graph.name} at {ops[0].line[0]}:{ops[0].line[1]}" if ops else graph)
-        results = kernel(kernels.KernelSite(graph, options, self.lowering.platform, check), *inputs)
-        return None if results is None else [_conform(value, t) for value, t in zip(results, targets, strict=True)]
+        results = kernel(kernels.KernelSite(graph, self.lowering.platform, check), *inputs)
+        if results is None:
+            return None
+        self.lowering.kernels_used.add(name)
+        return [_conform(value, t) for value, t in zip(results, targets, strict=True)]
 
     def _check(self, culprit: object, indices: Array, size: int) -> None:
         if self.lowering.checks_indices and indices.size and FAULT in self.state:

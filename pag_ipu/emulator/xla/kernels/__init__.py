@@ -8,12 +8,14 @@ the first such graph is met, so adding a kernel means adding a file:
     def double(site: KernelSite, x: jax.Array) -> list[jax.Array] | None:
         return [x + x]
 
-A kernel gets one replica's inputs, and returns the graph's outputs followed by the new value of each input that the
+A kernel gets one replica's inputs, and the options as keywords. It returns the graph's outputs followed by the new value of each input that the
 graph overwrites. It returns `None` to leave a case to the graph's own ops.
 """
 
 from __future__ import annotations
 
+import ast
+import functools
 import importlib
 import os
 import pkgutil
@@ -37,11 +39,14 @@ class KernelSite:
     """What a kernel may know about the graph that it replaces."""
 
     graph: Graph
-    options: str
     # "cpu" or "gpu".
     platform: str
     # `check_indices(indices, size)` fails the run if an index is outside `range(size)`.
     check_indices: Callable[[Any, int], None]
+
+    @property
+    def replicas(self) -> int:
+        return self.graph.ir.replication_factor
 
 
 def register(name: str) -> Callable[[Kernel], Kernel]:
@@ -52,12 +57,24 @@ def register(name: str) -> Callable[[Kernel], Kernel]:
     return add
 
 
-def find(graph: Graph) -> tuple[Kernel, str] | None:
-    """The kernel for a graph and the options in its name, if there is one and kernels are on."""
+def enabled() -> bool:
+    return os.environ.get("PAG_IPU_KERNELS") != "0"
+
+
+def _option(text: str) -> Any:
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text
+
+
+def find(graph: Graph) -> tuple[str, Kernel] | None:
+    """A graph's kernel by name, given the options in the graph's name, if there is one and kernels are on."""
     match = _RESERVED.fullmatch(graph.name)
-    if match is None or os.environ.get("PAG_IPU_KERNELS") == "0":
+    if match is None or not enabled():
         return None
     for module in pkgutil.iter_modules(__path__):
         importlib.import_module(f"{__name__}.{module.name}")
     kernel = _KERNELS.get(match["kernel"])
-    return None if kernel is None else (kernel, match["options"] or "")
+    options = {key: _option(text) for key, text in re.findall(r"(\w+)=([^,]*)", match["options"] or "")}
+    return None if kernel is None else (match["kernel"], functools.partial(kernel, **options))

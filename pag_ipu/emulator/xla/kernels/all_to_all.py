@@ -11,6 +11,6 @@ from . import KernelSite, register
 
 
 @register("all_to_all")
-def all_to_all(site: KernelSite, rows: jax.Array, rank: jax.Array) -> list[jax.Array]:
-    group = site.graph.ir.replica_grouping(stride=int(site.options), group_size=len(rows))
+def all_to_all(site: KernelSite, rows: jax.Array, rank: jax.Array, *, stride: int, rounds: object) -> list[jax.Array]:
+    group = site.graph.ir.replica_grouping(stride=stride, group_size=len(rows))
     return [lax.all_to_all(rows, REPLICAS, 0, 0, axis_index_groups=index_groups(group), tiled=True)]
