@@ -41,6 +41,21 @@ NAME: str = "emulator" if popxl.__name__ == _EMULATOR else "sdk"
 _UNDEFINED_VALUE = importlib.import_module(f"{popxl.__name__}.errors").UndefinedValue
 
 
+def describe(device: str | None) -> str:
+    """What runs a program, in words that cannot be mistaken."""
+    if NAME == "emulator":
+        return "the built-in PopXL emulator, compiled by XLA (not an IPU, and not the Poplar SDK)"
+    return f"the Poplar SDK, on {'IPU hardware' if device == 'ipu_hw' else 'its IPU Model (not hardware)'}"
+
+
+def require_device(device: str | None) -> None:
+    """For commands, which say so before they start if a device cannot be had."""
+    if NAME == "emulator" and device == "ipu_hw":
+        raise ValueError("--device ipu_hw needs the Poplar SDK, and this is the emulator")
+    if NAME == "emulator" and importlib.util.find_spec("jax") is None:
+        raise ValueError("the Poplar SDK was not found, and the emulator needs JAX, and so Python 3.11 or later")
+
+
 def ipu_of(tensor: Any) -> int | None:
     """The IPU that holds a PopXL tensor; None for a constant, variable or input that no op has placed yet."""
     try:
@@ -53,6 +68,12 @@ def allow_conditionals(ir: Any) -> None:
     """Turn off the SDK option that every one of PopXL's own tests of `conditional` turns off."""
     if NAME == "sdk":
         ir._pb_ir.getSessionOptions().aliasZeroCopy = False
+
+
+def forget_host_copies(session: Any) -> None:
+    """The emulator's device is the host, so it need not hold the variables of an attached session twice."""
+    if NAME == "emulator":
+        session._forget_host_copies()
 
 
 def is_writer() -> bool:

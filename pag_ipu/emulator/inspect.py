@@ -60,6 +60,11 @@ def compiled_text(session: Session) -> str:
     return session._executable.compiled.as_text()
 
 
+def kernels_used(session: Session) -> list[str]:
+    """The tuned kernels in a compiled program."""
+    return sorted(session._executable.kernels_used)
+
+
 @contextmanager
 def run_time_checks(enabled: bool) -> Iterator[None]:
     """Turn the index checks on or off for sessions made in the block, to measure their cost."""

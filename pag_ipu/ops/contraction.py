@@ -67,6 +67,9 @@ def einsum(subscripts: str, *operands: Any) -> Tensor:
     tensors = same_dtype(*operands)
     try:
         path, plan = opt_einsum.contract_path(subscripts, *[x.shape for x in tensors], shapes=True)
+        for x, labels in zip(tensors, plan.input_subscripts.split(",")):
+            if len(set(zip(labels, x.shape))) > len(set(labels)):
+                raise ValueError("the axes of a diagonal must have one length")
     except (ValueError, IndexError) as error:
         found = ", ".join(str(x._value) for x in tensors)
         raise ValueError(f"{subscripts!r} does not fit {found}: {error}") from None

@@ -13,6 +13,8 @@ from pag_ipu.ops.operands import as_float, broadcast_shape, convert, is_tensor, 
 
 def in_float32(function: Callable[..., Tensor], *operands: Any, **params: Any) -> Tensor:
     """An elementwise `function` of floats. For float16, it and its derivatives are worked in float32."""
+    for x in same_dtype(*filter(is_tensor, operands)):
+        as_float(x)  # An integer tensor is named as the cause, and not the number beside it.
     tensors = [as_float(x) for x in same_dtype(*[x if is_tensor(x) else _float_data(x) for x in operands])]
     broadcast_shape(*tensors)
     dtype = tensors[0].dtype

@@ -49,7 +49,7 @@ def greater(a: Any, b: Any) -> Tensor:
 
 @op
 def less(a: Any, b: Any) -> Tensor:
-    return greater(b, a)
+    return greater(*broadcastable(a, b)[::-1])
 
 
 @op
@@ -61,7 +61,7 @@ def greater_equal(a: Any, b: Any) -> Tensor:
 
 @op
 def less_equal(a: Any, b: Any) -> Tensor:
-    return greater_equal(b, a)
+    return greater_equal(*broadcastable(a, b)[::-1])
 
 
 @op

@@ -59,7 +59,7 @@ class Report:
         self.collectives: list[Transfer] = []
         for outer in self._nodes:
             for node, times in costs.executed([outer]):
-                self._count(node, times, phase_of(outer) if phase_of(node) == "forward" else phase_of(node))
+                self._count(node, times, phase_of(outer if outer.origin.backward else node))
         self.streams = [
             Transfer(kind, costs.nbytes(port.value), "", str(port.value))
             for kind, ports in (("host_load", executable.inputs), ("host_store", executable.outputs))

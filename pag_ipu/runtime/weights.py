@@ -12,6 +12,8 @@ from typing import Any, Mapping, NamedTuple
 
 import numpy as np
 
+from pag_ipu.backend import forget_host_copies
+
 
 class Pages(NamedTuple):
     """Variables that hold one array between them: its `rows` rows on `axis`, `page_rows` to each."""
@@ -66,6 +68,7 @@ class Weights:
         if values:
             session.write_variables_data(values)
         self._attachment.enter_context(session)
+        forget_host_copies(session)
         self._session, self._variables = session, variables
         for name in variables:
             del self._arrays[name]

@@ -112,7 +112,7 @@ def oracle_derivatives(function, arrays):
             results[kind] = second[len(xs) :]
         for kind in ("reverse over reverse", "reverse over forward", "forward over reverse"):
             results[kind] = second[: len(xs)]
-    return {kind: [x.detach().numpy() for x in tensors] for kind, tensors in results.items()}
+    return {kind: [x.numpy(force=True) for x in map(torch.clone, tensors)] for kind, tensors in results.items()}
 
 
 def in_dtype(arrays, dtype):

@@ -178,6 +178,12 @@ class Session(PublicOnly):
         self._replica_values.clear()
         self._mark_in_sync(True)
 
+    def _forget_host_copies(self) -> None:
+        """For a caller that always downloads before it detaches. Untouched arrays take no memory."""
+        for variable in self._changing:
+            variable._data = np.empty_like(variable._data)
+        self._mark_in_sync(not self._changing)
+
     def weights_from_host(self) -> None:
         """Overwrite every variable on the device with the host's copy."""
         self._require_attached()

@@ -77,7 +77,7 @@ class Executable:
         self.release()
 
         lowering = Lowering(ir, summaries, self._devices[0].platform)
-        self._faults = lowering.faults
+        self._faults, self.kernels_used = lowering.faults, lowering.kernels_used
         self._can_fault = lowering.can_fault[ir.main_graph] or bool(lowering.uncertain)
         with _default_settings(self._devices[self._local[0]]):
             self.compiled = self._compile(lowering, self._lower(lowering))

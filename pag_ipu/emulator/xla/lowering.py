@@ -22,6 +22,7 @@ from ..popxl.tensor import Tensor
 from . import kernels
 from .devices import REPLICAS
 from .faults import Faults
+from .kernels import products
 from .memory import Memory
 from .rules import RULES
 
@@ -163,8 +164,18 @@ class Frame:
         attrs = {key: next(named) if isinstance(value, Tensor) else value for key, value in op.attrs.items()}
         if rule.checks:
             arguments.insert(0, functools.partial(self._check, op))
-        results = rule.compute(*arguments, **attrs)
+        results = self._tuned_product(op, inputs) if op.kind == "matmul" else None
+        if results is None:
+            results = rule.compute(*arguments, **attrs)
         return results if isinstance(results, tuple) else (results,)
+
+    def _tuned_product(self, op: Op, inputs: list[Array]) -> Any:
+        if self.lowering.platform != "cpu" or not kernels.enabled():
+            return None
+        result = products.product_of(op, *inputs)
+        if result is not None:
+            self.lowering.kernels_used.add("matmul")
+        return result
 
     def _advance(self, stream: Stream) -> Any:
         """The number of the stream's next transfer."""

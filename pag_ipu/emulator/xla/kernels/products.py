@@ -9,6 +9,8 @@ from typing import Any
 import jax
 from jax import lax
 
+from ...popxl._program import Op
+from ...popxl.tensor import Tensor
 from .native.code import Code, Pointer, Value
 from .native.launch import launch
 from .native.vectors import lane_counts, pack_columns
@@ -122,3 +124,20 @@ def matmul(a: jax.Array, b: jax.Array, orders: Sequence[Sequence[int]], replicas
     stored = tuple(shape[axis] for axis in orders[2])
     (result,) = launch(_matmul, replicas, operands, [stored], shape=(*shape, a.shape[-1]), strides=strides)
     return lax.transpose(result, [orders[2].index(axis) for axis in range(len(shape))])
+
+
+def _stored_order(t: Tensor) -> list[int]:
+    """The axes of `t` in the order that they had before the transposes which made it."""
+    order = list(range(t.rank))
+    while t._producer is not None and t._producer.kind == "transpose":
+        permutation = t._producer.attrs["permutation"]
+        order, t = [permutation[axis] for axis in order], t._producer.inputs[0]
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+def product_of(op: Op, a: jax.Array, b: jax.Array) -> jax.Array | None:
+    """The result of a `matmul` op, laid out for the transpose that follows it, if one does."""
+    (result,) = op.outputs
+    turns = [later for later in op.graph._ops[op.index : op.index + 16] if later.kind == "transpose" and later.inputs[0] is result]
+    order = turns[0].attrs["permutation"] if turns else range(result.rank)
+    return matmul(a, b, [*map(_stored_order, op.inputs[:2]), order], op.graph.ir.replication_factor)

@@ -1,0 +1,42 @@
+"""Graphs built by hand, as a PopXL user would, and the ops in them."""
+
+import contextlib
+
+import pag_ipu as pag
+from pag_ipu import popxl
+from pag_ipu.core.origin import restoring
+from pag_ipu.emulator import inspect
+
+
+@contextlib.contextmanager
+def building(replicas=1):
+    ir = popxl.Ir(replication=replicas)
+    with restoring(ir.main_graph), restoring(popxl.in_sequence()):
+        yield ir
+
+
+def run(ir, tensors, device):
+    with ir.main_graph, popxl.in_sequence():
+        streams = [popxl.d2h_stream(x.shape, x.dtype) for x in tensors]
+        for stream, x in zip(streams, tensors):
+            popxl.ops.host_store(stream, x.unwrap())
+    with popxl.Session(ir, device) as session:
+        results = session.run()
+    return [results[stream] for stream in streams]
+
+
+def executable_of(function, *args, **options):
+    """Built, but not compiled."""
+    return pag.compile(function, **options)._prepare(args, {})[0].executable
+
+
+def step_of(trainer, *batch):
+    return trainer._prepare("Trainer.step", 1, batch, True)[0].executable
+
+
+def live_ops(executable):
+    return inspect.list_ops(executable.ir, live_only=True)
+
+
+def temporary_bytes(executable):
+    return inspect.memory_analysis(executable.session).temp_size_in_bytes
