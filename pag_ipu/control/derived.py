@@ -7,6 +7,7 @@ gives as outputs, so the backward program takes those as inputs, and recomputes 
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter
 from typing import Callable, NamedTuple, Sequence
 
 from pag_ipu.control.tracing import Body, Spec, split, spread, trace
@@ -147,14 +148,28 @@ def also_giving(program: Program, values: Sequence[Value]) -> Program:
     return Program(program.inputs, program.nodes, [*program.outputs, *values])
 
 
+def _worth_saving(joint: _Joint, worth_saving: Callable[[Node], bool]) -> set[Node]:
+    """Those forward nodes, and the sums that alone read them: `x @ W + h @ U + b` is one tensor to save, not two."""
+    readers = Counter(value for node in joint.body.program.nodes for value in node.inputs)
+    found: set[Node] = set()
+    for node in joint.forward_nodes:
+        absorbs = node.primitive.name == "add" and any(
+            x.node in found and readers[x] == 1 and x.shape == node.outputs[0].shape for x in node.inputs
+        )
+        if absorbs or (worth_saving(node) and not node.primitive.pinned):
+            found.add(node)
+    return found
+
+
 def _read_by_backward(
     joint: _Joint, known: set[Value], worth_saving: Callable[[Node], bool]
 ) -> tuple[list[Value], set[Value]]:
     """The forward results to save, and every value that is then read and not known."""
     read, saved = set(joint.body.program.outputs) - known, []
+    candidates = _worth_saving(joint, worth_saving)
     for node in reversed(joint.body.program.nodes):
         wanted = [output for output in node.outputs if output in read]
-        if node.position < len(joint.forward_nodes) and worth_saving(node) and not node.primitive.pinned:
+        if node in candidates:
             saved += wanted
         elif wanted:
             read.update(value for value in node.inputs if value not in known)

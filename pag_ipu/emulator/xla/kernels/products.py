@@ -17,11 +17,11 @@ from .native.vectors import lane_counts, pack_columns
 
 Ints = tuple[int, ...]
 
-import os
 # Multiply-adds. Below the first, compiling a kernel takes longer than it could save; the second is one task's share.
-_SMALLEST, _TASK = 1 << 20, 1 << int(os.environ.get("TASK",22))
+_SMALLEST, _TASK = 1 << 20, 1 << 22
 _TILE_ROWS = 6
-KC=int(os.environ.get("KC",512)); KT=int(os.environ.get("KT",128)); PF=int(os.environ.get("PF",0)); MC=int(os.environ.get("MC",512))
+# A panel of the right operand is so deep, and meets so many rows of the left, as the caches hold.
+_DEPTH, _STRIDED_DEPTH, _BAND = 512, 128, 512
 
 
 def _tile(
@@ -36,8 +36,6 @@ def _tile(
             (c + (i * c_row + offset)).prefetch()
     for k in code.loop(0, depth):
         left, right = a + k * a_step, panel + k * panel_step
-        if a_step > 1:
-            (left + 16).prefetch() if PF==1 else (left + PF*a_step).prefetch() if PF else None
         factors = [(right + offset).load() for offset, _ in registers]
         for i, row in enumerate(totals):
             element = (left + i * a_row).broadcast()
@@ -74,8 +72,8 @@ def _matmul(code: Code, task: Value, a: Pointer, b: Pointer, c: Pointer, shape: 
     *batch, m, n, k = shape
     (a_row, a_step), (b_step, b_column), (c_row, _) = (own[-2:] for own in strides)
     width = code.lanes * (4 if code.registers == 32 else 2)
-    depth = _even(k, KC if a_step == 1 else KT, code.lanes)
-    height = _even(m, max(MC, _TASK // (k * width)), _TILE_ROWS)
+    depth = _even(k, _DEPTH if a_step == 1 else _STRIDED_DEPTH, code.lanes)
+    height = _even(m, max(_BAND, _TASK // (k * width)), _TILE_ROWS)
     panels, bands = math.ceil(n / width), math.ceil(m / height)
     blocks = math.prod(batch) * bands * panels
     share = _even(blocks, _TASK // (height * k * width), 1)
