@@ -1,0 +1,61 @@
+"""The functions of Graphcore's experimental add-ons for PopTorch, with their gradient conventions."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import torch
+
+from pag_ipu import ops
+from pag_ipu.backend import popxl
+from pag_ipu.control.custom import custom_vjp
+from pag_ipu.core.tensor import Tensor
+from pag_ipu.poptorch.errors import Error
+from pag_ipu.poptorch.tracer import running
+
+
+def _collective(
+    ours: Callable[[Tensor], Tensor], x: torch.Tensor, replication_factor: int, gathers: bool = False
+) -> torch.Tensor:
+    tracer = running()
+    if tracer is None:
+        raise Error("a collective runs only inside poptorch.trainingModel or poptorch.inferenceModel")
+    if replication_factor != popxl.gir().replication_factor:
+        raise Error(f"replication_factor is {replication_factor}, but there are {popxl.gir().replication_factor} replicas")
+    return tracer.substitute("collective", ours, lambda t: torch.stack([t] * replication_factor) if gathers else t.clone(), x)
+
+
+def all_gather_cross_replica(x: torch.Tensor, replication_factor: int) -> torch.Tensor:
+    """Every replica's `x`, on a new first axis. The gradient is summed over the replicas."""
+    return _collective(ops.all_gather, x, replication_factor, gathers=True)
+
+
+def all_gather_cross_replica_identical_grads_in(x: torch.Tensor, replication_factor: int) -> torch.Tensor:
+    """The same value. The gradient is this replica's own slice, with no sum."""
+    gather = custom_vjp(lambda x: ops.all_gather(x), {0: lambda g, out, x: g[ops.replica_index()]})
+    return _collective(gather, x, replication_factor, gathers=True)
+
+
+def all_reduce_cross_replica_sum(x: torch.Tensor, replication_factor: int, insert_in_grad_graph: bool = False) -> Any:
+    """The sum over the replicas, whose gradient passes unchanged; with `insert_in_grad_graph`, the other way round."""
+    forward, backward = (ops.identity, ops.all_reduce) if insert_in_grad_graph else (ops.all_reduce, ops.identity)
+    return _collective(custom_vjp(lambda x: forward(x), {0: lambda g, out, x: backward(g)}), x, replication_factor)
+
+
+def all_to_all_single_cross_replica(x: torch.Tensor, replication_factor: int) -> torch.Tensor:
+    """Exchange equal blocks of axis 0."""
+    return _collective(ops.all_to_all, x, replication_factor)
+
+
+def distance_matrix(tensor1: torch.Tensor, tensor2: torch.Tensor, p: int) -> torch.Tensor:
+    """The L1 or L2 distance between each pair of rows."""
+    if p not in (1, 2) or tensor1.ndim != 2 or tensor2.ndim != 2:
+        raise Error(f"distance_matrix needs two matrices and a p of 1 or 2, not {tensor1.shape}, {tensor2.shape}, {p}")
+    return torch.cdist(tensor1, tensor2, p, compute_mode="donot_use_mm_for_euclid_dist")
+
+
+def autograd_proxy(fwd: torch.Tensor, proxy: torch.Tensor) -> torch.Tensor:
+    """The value of `fwd`, whose whole gradient goes to `proxy`."""
+    if fwd.shape != proxy.shape:
+        raise Error(f"autograd_proxy needs tensors of one shape, not {fwd.shape} and {proxy.shape}")
+    return fwd.detach() + (proxy - proxy.detach())

@@ -1,0 +1,97 @@
+"""PopTorch's optimisers: torch's own, with PopTorch's further arguments. Only their settings reach the device."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Callable
+
+import torch
+
+from pag_ipu.poptorch.errors import Error
+
+# Accumulators are always float32 here, so the types have no effect.
+_TYPES = ("accum_type", "velocity_accum_type", "first_order_momentum_accum_type", "second_order_momentum_accum_type")
+
+
+class VariableAttributes:
+    """Every setting can be changed here without compiling, so these marks are only remembered."""
+
+    def __init__(self) -> None:
+        self._constant: set[str] = set()
+
+    def isConstant(self, attr: str) -> bool:
+        return attr in self._constant
+
+    def markAsConstant(self, attr: str) -> None:
+        self._constant.add(attr)
+
+    def markAsVariable(self, attr: str) -> None:
+        self._constant.discard(attr)
+
+
+class Optimizer(torch.optim.Optimizer):
+    """Its `state_dict` has the device's state too, under "ipu_state" and "ipu_param"."""
+
+    _extras: dict[str, Any] = {}
+    # Set by the model that it trains.
+    _read_device: Callable[[], dict[str, Any]] | None = None
+    _loaded: dict[str, Any] | None = None
+
+    def __init__(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        extras = {"loss_scaling": 1.0, **dict.fromkeys(_TYPES, torch.float32), **self._extras}
+        given = {name: value for name, value in kwargs.items() if value is not None}
+        vars(self).update({name: given.pop(name, default) for name, default in extras.items()})
+        self.variable_attrs = VariableAttributes()
+        super().__init__(params, *args, **given)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_read_device", "step")}
+
+    def state_dict(self) -> dict[str, Any]:
+        on_device = self._loaded or (self._read_device() if self._read_device else {})
+        return {**super().state_dict(), "ipu_state": None, "ipu_param": None, **on_device}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """The device takes the state at the next call."""
+        super().load_state_dict({key: state_dict[key] for key in ("state", "param_groups")})
+        if state_dict.get("ipu_state") is not None:
+            self._loaded = {key: state_dict[key] for key in ("ipu_state", "ipu_param")}
+        elif any(state_dict["state"].values()):
+            raise Error("this state comes from steps that torch took, and the device cannot take it over")
+
+
+class SGD(Optimizer, torch.optim.SGD):
+    _extras = {"max_grad_norm": math.inf, "use_combined_accum": False, "velocity_scaling": 1.0}
+
+
+class Adam(Optimizer, torch.optim.Adam):
+    _extras = {"max_grad_norm": math.inf}
+
+
+class AdamW(Optimizer, torch.optim.AdamW):
+    _extras = {"max_grad_norm": math.inf, "bias_correction": True}
+
+
+class RMSprop(Optimizer, torch.optim.RMSprop):
+    _extras = {"use_tf_variant": False}
+
+
+class _Lamb(torch.optim.Optimizer):
+    def __init__(
+        self,
+        params: Any,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        max_weight_norm: float = 65500.0,
+    ) -> None:
+        settings = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, {**settings, "max_weight_norm": max_weight_norm})
+
+    def step(self, closure: Any = None) -> Any:
+        raise Error("LAMB takes its steps on the device; give it to poptorch.trainingModel")
+
+
+class LAMB(Optimizer, _Lamb):
+    _extras = {"bias_correction": True}

@@ -1,0 +1,184 @@
+"""`trainingModel`, on a `Trainer`."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import numpy as np
+import optree
+import torch
+
+from pag_ipu import ops
+from pag_ipu.core.origin import placed
+from pag_ipu.core.program import ancestors
+from pag_ipu.core.record import Value
+from pag_ipu.core.tensor import Tensor
+from pag_ipu.poptorch import optim, settings, staleness
+from pag_ipu.poptorch.batching import Signature
+from pag_ipu.poptorch.enums import MeanReductionStrategy, OutputMode, ReductionType
+from pag_ipu.poptorch.errors import Error
+from pag_ipu.poptorch.executor import PoplarExecutor
+from pag_ipu.poptorch.modules import Outcome
+from pag_ipu.poptorch.options import Options
+from pag_ipu.train import checkpoint
+from pag_ipu.train.scaling import LossScale
+from pag_ipu.train.trainer import Trainer
+
+_FROZEN = "frozen"
+_being_trained: weakref.WeakValueDictionary[int, TrainingExecutor] = weakref.WeakValueDictionary()
+
+
+def final_loss(marked: list[Value]) -> Tensor:
+    """The one marked value that feeds no other."""
+    marked = [value for value in dict.fromkeys(marked) if value.record is marked[-1].record]
+    feeding = {x for value in marked for node in ancestors(value.record.nodes, [value]) for x in node.inputs}
+    final = [value for value in marked if value not in feeding]
+    if not final:
+        raise Error("Couldn't find a loss in graph! Use one of torch's losses, or mark one with poptorch.identity_loss")
+    if len(final) > 1:
+        raise Error("Multiple independent losses found in graph. Add them up, and mark the sum with poptorch.identity_loss")
+    if Tensor(final[0]).size != 1:
+        raise Error(f"the loss is {final[0]}, but must be a scalar; use the reduction 'mean' or 'sum'")
+    return Tensor(final[0])
+
+
+class TrainingExecutor(PoplarExecutor):
+    def __init__(self, model: Any, options: Options | None, optimizer: Any) -> None:
+        super().__init__(model, options)
+        if id(self.model) in _being_trained:
+            raise Error("the model is already wrapped for training; call destroy() on that wrapper first")
+        self._stale = False
+        self.setOptimizer(optimizer or torch.optim.SGD(self.model.parameters(), lr=0.01))
+        _being_trained[id(self.model)] = self
+
+    def setOptimizer(self, optimizer: Any) -> None:
+        """Take the optimiser's settings as they are now. Its state on the device is kept."""
+        names = {id(t): name for name, t in self.model.named_parameters()}
+        if not all(id(t) in names for group in optimizer.param_groups for t in group["params"]):
+            raise Error("the optimiser has a parameter that is not the model's")
+        groups = {names[id(t)]: f"group{k}" for k, group in enumerate(optimizer.param_groups) for t in group["params"]}
+        given = settings.settings_of(optimizer)
+        if self.isCompiled():
+            if (settings.kind_of(optimizer), groups) != (settings.kind_of(self._optimizer), self._groups):
+                raise Error("the optimiser's type and its groups cannot change once the model is compiled")
+            if self._settings[None] and not given[None]:
+                given[None] = {"max_grad_norm": np.inf}
+            try:
+                self._program._coefficients.change(given)
+            except ValueError as error:
+                raise Error(f"setOptimizer: {error}") from None
+        self._optimizer, self._groups, self._settings = optimizer, groups, given
+        if isinstance(optimizer, optim.Optimizer):
+            reader = weakref.WeakMethod(self._optimizer_state)
+            optimizer._read_device = lambda: (reader() or dict)()
+
+    def _nested(self, weights: dict[str, Any]) -> dict[str, dict[str, Any]]:
+        tree: dict[str, dict[str, Any]] = {}
+        for name, x in weights.items():
+            tree.setdefault(self._groups.get(name, _FROZEN), {})[name] = x
+        return tree
+
+    def _build(self, signature: Signature, rehearsed: Outcome) -> None:
+        final_loss(rehearsed.losses)
+        training, replicas = self.options.Training, self.options.replication_factor
+        sums = training.accumulation_and_replication_reduction_type == ReductionType.Sum
+        running = not sums and training.meanAccumulationAndReplicationReductionStrategy == MeanReductionStrategy.Running
+
+        def loss(tree: Any, state: Any, inputs: list[Tensor]) -> Any:
+            weights = {name: x for group in tree.values() for name, x in group.items()}
+            for name, shard in self._shards.items() if running else ():
+                # This strategy divides by the size of the weight's group, and not by the number of replicas.
+                weights[name].register_hook(lambda g, groups=shard.group.size: g * groups)
+            outcome, state = self._forward(signature, weights, state, [_only_piece(x) for x in inputs])
+            total = final_loss(outcome.losses)
+            with placed(total._value.ipu):
+                total = ops.cast(total.reshape(()), np.float32) * (training.gradient_accumulation * replicas if sums else 1)
+            return total, {name: _of_first_replica(x) for name, x in state.items()}, outcome.result
+
+        (weights, state), path = self._host_values(), {name: f"{self._groups.get(name, _FROZEN)}.{name}" for name in self._host_tensors()}
+        trained = {name for name, t in self.model.named_parameters() if t.requires_grad and name in self._groups}
+        scale = getattr(self._optimizer, "loss_scaling", 1.0)
+        halves = any(x.dtype == np.float16 for x in weights.values())
+        self._program = Trainer(
+            loss,
+            self._nested(weights),
+            settings.converted(self._optimizer, self._settings),
+            sharded={path[name]: shard for name, shard in self._shards.items()},
+            frozen=[path[name] for name in weights if name not in trained],
+            state=state,
+            has_aux=True,
+            stack_aux=True,
+            accumulate=training.gradient_accumulation,
+            data_group=self._data_group,
+            loss_scale=LossScale() if training.automatic_loss_scaling else scale if halves else None,
+            **self._device_options(),
+        )
+
+    def _run(self, arrays: list[np.ndarray]) -> tuple[Any, OutputMode]:
+        self._load_optimizer_state()
+        _, results = self._program.steps(self.options.device_iterations, arrays)
+        if not self._stale:
+            self._stale = True
+            staleness.mark_stale(self._host_tensors().values(), self.copyWeightsToHost)
+        return optree.tree_map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), results), OutputMode.Final
+
+    def copyWeightsToHost(self) -> None:
+        self._stale = False
+        staleness.mark_fresh(self._host_tensors().values())
+        if self.isCompiled():
+            weights = {name: x for group in self._program.params.values() for name, x in group.items()}
+            self._write_to_host({**weights, **self._program.state})
+
+    def copyWeightsToHostIfNeeded(self) -> None:  # type: ignore[override]
+        if self._stale:
+            self.copyWeightsToHost()
+
+    def copyWeightsToDevice(self) -> None:
+        if self.isCompiled():
+            weights, state = self._host_values()
+            self._program.params, self._program.state = self._nested(weights), state
+
+    copyNamedBuffersToDevice = copyWeightsToDevice
+
+    def _optimizer_paths(self) -> list[str]:
+        return [path for path in self._program._model.arrays if path.startswith(("optimizer/", "trainer/"))]
+
+    def _optimizer_state(self) -> dict[str, Any]:
+        if not self.isCompiled():
+            return {}
+        state = {path: torch.tensor(self._program._model.read(path)) for path in self._optimizer_paths()}
+        slots = {path: x for path, x in state.items() if path.startswith("optimizer/")}
+        return {"ipu_state": slots, "ipu_param": {path: x for path, x in state.items() if path not in slots}}
+
+    def _load_optimizer_state(self) -> None:
+        loaded = getattr(self._optimizer, "_loaded", None)
+        if loaded is not None:
+            arrays = {path: x.numpy() for part in loaded.values() for path, x in part.items()}
+            model = self._program._model
+            try:
+                checkpoint.check_fit("the optimiser's state", arrays, {path: model.arrays[path] for path in self._optimizer_paths()})
+            except ValueError as error:
+                raise Error(str(error)) from None
+            model.write(arrays)
+            self._optimizer._loaded = None
+
+    def destroy(self) -> None:
+        if isinstance(self._optimizer, optim.Optimizer):
+            self._optimizer._loaded = self._optimizer._loaded or self._optimizer_state() or None
+        super().destroy()
+        _being_trained.pop(id(self.model), None)
+
+
+def _only_piece(x: Tensor) -> Tensor:
+    return x.reshape(x.shape[1:])
+
+
+def _of_first_replica(x: Tensor) -> Tensor:
+    with placed(x._value.ipu):
+        return ops.broadcast(x)
+
+
+def trainingModel(model: Any, options: Options | None = None, optimizer: Any = None) -> PoplarExecutor:
+    """One call runs forward, backward and an update for each device iteration. By default, SGD at a rate of 0.01."""
+    return TrainingExecutor(model, options, optimizer)
