@@ -222,11 +222,11 @@ class Tracer(TorchDispatchMode):
         return results
 
     def _decompose(self, func: Any, args: Any, kwargs: Any, targets: list[torch.Tensor]) -> Any:
-        if func in decomposition_table and func not in self._decomposing:
+        for decomposition in () if func in self._decomposing else (func.decompose, decomposition_table.get(func)):
             self._decomposing.append(func)
             try:
                 with self:
-                    results = decomposition_table[func](*args, **kwargs)
+                    results = decomposition(*args, **kwargs) if decomposition else NotImplemented
             finally:
                 self._decomposing.pop()
             if results is not NotImplemented:

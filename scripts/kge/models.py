@@ -33,7 +33,7 @@ class Model:
         return _complex_product(head, relation) if self.name == "complex" else head + relation
 
     def _scores(self, queries: Tensor, candidates: Tensor) -> Tensor:
-        return queries @ candidates.T if self.name == "complex" else -ops.l1_distance(queries, candidates)
+        return queries @ candidates.T if self.name == "complex" else -ops.l2_distance(queries, candidates)
 
     def block_scores(self, params: Any, head: Tensor, relation: Tensor) -> Tensor:
         """Every replica's queries against this replica's entities."""
@@ -51,7 +51,7 @@ class Model:
             loss = pag.parallel.vocab_parallel_cross_entropy(scores, tails, vocab_size=self.entities)
         else:
             query = self._query(head, relation)
-            true = ops.sum(query * tail if self.name == "complex" else -abs(query - tail), 1, keepdims=True)
+            true = (ops.sum(query * tail, 1) if self.name == "complex" else -ops.norm(query - tail, axis=1))[:, None]
             others = self._scores(query, ops.all_gather(ops.sharded_gather(params["entity"], negatives), axis=0))
             others = ops.where(triples[:, 2:] == ops.all_gather(negatives, axis=0), -np.inf, others)
             loss = ops.cross_entropy(ops.concat([true, others], 1), np.zeros(len(triples), np.int32))

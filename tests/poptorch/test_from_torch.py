@@ -118,7 +118,7 @@ def many_ops(self, x):
         F.embedding(index % 3, w, padding_idx=1) + F.interpolate(w[None], scale_factor=2.0)[0, :, 1:5],
         F.group_norm(w[None], 1)[0] + F.binary_cross_entropy_with_logits(w, x.sigmoid()) + F.hardshrink(w),
     ]
-    return torch.stack(parts).sin().sum()
+    return torch.stack(torch.broadcast_tensors(*parts)).sin().sum()
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,97 @@
+import gc
+
+import numpy as np
+import pytest
+
+import pag_ipu as pag
+from pag_ipu import ops
+
+
+def test_it_traces_once_for_each_signature_and_returns_fresh_arrays():
+    traces = []
+
+    def scaled(x, factor, power):
+        traces.append(power)
+        return x**power * factor
+
+    compiled = pag.compile(scaled, static_argnums=2)
+    first = compiled(np.ones(2), 2.0, 1)
+    first += 1
+    assert compiled(np.ones(2), 3.0, 1).tolist() == [3, 3] and first.tolist() == [3, 3]
+    compiled(np.ones(3), 3.0, 1)
+    compiled(np.ones(3), 3.0, 2)
+    assert traces == [1, 1, 2]
+
+
+def test_any_number_of_replicas_in_any_order():
+    for replicas in (4, 1, 16, 2):
+        total = pag.compile(ops.all_reduce, replicas=replicas)(np.arange(replicas))
+        assert total.tolist() == [sum(range(replicas))] * replicas
+
+
+def test_params_stay_on_the_device_and_can_be_replaced():
+    compiled = pag.compile(lambda params, x: params["w"] * x, params={"w": np.float32(2)})
+    assert compiled(3.0) == 6
+    compiled.params = {"w": 5.0}
+    assert compiled(np.ones(2)).tolist() == [5, 5]
+    compiled.close()
+    assert compiled(3.0) == 15
+
+
+def test_dropout_is_fresh_for_each_call_and_replica_unless_shared():
+    def masks(x):
+        return ops.dropout(x, 0.5), ops.dropout(x, 0.5, same_across=pag.Group(size=2))
+
+    compiled, x = pag.compile(masks, replicas=4, seed=1), np.ones((4, 64))
+    (own, shared), again = compiled(x), compiled(x)
+    assert len(np.unique([*own, *again[0]], axis=0)) == 8
+    assert (shared[0] == shared[1]).all() and (shared[2] == shared[3]).all() and (shared[0] != shared[2]).any()
+    np.testing.assert_array_equal(pag.compile(masks, replicas=4, seed=1)(x)[0], own)
+
+
+def test_debug_nans_names_the_first_op_that_made_one():
+    compiled = pag.compile(lambda x: ops.exp(ops.log(x, name="mine")) + ops.softplus(x), debug_nans=True)
+    assert np.isfinite(compiled(np.float32([1, 50]))).all()
+    with pytest.raises(FloatingPointError, match=r"log 'mine': gave the first NaN.*test_compile.py:\d+"):
+        compiled(np.float32([1, -1]))
+
+
+def test_debug_nans_names_a_nan_made_only_in_the_backward_pass_of_a_loop():
+    def loss(x):
+        return pag.scan(lambda carry, _: (carry + ops.sqrt(carry - carry), None), x, length=3)[0]
+
+    assert pag.compile(loss, debug_nans=True)(1.0) == 1
+    with pytest.raises(FloatingPointError, match=r"gradient of (sub|add|sqrt): gave the first NaN.*test_compile.py"):
+        pag.compile(pag.grad(loss), debug_nans=True)(1.0)
+
+
+@pytest.mark.emulator_only("the SDK has hardware")
+def test_hardware_is_refused():
+    with pytest.raises(RuntimeError, match="needs the Poplar SDK"):
+        pag.compile(ops.exp, device="ipu_hw")(1.0)
+
+
+def resident_megabytes():
+    gc.collect()
+    with open("/proc/self/statm") as file:
+        return int(file.read().split()[1]) * 4096 / 1e6
+
+
+@pytest.mark.slow
+@pytest.mark.emulator_only("it measures this process")
+def test_resident_memory_stays_flat():
+    def growth(action, count):
+        for _ in range(count // 4):
+            action()
+        before = resident_megabytes()
+        for _ in range(count):
+            action()
+        return resident_megabytes() - before
+
+    def make():
+        return pag.Trainer(lambda w, x: ops.mean(ops.tanh(x @ w)), np.ones((512, 512)), pag.optim.Adam(), replicas=2)
+
+    trainer, batch = make(), np.ones((4, 512), np.float32)
+    # A leak of one batch a step would be 82 MB, and of one weight a graph 210 MB.
+    assert growth(lambda: trainer.step(batch), 10_000) < 20
+    assert growth(lambda: make().step(batch), 200) < 60

@@ -1,0 +1,29 @@
+"""The example scripts assert their own results."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import count_traffic
+import pytest
+
+ROOT = Path(__file__).parents[2]
+pytestmark = pytest.mark.slow
+
+
+def output_of(*command):
+    return subprocess.run([sys.executable, *command], stdout=subprocess.PIPE, check=True, text=True, cwd=ROOT).stdout
+
+
+@pytest.mark.parametrize("name", ["pinn", "meta_learning", "neural_ode", "tensor_parallel", "mixture_of_experts"])
+def test_example(name):
+    assert output_of(f"scripts/{name}.py")
+
+
+def test_the_lstm_beats_byte_frequencies():
+    words = output_of("scripts/lstm_language_model.py", "--steps", "200", "--checkpoint-every", "8").split()
+    assert float(words[-1]) < 0.7 * float(words[4])
+
+
+def test_the_traffic_table_in_the_docs_is_current():
+    assert count_traffic.table() in (ROOT / "docs" / "parallelism.md").read_text()
