@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 import torch
 
@@ -84,3 +84,33 @@ class ShardedExecution:
 
 class PipelinedExecution(ShardedExecution):
     """The same results as PopTorch's, but the stages do not overlap in time."""
+
+
+class Phase:
+    """Stages, or names of blocks, for a phased execution."""
+
+    def __init__(self, *stages: Stage | str) -> None:
+        self._stages = [Stage(x) if isinstance(x, str) else x for x in stages]
+
+    def stage(self, idx: int) -> Stage:
+        return self._stages[idx]
+
+    def ipus(self, *ipus: int) -> Phase:
+        for stage, ipu in zip(self._stages, ipus):
+            stage.ipu(ipu)
+        return self
+
+
+class ParallelPhasedExecution(ShardedExecution):
+    """The stages of all the phases, one after another. No weight leaves the chip between phases."""
+
+    def __init__(self, *phases: Phase | Sequence[Stage | str]) -> None:
+        self._phases = [phase if isinstance(phase, Phase) else Phase(*phase) for phase in phases]
+        super().__init__(*[stage for phase in self._phases for stage in phase._stages])
+
+    def phase(self, phase: int) -> Phase:
+        return self._phases[phase]
+
+
+class SerialPhasedExecution(ParallelPhasedExecution):
+    """The same here as `ParallelPhasedExecution`."""

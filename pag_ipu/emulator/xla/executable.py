@@ -124,7 +124,8 @@ class Executable:
         # Without the first option, XLA skips the rounding between one float16 op and the next.
         options: dict[str, Any] = {"xla_allow_excess_precision": False}
         if lowering.recomputes:
-            options["xla_disable_hlo_passes"] = "cse_barrier_expander"
+            # The first pass removes our barriers. The second hands loops to an emitter that aborts on a barrier.
+            options["xla_disable_hlo_passes"] = "cse_barrier_expander,small-while-loop-hoisting"
         if self._spread:
             self._identity = zlib.crc32(lowered.as_text().encode())
             hosts.require_same("compile a program", self._identity)

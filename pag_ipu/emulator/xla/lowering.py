@@ -22,7 +22,7 @@ from ..popxl.tensor import Tensor
 from . import kernels
 from .devices import REPLICAS
 from .faults import Faults
-from .kernels import products
+from .kernels import fusion, products, stacks
 from .memory import Memory
 from .rules import RULES
 
@@ -54,6 +54,7 @@ class Lowering:
         self.ir = ir
         self.summaries = summaries
         self.platform = platform
+        self.is_tuned = platform == "cpu" and kernels.enabled()
         self.faults = Faults()
         self.kernels_used: set[str] = set()
         self.checks_indices = _settings.run_time_checks
@@ -127,9 +128,14 @@ class Frame:
         self.lowering = lowering
         self.memory = Memory(values)
         self.state = dict(state)
+        self._last_product: list[Array] = []
 
     def run(self, graph: Graph) -> None:
-        for op in self.lowering.summaries[graph].live_ops:
+        ops = self.lowering.summaries[graph].live_ops
+        for op in fusion.schedule(graph, ops) if self.lowering.is_tuned else ops:
+            if isinstance(op, fusion.Run):
+                self._run_fused(op)
+                continue
             if op.is_view:
                 continue
             inputs = [self.memory.read(t) for t in op.inputs]
@@ -137,6 +143,13 @@ class Frame:
             targets = (*op.outputs, *(op.inputs[position] for position in op.writes))
             for t, value in zip(targets, results):
                 self.memory.write(t, _conform(value, t))
+
+    def _run_fused(self, run: fusion.Run) -> None:
+        inputs = [self.memory.read(t) for t in run.inputs]
+        results = fusion.compute(run, inputs, self._last_product, self.lowering.ir.replication_factor)
+        self.lowering.kernels_used.add("elementwise")
+        for t, value in zip(run.results, results):
+            self.memory.write(t, _conform(value, t))
 
     def run_kernel(self, graph: Graph, inputs: list[Array], targets: list[Tensor]) -> list[Array] | None:
         found = kernels.find(graph)
@@ -164,17 +177,21 @@ class Frame:
         attrs = {key: next(named) if isinstance(value, Tensor) else value for key, value in op.attrs.items()}
         if rule.checks:
             arguments.insert(0, functools.partial(self._check, op))
-        results = self._tuned_product(op, inputs) if op.kind == "matmul" else None
+        results = self._tuned(op, inputs) if self.lowering.is_tuned else None
         if results is None:
             results = rule.compute(*arguments, **attrs)
+        if op.kind == "matmul":
+            self._last_product = [results]
         return results if isinstance(results, tuple) else (results,)
 
-    def _tuned_product(self, op: Op, inputs: list[Array]) -> Any:
-        if self.lowering.platform != "cpu" or not kernels.enabled():
-            return None
-        result = products.product_of(op, *inputs)
+    def _tuned(self, op: Op, inputs: list[Array]) -> Any:
+        result = None
+        if op.kind == "matmul":
+            result = products.product_of(op, *inputs)
+        elif op.kind == "init" and op.outputs[0] in self.lowering.summaries[op.graph].written:
+            result = stacks.zeros_of(op)
         if result is not None:
-            self.lowering.kernels_used.add("matmul")
+            self.lowering.kernels_used.add(op.kind)
         return result
 
     def _advance(self, stream: Stream) -> Any:

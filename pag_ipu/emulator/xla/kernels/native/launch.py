@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import hashlib
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,6 +26,7 @@ _HANDLER = """
 declare ptr @malloc(i64)
 declare void @free(ptr)
 declare i32 @sched_yield()
+declare i32 @madvise(ptr, i64, i32)
 
 define internal void @task(i64 %task, ptr %job) noinline "min-legal-vector-width"="512" "probe-stack"="inline-asm" {{
 {body}
@@ -70,6 +72,14 @@ define internal void @bind(ptr %job, i64 %slot, ptr %frame, i64 %list, i64 %offs
   %data = call ptr @field(ptr %buffer, i64 24)
   %at = getelementptr ptr, ptr %job, i64 %slot
   store ptr %data, ptr %at
+  ret void
+}}
+
+define internal void @advise(ptr %job, i64 %slot, i64 %size) {{
+  %at = getelementptr ptr, ptr %job, i64 %slot
+  %data = load ptr, ptr %at
+  %page = call ptr @llvm.ptrmask.p0.i64(ptr %data, i64 -4096)
+  call i32 @madvise(ptr %page, i64 %size, i32 14)
   ret void
 }}
 
@@ -136,40 +146,49 @@ end:
 # Where a call frame keeps its arrays of arguments and of results.
 _ARGUMENTS, _RESULTS = 72, 112
 _JOB_HEAD = 3
+# XLA maps its temporaries afresh at each run. As NumPy does, we ask for huge pages (advice 14) under a large array.
+_HUGE_PAGE = 1 << 21
 
 
 def source(
-    target: machine.Machine, write: Callable[..., int], inputs: int, outputs: int, replicas: int, params: dict[str, Any]
+    target: machine.Machine, write: Callable[..., int], inputs: int, outputs: tuple[int, ...], replicas: int, params: dict[str, Any]
 ) -> str:
+    """`outputs` has the bytes of each result that takes fresh memory, and 0 for the others."""
     code = Code(target)
-    places = [(_ARGUMENTS, i) for i in range(inputs)] + [(_RESULTS, i) for i in range(outputs)]
+    places = [(_ARGUMENTS, i) for i in range(inputs)] + [(_RESULTS, i) for i in range(len(outputs))]
     buffers, bindings = [], []
     for slot, (array, position) in enumerate(places, _JOB_HEAD):
         bindings.append(f"call void @bind(ptr %job, i64 {slot}, ptr %frame, i64 {array}, i64 {8 * position})")
         field = code.emit("ptr", f"getelementptr ptr, ptr %job, i64 {slot}")
         buffers.append(Pointer(code, code.emit("ptr", f"load ptr, {field}").ref))
+    for slot, size in enumerate(outputs, _JOB_HEAD + inputs):
+        if size >= _HUGE_PAGE * 2 and "linux" in target.triple:
+            bindings.append(f"call void @advise(ptr %job, i64 {slot}, i64 {size})")
     tasks = write(code, Value(code, INDEX, "%task"), *buffers, **params)
     size = 8 * (_JOB_HEAD + len(places))
     return _HANDLER.format(body=code.body(), bindings="\n".join(bindings), tasks=tasks, replicas=replicas, job_bytes=size)
 
 
 @functools.cache
-def _register(name: str, write: Callable[..., int], inputs: int, outputs: int, replicas: int, params: Any) -> None:
+def _register(name: str, write: Callable[..., int], inputs: int, outputs: Any, replicas: int, params: Any) -> None:
     target = machine.host()
     address = machine.load(source(target, write, inputs, outputs, replicas, dict(params)), "handler", target)
     jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(ctypes.CFUNCTYPE(None)(address)), platform="cpu")
 
 
 def launch(
-    write: Callable[..., int], replicas: int, inputs: Sequence[jax.Array], outputs: Sequence[Shape], **params: Any
+    write: Callable[..., int], replicas: int, inputs: Sequence[jax.Array], outputs: Sequence[Shape], overwrites: dict[int, int] | None = None, **params: Any
 ) -> list[jax.Array]:
     """Run a kernel whose floats are all float32, and return its results, which have the shapes `outputs`.
 
     `write(code, task, *input pointers, *output pointers, **params)` writes the code of one task, and returns the
-    number of tasks. How the work is divided must not depend on the threads, so that the results do not either.
+    number of tasks. `overwrites` maps an input's position to that of a result which takes its memory.
+
+    How the work is divided must not depend on the threads, so that the results do not either.
     """
-    key = (len(inputs), len(outputs), replicas, tuple(sorted(params.items())))
+    fresh = tuple(4 * math.prod(shape) * (place not in (overwrites or {}).values()) for place, shape in enumerate(outputs))
+    key = (len(inputs), fresh, replicas, tuple(sorted(params.items())))
     name = f"pag_{write.__name__.strip('_')}_{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}"
     _register(name, write, *key)
-    call = jax.ffi.ffi_call(name, [jax.ShapeDtypeStruct(shape, np.float32) for shape in outputs])
+    call = jax.ffi.ffi_call(name, [jax.ShapeDtypeStruct(shape, np.float32) for shape in outputs], input_output_aliases=overwrites)
     return list(call(*[x.astype(np.float32) if x.dtype == np.float16 else x for x in inputs]))

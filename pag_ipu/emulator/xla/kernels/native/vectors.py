@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from .code import Pointer, Value
@@ -12,19 +12,6 @@ from .code import Pointer, Value
 def lane_counts(length: int, lanes: int) -> list[tuple[int, int]]:
     """The offset and the filled lanes of each register that a row of `length` takes."""
     return [(offset, min(lanes, length - offset)) for offset in range(0, length, lanes)]
-
-
-def across(x: Value, combine: Callable[[Value, Value], Value] = Value.__add__) -> Value:
-    """The sum, or another combination, of all lanes, in every lane."""
-    lanes = x.code.lanes
-    for bit in reversed(range(lanes.bit_length() - 1)):
-        x = combine(x, x.code.shuffle(x, x, [lane ^ (1 << bit) for lane in range(lanes)]))
-    return x
-
-
-def larger(a: Value, b: Any) -> Value:
-    """`b` if either is NaN."""
-    return a.code.select(a > b, a, b)
 
 
 def transposed(rows: Sequence[Value]) -> list[Value]:
@@ -57,7 +44,7 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def exp(x: Value) -> Value:
-    """`exp(x)` to float32's accuracy, for `x` up to 88. It is 0 where the result would not be a normal number."""
+    """`exp(x)` to float32's accuracy. It is 0 where the result would not be a normal number."""
     code = x.code
     # Adding this rounds to a whole number, and leaves it in the low bits, with the bias of float32's exponent.
     magic = 1.5 * 2**23 + 127
@@ -65,5 +52,14 @@ def exp(x: Value) -> Value:
     power = rounded - magic
     # ln 2 in two parts, the first so short that its product is exact.
     rest = code.fma(power, 0.693359375 - math.log(2), code.fma(power, -0.693359375, x))
-    scale = (rounded.viewed_as(code.integers) << 23).viewed_as(code.floats)
-    return code.select(x < -87.3, 0, polynomial(rest, [1 / math.factorial(n) for n in range(8)]) * scale)
+    # In two factors, since 2**128 is not a float although what is just below it is.
+    doubled = code.select(x > 0, 1.0, 0.0)
+    scale = ((rounded - doubled).viewed_as(code.integers) << 23).viewed_as(code.floats)
+    result = polynomial(rest, [1 / math.factorial(n) for n in range(8)]) * scale * (doubled + 1)
+    return code.select(x < -87.3, 0, code.select(x > 88.8, math.inf, result))
+
+
+def tanh(x: Value) -> Value:
+    series = [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925, 21844 / 6081075]
+    far = x.code.intrinsic("copysign", 1 - 2 / (exp(abs(x) * 2) + 1), x)
+    return x.code.select(abs(x) < 0.4, x * polynomial(x * x, series), far)

@@ -1,0 +1,141 @@
+"""Each tuned kernel against what an IPU would run, on odd sizes, NaN and float16."""
+
+import numpy as np
+import optree
+import pytest
+
+import pag_ipu as pag
+from pag_ipu import ops
+from pag_ipu.emulator import inspect
+from pag_ipu.emulator.xla.kernels import distances, products
+from pag_ipu.emulator.xla.kernels.native import launch, machine
+from tests.graphs import executable_of, live_ops
+
+pytestmark = pytest.mark.emulator_only("the kernels are the emulator's")
+
+
+def arrays(dtype, *shapes):
+    rng = np.random.default_rng(0)
+    found = [rng.normal(size=shape).astype(dtype) for shape in shapes]
+    found[0].flat[-1] = np.nan
+    return found
+
+
+def assert_kernels_agree(monkeypatch, names, function, *arguments):
+    def with_gradients(*xs):
+        y, pull_back = pag.vjp(function, *xs)
+        return y, pull_back(np.random.default_rng(1).normal(size=y.shape))
+
+    results = []
+    for setting in "10":
+        monkeypatch.setenv("PAG_IPU_KERNELS", setting)
+        compiled = pag.compile(with_gradients)
+        results.append(optree.tree_leaves(compiled(*arguments)))
+        used = inspect.kernels_used(compiled._prepare(arguments, {})[0].executable.session)
+        assert set(names) <= set(used) if setting == "1" else not used
+    for tuned, portable in zip(*results):
+        tolerance = 2e-3 if portable.dtype == np.float16 else 1e-5
+        np.testing.assert_allclose(tuned, portable, rtol=0, atol=tolerance * np.nanmax(np.abs(portable), initial=1))
+
+
+@pytest.mark.parametrize("function", [ops.l1_distance, ops.l2_distance])
+@pytest.mark.parametrize("dtype, m, n, k", [(np.float32, 523, 131, 277), (np.float16, 1, 1000, 17)])
+def test_distances(function, dtype, m, n, k, monkeypatch):
+    a, b = arrays(dtype, (m, k), (n, k))
+    b[1, :-1] = a[0, :-1]
+    assert_kernels_agree(monkeypatch, ["distance", "distance_pull"], function, a, b)
+
+
+@pytest.mark.parametrize(
+    "dtype, function, shapes",
+    [
+        (np.float32, ops.matmul, [(517, 529), (529, 75)]),
+        (np.float16, lambda a, b: a.T @ b.T, [(131, 77), (133, 131)]),
+        (np.float32, lambda a, b: (a.swapaxes(1, 2) @ b).swapaxes(1, 2), [(2, 67, 3, 65), (3, 65, 49)]),
+    ],
+)
+def test_products(dtype, function, shapes, monkeypatch):
+    assert_kernels_agree(monkeypatch, ["matmul"], function, *arrays(dtype, *shapes))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_elementwise_runs_and_stacks(dtype, monkeypatch):
+    def recurrence(start, xs):
+        def step(h, x):
+            h, x = h.astype(np.float32), x.astype(np.float32)
+            h = ops.sigmoid(x) * ops.tanh(h) + ops.where(x > h, ops.sqrt(abs(x) + 1), h / 3)
+            return h.astype(dtype), h * h
+
+        return pag.scan(step, start, xs)[1]
+
+    assert_kernels_agree(monkeypatch, ["elementwise", "init"], recurrence, *arrays(dtype, (7, 5003), (31, 7, 5003)))
+
+
+def test_fused_exp_and_tanh_over_their_whole_range():
+    def both(x):
+        for _ in range(12):
+            x = -x
+        return ops.exp(x), ops.tanh(x), x > 1
+
+    sizes = np.concatenate([np.geomspace(1e-30, 1e30, 2000), np.linspace(0, 90, 9000), [np.inf, np.nan]])
+    x, compiled = np.float32([sizes, -sizes]), pag.compile(both)
+    with np.errstate(over="ignore"):
+        expected = np.float32([np.exp(x.astype(float)), np.tanh(x.astype(float)), x > 1])
+    np.testing.assert_allclose(compiled(x), expected, rtol=5e-7, atol=2e-38)
+    assert inspect.kernels_used(compiled._prepare([x], {})[0].executable.session) == ["elementwise"]
+
+
+def test_a_fused_update_equals_the_plain_one_and_can_be_skipped(monkeypatch):
+    results = []
+    for setting in "10":
+        monkeypatch.setenv("PAG_IPU_KERNELS", setting)
+        weights = [x[:-1] for x in arrays(np.float32, (42, 1001), (42, 1001))]
+        trainer = pag.Trainer(lambda w, x: ops.sum(ops.sin(w[0] * x) * w[1]), weights, pag.optim.AdamW(0.01), loss_scale=1)
+        results.append([[trainer.step(x) for x in (1.0, np.nan, 2.0)][2], *np.ravel(trainer.params)])
+        assert trainer.skipped_steps == 1
+    np.testing.assert_allclose(*results, rtol=1e-5, atol=1e-6)
+
+
+def test_l2_is_accurate_for_near_equal_rows():
+    a = arrays(np.float32, (41, 64))[0][:-1] + 1000
+    b = np.nextafter(a, np.float32(2000))
+    found = pag.compile(ops.l2_distance)(a, b)
+    np.testing.assert_allclose(found, np.linalg.norm(a[:, None].astype(float) - b, axis=2), rtol=1e-6)
+
+
+@pytest.mark.parametrize("function", [ops.l1_distance, ops.l2_distance])
+def test_the_portable_bodies_hold_no_cube(function):
+    def second_order(a, b):
+        return pag.hvp(lambda a, b: ops.sin(function(a, b)).sum(), [a, b], [a, b])
+
+    operations = live_ops(executable_of(second_order, np.ones((7, 5)), np.ones((6, 5))))
+    assert max(np.prod(spec.shape) for op in operations for spec in op.outputs) == 7 * 6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cpu, features", [("haswell", "+avx,+avx2,+fma"), ("x86-64", "")])
+def test_narrower_cpus(cpu, features, monkeypatch):
+    if not set(features.split(",")) <= {"", *machine.host().features.split(",")} or "x86" not in machine.host().triple:
+        pytest.skip("this CPU cannot run that code")
+    narrower = machine.describe(machine.host().triple, cpu, features)
+    monkeypatch.setattr(machine, "host", lambda: narrower)
+    # A size of its own, since a kernel is compiled once for each.
+    a, b = arrays(np.float32, (130 + narrower.lanes, 101), (99, 101))
+    names = ["distance", "distance_pull", "matmul"]
+    assert_kernels_agree(monkeypatch, names, lambda a, b: ops.l1_distance(a, b) + a @ b.T, a, b)
+
+
+@pytest.mark.parametrize(
+    "write, buffers, params",
+    [
+        (distances._distance, 3, {"shape": (9, 11, 13), "p": 1}),
+        (distances._pull, 5, {"shape": (9, 11, 13), "p": 1}),
+        (products._matmul, 3, {"shape": (9, 11, 13), "strides": ((13, 1), (1, 13), (11, 1))}),
+    ],
+)
+def test_the_code_compiles_for_arm(write, buffers, params):
+    machine.llvm.initialize_all_targets()
+    machine.llvm.initialize_all_asmprinters()
+    arm = machine.describe("aarch64-unknown-linux-gnu", "generic", "+neon")
+    module, target = machine.optimised(launch.source(arm, write, buffers - 1, (1 << 30,), 1, params), arm)
+    assert ".4s" in target.emit_assembly(module)
