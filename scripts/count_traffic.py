@@ -31,13 +31,22 @@ PATTERNS: dict[str, tuple[Callable[..., Any], Callable[[float], float]]] = {
     "all_to_all": (lambda x, ids, g: ops.all_to_all(x), lambda others: WHOLE * others),
     "column_parallel_linear": (lambda x, ids, g: parallel.column_parallel_linear(x, x), lambda others: 0),
     "row_parallel_linear": (lambda x, ids, g: parallel.row_parallel_linear(x, x), lambda others: 2 * WHOLE * others),
-    "vocab_parallel_embedding": (lambda x, ids, g: parallel.vocab_parallel_embedding(x, ids), lambda others: WHOLE * others),
-    "vocab_parallel_cross_entropy": (lambda x, ids, g: parallel.vocab_parallel_cross_entropy(x, ids), lambda others: 6 * ROW * others),
+    "vocab_parallel_embedding": (
+        lambda x, ids, g: parallel.vocab_parallel_embedding(x, ids),
+        lambda others: WHOLE * others,
+    ),
+    "vocab_parallel_cross_entropy": (
+        lambda x, ids, g: parallel.vocab_parallel_cross_entropy(x, ids),
+        lambda others: 6 * ROW * others,
+    ),
     "sharded_gather": (lambda x, ids, g: ops.sharded_gather(x, ids), lambda others: (WHOLE + ROW) * others),
     "dispatch and combine": (experts, lambda others: 2 * WHOLE * others),
     "permute": (ring, lambda others: WHOLE),
     "halo_exchange": (lambda x, ids, g: parallel.halo_exchange(x, 1), lambda others: 2 * ROW),
-    "spatial_conv": (lambda x, ids, g: parallel.spatial_conv(x[None, None], np.ones((1, 1, 3, 3)), padding=1), lambda others: 2 * ROW),
+    "spatial_conv": (
+        lambda x, ids, g: parallel.spatial_conv(x[None, None], np.ones((1, 1, 3, 3)), padding=1),
+        lambda others: 2 * ROW,
+    ),
 }
 
 

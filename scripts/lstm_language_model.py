@@ -60,7 +60,9 @@ def main() -> None:
             bar.set_postfix(loss=f"{trainer.step(random_windows(text[:cut], BATCH, LENGTH, rng)):.3f}", refresh=False)
     shares = np.unique(text, return_counts=True)[1] / len(text)
     held_out = trainer.evaluate(random_windows(text[cut:], 256, LENGTH, rng))
-    print(f"byte frequencies alone give {-shares @ np.log(shares):.3f} nats a byte; the held-out loss is {held_out:.3f}")
+    print(
+        f"byte frequencies alone give {-shares @ np.log(shares):.3f} nats a byte; the held-out loss is {held_out:.3f}"
+    )
 
 
 if __name__ == "__main__":

@@ -27,7 +27,9 @@ def adapted_loss(weights: Any, support: Any, query: Any) -> pag.Tensor:
 def in_pytorch(weights: Any, support: Any, query: Any) -> Any:
     adapted = start = [torch.tensor(w, requires_grad=True) for w in weights]
     for _ in range(INNER_STEPS):
-        gradients = torch.autograd.grad(task_loss(torch, adapted, *map(torch.tensor, support)), adapted, create_graph=True)
+        gradients = torch.autograd.grad(
+            task_loss(torch, adapted, *map(torch.tensor, support)), adapted, create_graph=True
+        )
         adapted = [w - INNER_RATE * g for w, g in zip(adapted, gradients)]
     return torch.autograd.grad(task_loss(torch, adapted, *map(torch.tensor, query)), start)
 

@@ -24,7 +24,9 @@ def losses(replicas: int) -> np.ndarray:
     shapes = {"router": (WIDTH, EXPERTS), "up": (EXPERTS, WIDTH, 16), "down": (EXPERTS, 16, WIDTH)}
     params = {name: rng.normal(0, 0.3, shape) for name, shape in shapes.items()}
     x = rng.normal(size=(STEPS * TOKENS, WIDTH))
-    with pag.Trainer(loss, params, pag.optim.Adam(0.02), replicas=replicas, sharded=["up", "down"], has_aux=True) as trainer:
+    with pag.Trainer(
+        loss, params, pag.optim.Adam(0.02), replicas=replicas, sharded=["up", "down"], has_aux=True
+    ) as trainer:
         curve, dropped = trainer.steps(STEPS, x, np.abs(x[:, ::-1]))
     assert not dropped.any()
     return curve
@@ -32,6 +34,8 @@ def losses(replicas: int) -> np.ndarray:
 
 if __name__ == "__main__":
     alone, divided = losses(1), losses(4)
-    print(f"the loss falls from {divided[0]:.3f} to {divided[-1]:.3f}, within {abs(divided - alone).max():.1e} of one replica's")
+    print(
+        f"the loss falls from {divided[0]:.3f} to {divided[-1]:.3f}, within {abs(divided - alone).max():.1e} of one replica's"
+    )
     np.testing.assert_allclose(divided, alone, rtol=1e-4)
     assert divided[-1] < 0.3 * divided[0]

@@ -14,7 +14,14 @@ from pag_ipu.cli import demo, transformer
 STEPS, BATCH, CONTEXT, WIDTH, HEADS = 40, 8, 32, 32, 4
 TENSOR, DATA = pag.Group(size=2), pag.Group(stride=2)
 ROWS, COLUMNS = pag.Shard(0, TENSOR), pag.Shard(-1, TENSOR)
-SHARDED = {"tokens": ROWS, "*.mix.weight": ROWS, "*.down.weight": ROWS, "*.qkv.*": COLUMNS, "*.up.*": COLUMNS, "head.*": COLUMNS}
+SHARDED = {
+    "tokens": ROWS,
+    "*.mix.weight": ROWS,
+    "*.down.weight": ROWS,
+    "*.qkv.*": COLUMNS,
+    "*.up.*": COLUMNS,
+    "head.*": COLUMNS,
+}
 
 
 def loss(params: Any, windows: Tensor, group: pag.Group | None) -> Tensor:
@@ -23,7 +30,9 @@ def loss(params: Any, windows: Tensor, group: pag.Group | None) -> Tensor:
     rows = functools.partial(parallel.row_parallel_linear, group=group)
     x = parallel.vocab_parallel_embedding(params["tokens"], windows[:, :-1], group=group) + params["positions"]
     for block in params["blocks"]:
-        qkv = columns(ops.layer_norm(x, **block["norm1"]), **block["qkv"]).reshape(len(x), CONTEXT, -1, 3, WIDTH // HEADS)
+        qkv = columns(ops.layer_norm(x, **block["norm1"]), **block["qkv"]).reshape(
+            len(x), CONTEXT, -1, 3, WIDTH // HEADS
+        )
         attended = ops.attention(*qkv.transpose(3, 0, 2, 1, 4), is_causal=True)
         x = x + rows(attended.swapaxes(1, 2).reshape(len(x), CONTEXT, -1), **block["mix"])
         x = x + rows(ops.gelu(columns(ops.layer_norm(x, **block["norm2"]), **block["up"])), **block["down"])
@@ -40,6 +49,8 @@ def losses(group: pag.Group | None, **layout: Any) -> np.ndarray:
 
 if __name__ == "__main__":
     alone, divided = losses(None), losses(TENSOR, replicas=4, sharded=SHARDED, data_group=DATA)
-    print(f"the loss falls from {divided[0]:.3f} to {divided[-1]:.3f}, within {abs(divided - alone).max():.1e} of one replica's")
+    print(
+        f"the loss falls from {divided[0]:.3f} to {divided[-1]:.3f}, within {abs(divided - alone).max():.1e} of one replica's"
+    )
     np.testing.assert_allclose(divided, alone, rtol=1e-4)
     assert divided[-1] < 0.7 * divided[0]

@@ -1,12 +1,11 @@
 """4 layers of width 256 with 4 heads, 8 x 128 tokens, vocabulary 256, Adam. The factor multiplies the batch."""
 
 import functools
+import itertools
 
 import numpy as np
 
-from pag_ipu.cli import transformer
-
-from .training import jax_step, our_step, torch_step
+from .training import jax_step, normal, our_step, torch_step
 
 LAYERS, WIDTH, HEADS, LENGTH, BATCH = 4, 256, 4, 128, 8
 
@@ -16,11 +15,23 @@ def flops(factor):
 
 
 def _problem(factor):
-    windows = np.random.default_rng(0).integers(256, size=(BATCH * factor, LENGTH + 1))
-    return transformer.initial(LAYERS, WIDTH, LENGTH), (windows,)
+    seeds = itertools.count()
+
+    def layer(*shape):
+        weight = normal(next(seeds), *shape, scale=0.02) if len(shape) == 2 else np.ones(shape, np.float32)
+        return {"weight": weight, "bias": np.zeros(shape[-1], np.float32)}
+
+    shapes = {"qkv": (WIDTH, 3 * WIDTH), "mix": (WIDTH, WIDTH), "up": (WIDTH, 4 * WIDTH), "down": (4 * WIDTH, WIDTH)}
+    shapes.update(norm1=(WIDTH,), norm2=(WIDTH,))
+    params = {name: normal(next(seeds), rows, WIDTH) for name, rows in [("tokens", 256), ("positions", LENGTH)]}
+    params["blocks"] = [{name: layer(*shape) for name, shape in shapes.items()} for _ in range(LAYERS)]
+    params.update(norm=layer(WIDTH), head=layer(WIDTH, 256))
+    return params, (np.random.default_rng(0).integers(256, size=(BATCH * factor, LENGTH + 1)),)
 
 
 def ours(factor):
+    from pag_ipu.cli import transformer
+
     return our_step(functools.partial(transformer.loss, heads=HEADS), *_problem(factor))
 
 
@@ -46,7 +57,9 @@ def pytorch(factor, compiled=False):
 
     def loss(params, windows):
         embedded = functional.embedding(windows[:, :-1], params["tokens"])
-        logits = _logits(params, embedded, norm, lambda x, weight, bias: torch.addmm(bias, x, weight), attend, functional.gelu)
+        logits = _logits(
+            params, embedded, norm, lambda x, weight, bias: torch.addmm(bias, x, weight), attend, functional.gelu
+        )
         return functional.cross_entropy(logits, windows[:, 1:].flatten())
 
     return torch_step(loss, *_problem(factor), compiled)
@@ -63,7 +76,9 @@ def jax(factor):
 
     def loss(params, windows):
         gelu = functools.partial(nn.gelu, approximate=False)
-        logits = _logits(params, params["tokens"][windows[:, :-1]], norm, lambda x, weight, bias: x @ weight + bias, attend, gelu)
+        logits = _logits(
+            params, params["tokens"][windows[:, :-1]], norm, lambda x, weight, bias: x @ weight + bias, attend, gelu
+        )
         return -(nn.log_softmax(logits) * nn.one_hot(windows[:, 1:].ravel(), 256)).sum(1).mean()
 
     return jax_step(loss, *_problem(factor))

@@ -120,7 +120,9 @@ def main(args: argparse.Namespace) -> int:
     except ValueError as error:
         print(f"pag-ipu selftest: {error}", file=sys.stderr)
         return 2
-    print(f"pag_ipu {importlib.metadata.version('pag_ipu')}, Python {platform.python_version()}, NumPy {np.__version__}")
+    print(
+        f"pag_ipu {importlib.metadata.version('pag_ipu')}, Python {platform.python_version()}, NumPy {np.__version__}"
+    )
     print(f"system: {platform.platform()}\nbackend: {backend.describe(args.device)}\npopxl: {popxl.__file__}\n")
     jobs: dict[str, Any] = {check.name: lambda check=check: _run(check, args.device) for check in CHECKS}
     jobs["training"] = lambda: _train(args.device)

@@ -30,7 +30,12 @@ def initial(layers: int, width: int, context: int, seed: int = 0) -> dict[str, A
         return {**attention, "norm2": norm(), "up": linear(width, 4 * width), "down": linear(4 * width, width, 0.3)}
 
     tables = {"tokens": table(VOCABULARY), "positions": table(context)}
-    return {**tables, "blocks": [block() for _ in range(layers)], "norm": norm(), "head": linear(width, VOCABULARY, 0.3)}
+    return {
+        **tables,
+        "blocks": [block() for _ in range(layers)],
+        "norm": norm(),
+        "head": linear(width, VOCABULARY, 0.3),
+    }
 
 
 def _linear(x: Tensor, layer: Any) -> Tensor:

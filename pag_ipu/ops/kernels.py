@@ -15,7 +15,6 @@ from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.operands import as_tensor
 from pag_ipu.ops.placement import current_ipu
 
-
 # What each fused primitive computes, in our own ops.
 COMPOSITES: dict[str, Callable[..., Any]] = {}
 

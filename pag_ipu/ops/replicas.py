@@ -15,7 +15,6 @@ from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.operands import as_tensor
 from pag_ipu.ops.placement import current_ipu
 
-
 # Set in the cache of a program that can have no replicas, to the reason.
 NO_REPLICAS = "no replicas"
 

@@ -56,12 +56,16 @@ def dispatch(
         raise ValueError(f"{num_experts} experts do not divide among the group's {group.size} replicas")
     experts = checked_indices(experts, num_experts, "an expert")
     if tokens.ndim != 2 or experts.ndim > 2 or experts.shape[:1] != tokens.shape[:1] or not tokens.size * experts.size:
-        raise ValueError(f"needs tokens (T, D) and experts (T,) or (T, k), but got {tokens._value} and {experts._value}")
+        raise ValueError(
+            f"needs tokens (T, D) and experts (T,) or (T, k), but got {tokens._value} and {experts._value}"
+        )
     routing = _route(experts, num_experts, capacity, group)
 
     (count, width), choices = tokens.shape, experts.size // len(experts)
     copies = ops.reshape(ops.broadcast_to(ops.reshape(tokens, (count, 1, width)), (count, choices, width)), (-1, width))
-    slots = index_add(ops.zeros((num_experts * capacity + 1, width), tokens.dtype), ops.reshape(routing.slots, -1), copies)
+    slots = index_add(
+        ops.zeros((num_experts * capacity + 1, width), tokens.dtype), ops.reshape(routing.slots, -1), copies
+    )
     outgoing = ops.reshape(ops.slice(slots, 0, -1), (num_experts, capacity, width))
     return ops.all_to_all(outgoing, group=group, split_axis=0, concat_axis=1), routing
 
@@ -84,7 +88,9 @@ def combine(outputs: Any, routing: Routing, gates: Any = None) -> Tensor:
     results = widen(take(ops.concat([returned, ops.zeros((1, width), outputs.dtype)]), routing.slots, axis=0))
     if gates is not None:
         if np.shape(gates) != routing.slots.shape:
-            raise ValueError(f"gates must have the experts' shape, {routing.slots.shape}, not {as_tensor(gates)._value}")
+            raise ValueError(
+                f"gates must have the experts' shape, {routing.slots.shape}, not {as_tensor(gates)._value}"
+            )
         gates = widen(same_dtype(outputs, gates)[1])
         results = results * ops.reshape(gates, (*gates.shape, 1))
     return convert(ops.sum(results, 1) if results.ndim == 3 else results, outputs.dtype)

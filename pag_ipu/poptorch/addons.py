@@ -21,8 +21,12 @@ def _collective(
     if tracer is None:
         raise Error("a collective runs only inside poptorch.trainingModel or poptorch.inferenceModel")
     if replication_factor != popxl.gir().replication_factor:
-        raise Error(f"replication_factor is {replication_factor}, but there are {popxl.gir().replication_factor} replicas")
-    return tracer.substitute("collective", ours, lambda t: torch.stack([t] * replication_factor) if gathers else t.clone(), x)
+        raise Error(
+            f"replication_factor is {replication_factor}, but there are {popxl.gir().replication_factor} replicas"
+        )
+    return tracer.substitute(
+        "collective", ours, lambda t: torch.stack([t] * replication_factor) if gathers else t.clone(), x
+    )
 
 
 def all_gather_cross_replica(x: torch.Tensor, replication_factor: int) -> torch.Tensor:

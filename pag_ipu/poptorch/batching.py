@@ -39,7 +39,11 @@ class Signature(NamedTuple):
         if given.structure != self.structure:
             raise Error(f"the model was compiled for the arguments {self.structure}, but is given {given.structure}")
         for accessor, old, new in zip(self.structure.accessors(), self.leaves, given.leaves):
-            if type(old) is not type(new) or not np.array_equal(old, new) if isinstance(old, np.ndarray) else old != new:
+            if (
+                type(old) is not type(new) or not np.array_equal(old, new)
+                if isinstance(old, np.ndarray)
+                else old != new
+            ):
                 path = "".join(f"[{entry.entry!r}]" for entry in accessor[1:])
                 raise Error(f"Mismatch in argument {path}: the model was compiled for {old}, but is given {new}")
 

@@ -39,7 +39,9 @@ class Block(contextlib.ContextDecorator):
         return super().__call__(*args) if len(args) == 1 else self.__enter__()
 
 
-def BeginBlock(layer_to_call: torch.nn.Module, user_id: str | None = None, ipu_id: int | None = None) -> torch.nn.Module:
+def BeginBlock(
+    layer_to_call: torch.nn.Module, user_id: str | None = None, ipu_id: int | None = None
+) -> torch.nn.Module:
     """Start a block whenever this module is called, and return the module."""
     layer_to_call.register_forward_pre_hook(Block(user_id, ipu_id))
     return layer_to_call

@@ -61,7 +61,9 @@ class PoplarExecutor:
         self._prepare(arguments)
         stacked, default = self._run(divided(arguments, self.options))
         leaves, structure = optree.tree_flatten(stacked)
-        return structure.unflatten([returned(x, dtype, self.options, default) for x, dtype in zip(leaves, self._dtypes)])
+        return structure.unflatten(
+            [returned(x, dtype, self.options, default) for x, dtype in zip(leaves, self._dtypes)]
+        )
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Trace the model for such inputs. The device's code is made at the first call."""
@@ -102,7 +104,9 @@ class PoplarExecutor:
     def _own(self, params: Any) -> Any:
         return {name: x[0] if name in self._shards else x for name, x in params.items()}
 
-    def _forward(self, signature: Signature, weights: Any, state: Any, inputs: Any) -> tuple[Outcome, dict[str, Tensor]]:
+    def _forward(
+        self, signature: Signature, weights: Any, state: Any, inputs: Any
+    ) -> tuple[Outcome, dict[str, Tensor]]:
         """`weights` has the parameters, and the buffers that do not change."""
         params = {name: weights[name] for name, _ in self.model.named_parameters()}
         buffers = {**{name: x for name, x in weights.items() if name not in params}, **state}
@@ -115,7 +119,9 @@ class PoplarExecutor:
     def _host_values(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
         """The weights, and the buffers that `forward` changes."""
         arrays = {name: to_numpy(t) for name, t in self._host_tensors().items()}
-        return {name: x for name, x in arrays.items() if name not in self._changing}, {name: arrays[name] for name in self._changing}
+        return {name: x for name, x in arrays.items() if name not in self._changing}, {
+            name: arrays[name] for name in self._changing
+        }
 
     def _device_options(self) -> dict[str, Any]:
         # PopTorch runs on hardware unless it is told not to. The emulator has none to offer.
@@ -138,7 +144,9 @@ class PoplarExecutor:
             state, result = one(state, [x[0] for x in inputs])
             return state, optree.tree_map(_with_first_axis, result)
 
-        self._program = compile(iterations, params=self._host_values()[0], sharded=self._shards, **self._device_options())
+        self._program = compile(
+            iterations, params=self._host_values()[0], sharded=self._shards, **self._device_options()
+        )
         self._take_state()
 
     def _take_state(self) -> None:

@@ -170,7 +170,12 @@ def _named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
 
 
 def _run_backward(
-    tracer: Tracer, cls: Any, context: _Context, results: Sequence[Any], gradients: Sequence[Tensor], places: Sequence[int]
+    tracer: Tracer,
+    cls: Any,
+    context: _Context,
+    results: Sequence[Any],
+    gradients: Sequence[Tensor],
+    places: Sequence[int],
 ) -> tuple[Any, ...]:
     def backward() -> tuple[Any, ...]:
         with tracer.suspended():

@@ -90,8 +90,14 @@ class ModuleFunction:
             with tracer.emitting("the module's result", tracked=True):
                 read = tracer.bindings.read
                 values = [read(leaf) if isinstance(leaf, torch.Tensor) else _number(leaf) for leaf in leaves]
-                now = {name: read(t) for name, t in module.named_buffers() if _may_have_changed(tracer, t, self.buffers.get(name))}
-            changed = {name: x for name, x in now.items() if name not in buffers or x._value is not first_values[name]._value}
+                now = {
+                    name: read(t)
+                    for name, t in module.named_buffers()
+                    if _may_have_changed(tracer, t, self.buffers.get(name))
+                }
+            changed = {
+                name: x for name, x in now.items() if name not in buffers or x._value is not first_values[name]._value
+            }
             dtypes = [getattr(leaf, "dtype", None) for leaf in leaves]
             return Outcome(structure.unflatten(values), dtypes, changed, tracer.losses, tracer.ipu)
 
@@ -101,7 +107,9 @@ class ModuleFunction:
     def _parameters(self, tracer: Tracer, params: Mapping[str, Any]) -> dict[int, torch.Tensor]:
         named, stand_ins = dict(self._module.named_parameters()), {}
         if named.keys() != params.keys():
-            raise ValueError(f"params must have the module's names, but differs in {sorted(named.keys() ^ params.keys())}")
+            raise ValueError(
+                f"params must have the module's names, but differs in {sorted(named.keys() ^ params.keys())}"
+            )
         for name, parameter in named.items():
             x = _ours(params[name])
             data = parameter.detach()[0] if x.shape == parameter.shape[1:] != parameter.shape else parameter.detach()

@@ -35,10 +35,14 @@ def _listed(results: Any) -> list[torch.Tensor]:
 
 def _check_inputs(inputs: Any) -> None:
     if not isinstance(inputs, list):
-        raise ValueError(f"poptorch.for_loop expects input tensors (inputs) to be a list of tensors. (Object is not list): {type(inputs)}")
+        raise ValueError(
+            f"poptorch.for_loop expects input tensors (inputs) to be a list of tensors. (Object is not list): {type(inputs)}"
+        )
     for place, x in enumerate(inputs):
         if not isinstance(x, torch.Tensor):
-            raise ValueError(f"poptorch.for_loop expects input tensors (inputs) to be a list of tensors. (Object contained in list at index {place} is not torch.tensor)")
+            raise ValueError(
+                f"poptorch.for_loop expects input tensors (inputs) to be a list of tensors. (Object contained in list at index {place} is not torch.tensor)"
+            )
 
 
 def _as_body(tracer: Tracer, body: Callable[..., Any], examples: Sequence[Any], seen: list[Any]) -> Callable[..., Any]:
@@ -83,7 +87,11 @@ def for_loop(count: int, body: Callable[..., Any], inputs: list[torch.Tensor]) -
 
 
 def cond(
-    condition: Any, then_body: Callable[..., Any], then_inps: Sequence[Any], else_body: Callable[..., Any], else_inps: Sequence[Any]
+    condition: Any,
+    then_body: Callable[..., Any],
+    then_inps: Sequence[Any],
+    else_body: Callable[..., Any],
+    else_inps: Sequence[Any],
 ) -> list[torch.Tensor]:
     """The results of one body, chosen on the device. Unlike PopTorch's, it can be trained through."""
     tracer = running()
@@ -121,7 +129,9 @@ def set_overlap_for_output(output_tensors: Any, mode: Any) -> Any:
     return output_tensors
 
 
-def serializedMatMul(lhs: torch.Tensor, rhs: torch.Tensor, mode: Any, factor: int = 0, keep_precision: bool = False) -> torch.Tensor:
+def serializedMatMul(
+    lhs: torch.Tensor, rhs: torch.Tensor, mode: Any, factor: int = 0, keep_precision: bool = False
+) -> torch.Tensor:
     """The product, in one piece."""
     return lhs @ rhs
 

@@ -149,7 +149,9 @@ class Options(_Group):
     setExecutionStrategy = _setter("execution_strategy", lambda strategy: strategy)
     enableSyntheticData = _off_only("synthetic data")
 
-    autoRoundNumIPUs = setAvailableMemoryProportion = enableExecutableCaching = connectionType = syncPattern = _no_effect
+    autoRoundNumIPUs = setAvailableMemoryProportion = enableExecutableCaching = connectionType = syncPattern = (
+        _no_effect
+    )
     useIpuId = useOfflineIpuTarget = enableStableNorm = logCycleCount = enableProfiling = logDir = _no_effect
     maxRepeatLogs = modelName = showCompilationProgressBar = sourceLocationExcludes = _no_effect
     appendToLocationExcludes = relaxOptimizerAttributesChecks = disableModuleNamescope = _no_effect

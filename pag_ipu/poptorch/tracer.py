@@ -28,9 +28,11 @@ from pag_ipu.poptorch.rules import RULES, Rule
 
 _OURS, _TORCH = os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(torch.__file__) + os.sep
 _PLACEMENT = frozenset(["layout", "device", "pin_memory", "memory_format", "non_blocking", "generator", "out"])
-_READS_DATA = frozenset("_local_scalar_dense item equal is_nonzero allclose nonzero masked_select _unique2".split())
+_READS_DATA = frozenset(["_local_scalar_dense", "item", "equal", "is_nonzero", "allclose", "nonzero", "masked_select", "_unique2"])
 # Their results depend on their argument's shape alone.
-_LIKE = frozenset("empty_like zeros_like ones_like full_like new_empty new_zeros new_ones new_full new_empty_strided".split())
+_LIKE = frozenset(
+    ["empty_like", "zeros_like", "ones_like", "full_like", "new_empty", "new_zeros", "new_ones", "new_full", "new_empty_strided"]
+)
 
 _running: list[Tracer] = []
 
@@ -139,7 +141,9 @@ class Tracer(TorchDispatchMode):
     def ours(self, tree: Any) -> Any:
         return optree.tree_map(lambda leaf: self.read(leaf) if isinstance(leaf, torch.Tensor) else leaf, tree)
 
-    def substitute(self, name: str, ours: Callable[..., Any], theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def substitute(
+        self, name: str, ours: Callable[..., Any], theirs: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
         """The results of `theirs`, which is not traced, standing for those of `ours`."""
         with self.emitting(name):
             our_args, our_kwargs = self.ours((args, kwargs))

@@ -37,7 +37,9 @@ def final_loss(marked: list[Value]) -> Tensor:
     if not final:
         raise Error("Couldn't find a loss in graph! Use one of torch's losses, or mark one with poptorch.identity_loss")
     if len(final) > 1:
-        raise Error("Multiple independent losses found in graph. Add them up, and mark the sum with poptorch.identity_loss")
+        raise Error(
+            "Multiple independent losses found in graph. Add them up, and mark the sum with poptorch.identity_loss"
+        )
     if Tensor(final[0]).size != 1:
         raise Error(f"the loss is {final[0]}, but must be a scalar; use the reduction 'mean' or 'sum'")
     return Tensor(final[0])
@@ -93,10 +95,15 @@ class TrainingExecutor(PoplarExecutor):
             outcome, state = self._forward(signature, weights, state, [_only_piece(x) for x in inputs])
             total = final_loss(outcome.losses)
             with placed(total._value.ipu):
-                total = ops.cast(total.reshape(()), np.float32) * (training.gradient_accumulation * replicas if sums else 1)
+                total = ops.cast(total.reshape(()), np.float32) * (
+                    training.gradient_accumulation * replicas if sums else 1
+                )
             return total, {name: _of_first_replica(x) for name, x in state.items()}, outcome.result
 
-        (weights, state), path = self._host_values(), {name: f"{self._groups.get(name, _FROZEN)}.{name}" for name in self._host_tensors()}
+        (weights, state), path = (
+            self._host_values(),
+            {name: f"{self._groups.get(name, _FROZEN)}.{name}" for name in self._host_tensors()},
+        )
         trained = {name for name, t in self.model.named_parameters() if t.requires_grad and name in self._groups}
         scale = getattr(self._optimizer, "loss_scaling", 1.0)
         halves = any(x.dtype == np.float16 for x in weights.values())
@@ -157,7 +164,9 @@ class TrainingExecutor(PoplarExecutor):
             arrays = {path: x.numpy() for part in loaded.values() for path, x in part.items()}
             model = self._program._model
             try:
-                checkpoint.check_fit("the optimiser's state", arrays, {path: model.arrays[path] for path in self._optimizer_paths()})
+                checkpoint.check_fit(
+                    "the optimiser's state", arrays, {path: model.arrays[path] for path in self._optimizer_paths()}
+                )
             except ValueError as error:
                 raise Error(str(error)) from None
             model.write(arrays)

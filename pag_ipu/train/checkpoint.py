@@ -108,7 +108,10 @@ def check_fit(path: object, arrays: Mapping[str, np.ndarray], layouts: Mapping[s
     """Raise unless `arrays` has exactly the names, shapes and dtypes of `layouts`."""
     problems = [
         f"{how} {', '.join(sorted(names)[:5])}" + f" and {len(names) - 5} more" * (len(names) > 5)
-        for how, names in [("it lacks", layouts.keys() - arrays.keys()), ("it also has", arrays.keys() - layouts.keys())]
+        for how, names in [
+            ("it lacks", layouts.keys() - arrays.keys()),
+            ("it also has", arrays.keys() - layouts.keys()),
+        ]
         if names
     ]
     for name, layout in layouts.items():

@@ -69,7 +69,12 @@ class Coefficients:
         schedules = {pattern: {"lr": x["lr"]} for pattern, x in self.changes.items() if callable(x.get("lr"))}
         self.changes = {}
         self._adopt(self.optimizer._settings)
-        self.change({pattern: {**schedules.get(pattern, {}), **changes.get(pattern, {})} for pattern in {**schedules, **changes}})
+        self.change(
+            {
+                pattern: {**schedules.get(pattern, {}), **changes.get(pattern, {})}
+                for pattern in {**schedules, **changes}
+            }
+        )
 
     def host_array(self, executable: Executable, first_step: int) -> np.ndarray:
         leading = executable.leading

@@ -240,7 +240,9 @@ class Trainer:
     def __exit__(self, *exception: Any) -> None:
         self.close()
 
-    def _prepare(self, caller: str, steps: int, args: Sequence[Any], training: bool) -> tuple[Program, list[np.ndarray]]:
+    def _prepare(
+        self, caller: str, steps: int, args: Sequence[Any], training: bool
+    ) -> tuple[Program, list[np.ndarray]]:
         """The program for this batch, built but perhaps not yet compiled, and the batch as its streams take it."""
         batch, arrays = read_batch(caller, args)
         program = self._programs.get((batch, steps, training))

@@ -40,7 +40,9 @@ class Model:
         return self._scores(ops.all_gather(self._query(head, relation), axis=0), params["entity"])
 
     def predict(self, params: Any, triples: Tensor) -> Tensor:
-        return self.block_scores(params, ops.sharded_gather(params["entity"], triples[:, 0]), params["relation"][triples[:, 1]])
+        return self.block_scores(
+            params, ops.sharded_gather(params["entity"], triples[:, 0]), params["relation"][triples[:, 1]]
+        )
 
     def loss(self, params: Any, triples: Tensor, negatives: Tensor | None) -> Tensor:
         """A softmax over all entities, or over the tail and `negatives`, of which each replica fetches its share."""

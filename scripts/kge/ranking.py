@@ -23,7 +23,9 @@ def evaluate(predict: Callable[[np.ndarray], np.ndarray], graph: Graph, split: s
     queries = with_reciprocals(graph.splits[split], len(graph.relations))
     asked = set(map(tuple, queries[:, :2].tolist()))
     answers = defaultdict(list)
-    for head, relation, tail in with_reciprocals(np.concatenate(list(graph.splits.values())), len(graph.relations)).tolist():
+    for head, relation, tail in with_reciprocals(
+        np.concatenate(list(graph.splits.values())), len(graph.relations)
+    ).tolist():
         if (head, relation) in asked:
             answers[head, relation].append(tail)
     share = max(min(1 << 24, 1024 * len(graph.entities)) // len(graph.entities) // replicas, 1)

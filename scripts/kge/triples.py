@@ -59,7 +59,7 @@ def read_triples(path: Path) -> Iterator[tuple[str, str, str]]:
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
         raise DataError(f"{path}:{line}: this is not UTF-8 text; save the file as UTF-8") from None
-    lines = [(number, line.rstrip()) for number, line in enumerate(text.split("\n"), 1) if line.strip(" \t,;\"")]
+    lines = [(number, line.rstrip()) for number, line in enumerate(text.split("\n"), 1) if line.strip(' \t,;"')]
     if not lines:
         return
     delimiter = next((mark for mark in "\t,; " if len(_fields(lines[0][1], mark)) == 3), "\t")

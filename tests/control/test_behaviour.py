@@ -85,7 +85,10 @@ def writing_outside(x):
 @pytest.mark.parametrize(
     "function, words",
     [
-        (lambda x: pag.scan(lambda c, _: ({"h": c["h"][:1]}, None), {"h": x}, length=2), r"carry\['h'\] enters as .*start from"),
+        (
+            lambda x: pag.scan(lambda c, _: ({"h": c["h"][:1]}, None), {"h": x}, length=2),
+            r"carry\['h'\] enters as .*start from",
+        ),
         (lambda x: pag.scan(lambda c, _: (c.astype("float16"), None), x, length=2), "leaves as float16.*cast it back"),
         (lambda x: pag.scan(lambda c, _: ([c], None), x, length=2), "has the structure"),
         (lambda x: pag.scan(lambda c, y: (c, y), (), (x, x[:1])), r"xs\[0\] has 2, xs\[1\] has 1"),

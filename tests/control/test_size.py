@@ -34,7 +34,9 @@ def test_with_swapping_no_tensor_holds_more_than_k_steps():
 
 def test_what_nothing_needs_is_left_out_and_what_does_not_change_is_hoisted():
     def program(weight, xs):
-        return pag.scan(lambda c, x: ((c[0] * ops.exp(weight) + x @ weight, ops.sin(c[1])), None), (weight, weight), xs)[0][0]
+        return pag.scan(
+            lambda c, x: ((c[0] * ops.exp(weight) + x @ weight, ops.sin(c[1])), None), (weight, weight), xs
+        )[0][0]
 
     operations = live_ops(executable_of(program, np.ones((2, 2)), np.ones((5, 2, 2))))
     assert {op.graph for op in operations if op.kind in ("exp", "matmul")} == {""}

@@ -55,7 +55,11 @@ def test_custom_op_with_groups_statics_and_second_order():
 
 @pytest.mark.parametrize(
     "rules, words",
-    [({0: None, 1: None}, "no rule for input 2"), ({(0, 1): None, (1, 2): None}, "disjoint"), ({(0, 1, 2, 3): None}, "takes 3")],
+    [
+        ({0: None, 1: None}, "no rule for input 2"),
+        ({(0, 1): None, (1, 2): None}, "disjoint"),
+        ({(0, 1, 2, 3): None}, "takes 3"),
+    ],
 )
 def test_groups_must_cover_each_input_once(rules, words):
     with pytest.raises(ValueError, match=words):
@@ -108,7 +112,10 @@ def test_check_grads_catches(function, words):
         *[
             pytest.param(*case, marks=pytest.mark.slow)
             for case in [
-                (lambda p, labels: ops.cross_entropy(ops.layer_norm(p["x"] @ p["w"]), labels), [{"x": POINT, "w": POINT.T}, [0, 2, 1]]),
+                (
+                    lambda p, labels: ops.cross_entropy(ops.layer_norm(p["x"] @ p["w"]), labels),
+                    [{"x": POINT, "w": POINT.T}, [0, 2, 1]],
+                ),
                 (lambda x: (ops.log(x) + 1000, ops.dropout(x * x, 0.5)), [np.float32([1e-3, 2e-3, 5e-3])]),
                 (lambda x: ops.exp(x * 10) / 1e6, [POINT]),
                 (ops.sin, [POINT * 100]),

@@ -33,7 +33,9 @@ class InPopxl:
         graph = popxl.gir().create_empty_graph()
         with graph, popxl.in_sequence():
             inputs = [popxl.graph_input(carry.shape, carry.dtype, by_ref=each) for each in (False, by_ref)]
-            popxl.graph_output(ops.identity(body(inputs[0], inputs[1] if by_ref or count is None else ops.identity(inputs[1]))))
+            popxl.graph_output(
+                ops.identity(body(inputs[0], inputs[1] if by_ref or count is None else ops.identity(inputs[1])))
+            )
         carry = ops.identity(carry)
         return (ops.call(graph, carry, other) if count is None else ops.repeat(graph, count, carry, other))[0]
 
@@ -74,7 +76,10 @@ def steps(xp, seed, values, depth):
     rng, values = random.Random(seed), list(values)
     for _ in range(8):
         x, y, inner_seed = rng.choice(values), rng.choice(values), rng.random()
-        kind = rng.choice(["sin", "transposed", "transposed_copy", "flipped", "add", "add_in_place", "write_row", "mean"] + ["repeat"] * 2 * depth)
+        kind = rng.choice(
+            ["sin", "transposed", "transposed_copy", "flipped", "add", "add_in_place", "write_row", "mean"]
+            + ["repeat"] * 2 * depth
+        )
         if kind == "repeat":
 
             def body(*inputs, seed=inner_seed):
@@ -89,7 +94,10 @@ def steps(xp, seed, values, depth):
 
 @pytest.mark.parametrize("first", [0, *[pytest.param(first, marks=pytest.mark.slow) for first in range(8, 120, 8)]])
 def test_compiled_equals_numpy(first):
-    seeds, data = range(first, first + 8), np.random.default_rng(first).uniform(-1, 1, (2, REPLICAS, 3, 3)).astype(np.float32)
+    seeds, data = (
+        range(first, first + 8),
+        np.random.default_rng(first).uniform(-1, 1, (2, REPLICAS, 3, 3)).astype(np.float32),
+    )
 
     def program(xp, *inputs):
         return [value for seed in seeds for value in steps(xp, seed, map(xp.copy, inputs), depth=2)]

@@ -44,7 +44,10 @@ REFUSED = {
     "no capture": (lambda x: graph(lambda: -x), "cannot capture"),
     "a variable in a subgraph": (lambda x: graph(lambda: popxl.variable(1.0)), "main graph"),
     "one tensor twice into repeat": (lambda x: ops.repeat(graph(lambda a, b: a + b, x, x), 2, x, x), "passed twice"),
-    "one tensor twice out of repeat": (lambda x: ops.repeat(graph(lambda a, b: same_twice(a), x, x), 2, x, -x), "twice"),
+    "one tensor twice out of repeat": (
+        lambda x: ops.repeat(graph(lambda a, b: same_twice(a), x, x), 2, x, -x),
+        "twice",
+    ),
     "a carry that changes shape": (lambda x: ops.repeat(graph(lambda a: a[0], x), 2, x), "feeds an input"),
     "a call with another shape": (lambda x: ops.call(graph(ops.exp, x), x[0]), "was given"),
     "branches of unlike types": (
@@ -52,7 +55,10 @@ REFUSED = {
         "different types",
     ),
     "a write to a constant": (lambda x: ops.add_(popxl.constant(X), x), "writes to the constant"),
-    "a dilated conv_transpose": (lambda x: ops.conv_transpose(x, x[0].reshape((3, 2, 2)), (1,), (0, 0), (2,)), "dilation"),
+    "a dilated conv_transpose": (
+        lambda x: ops.conv_transpose(x, x[0].reshape((3, 2, 2)), (1,), (0, 0), (2,)),
+        "dilation",
+    ),
     "a stream moved twice": (lambda x: [ops.host_load(s) for s in [popxl.h2d_stream((), popxl.int32)] * 2], "2 times"),
     "float8": (lambda x: ops.pow2scale_cast_to_fp8(x, x, popxl.float8_143), "float8"),
     "autodiff": (lambda x: popxl.transforms.autodiff(graph(ops.exp, x)), "Tape"),
@@ -85,7 +91,10 @@ def test_oddities_are_reproduced():
 
 
 def test_reduce_scatter_is_flat_and_padded():
-    assert run(collectives.replicated_reduce_scatter, np.ones((2, 1, 3), np.float32), replicas=2).tolist() == [[2, 2], [2, 0]]
+    assert run(collectives.replicated_reduce_scatter, np.ones((2, 1, 3), np.float32), replicas=2).tolist() == [
+        [2, 2],
+        [2, 0],
+    ]
 
 
 def test_an_unordered_write_fails_when_the_session_is_made():

@@ -90,7 +90,9 @@ def test_a_fused_update_equals_the_plain_one_and_can_be_skipped(monkeypatch):
     for setting in "10":
         monkeypatch.setenv("PAG_IPU_KERNELS", setting)
         weights = [x[:-1] for x in arrays(np.float32, (42, 1001), (42, 1001))]
-        trainer = pag.Trainer(lambda w, x: ops.sum(ops.sin(w[0] * x) * w[1]), weights, pag.optim.AdamW(0.01), loss_scale=1)
+        trainer = pag.Trainer(
+            lambda w, x: ops.sum(ops.sin(w[0] * x) * w[1]), weights, pag.optim.AdamW(0.01), loss_scale=1
+        )
         results.append([[trainer.step(x) for x in (1.0, np.nan, 2.0)][2], *np.ravel(trainer.params)])
         assert trainer.skipped_steps == 1
     np.testing.assert_allclose(*results, rtol=1e-5, atol=1e-6)

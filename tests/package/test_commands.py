@@ -13,7 +13,9 @@ NAME = "import pag_ipu.backend as backend; print(backend.NAME)"
 
 
 def python(*arguments, **environment):
-    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, env={**os.environ, **environment})
+    return subprocess.run(
+        [sys.executable, *arguments], capture_output=True, text=True, env={**os.environ, **environment}
+    )
 
 
 def sdk(folder, source):
@@ -66,7 +68,9 @@ def test_run_serves_poptorch():
     assert python("-m", "pag_ipu", "run", "-m", "timeit", "-n1", "-r1", script).stdout.startswith("True")
 
 
-@pytest.mark.parametrize("data, words", [(None, "No such file"), (b"short", "5 bytes"), (b"\xff\xfe" * 99, "not UTF-8")])
+@pytest.mark.parametrize(
+    "data, words", [(None, "No such file"), (b"short", "5 bytes"), (b"\xff\xfe" * 99, "not UTF-8")]
+)
 def test_the_demo_names_what_is_wrong_with_a_file(data, words, tmp_path, capsys):
     if data is not None:
         (tmp_path / "text").write_bytes(data)

@@ -59,7 +59,8 @@ def test_ten_steps_equal_plain_pytorch(make, reduction):
 
 
 @pytest.mark.parametrize(
-    "mode, expected", [("Default", [0, 1, 2, 3, 4, 5, 6, 7]), ("Final", [6, 7]), ("Sum", [12, 16]), ("EveryN", [2, 3, 6, 7])]
+    "mode, expected",
+    [("Default", [0, 1, 2, 3, 4, 5, 6, 7]), ("Final", [6, 7]), ("Sum", [12, 16]), ("EveryN", [2, 3, 6, 7])],
 )
 def test_output_modes(mode, expected):
     options = poptorch.Options().deviceIterations(4).replicationFactor(2).outputMode(poptorch.OutputMode[mode], 2)
@@ -123,7 +124,9 @@ def test_grouped_weights_and_the_add_ons_collectives():
         return summed, exchanged, distance, poptorch.identity_loss(loss, "none")
 
     model = Model(forward, w=torch.tensor([[1.0], [2.0]]))
-    wrapped = poptorch.trainingModel(model, poptorch.Options().replicationFactor(2), torch.optim.SGD(model.parameters(), 2))
+    wrapped = poptorch.trainingModel(
+        model, poptorch.Options().replicationFactor(2), torch.optim.SGD(model.parameters(), 2)
+    )
     wrapped.w.replicaGrouping(poptorch.CommGroupType.NoGrouping, 0, poptorch.VariableRetrievalMode.OnePerGroup)
     summed, exchanged, distance, _ = wrapped(torch.tensor([3.0, 4.0]))
     assert (summed.tolist(), exchanged.tolist(), distance.tolist()) == ([3, 3], [3, 4, -3, -4], [[0, 5], [1, 4]])
@@ -134,7 +137,10 @@ def test_grouped_weights_and_the_add_ons_collectives():
     "function, message",
     [
         (lambda y: y.sum(), "Couldn't find a loss"),
-        (lambda y: [poptorch.identity_loss(y, "sum"), poptorch.identity_loss(-y, "sum")], "Multiple independent losses"),
+        (
+            lambda y: [poptorch.identity_loss(y, "sum"), poptorch.identity_loss(-y, "sum")],
+            "Multiple independent losses",
+        ),
         (lambda y: poptorch.identity_loss(y, "none"), "must be a scalar"),
     ],
 )

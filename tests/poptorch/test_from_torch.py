@@ -54,7 +54,9 @@ def test_recurrent_layers(make):
 
 def test_transformer_encoder_with_padding():
     layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0, batch_first=True)
-    model = Model(lambda self, x, pad: self.net(x, src_key_padding_mask=pad).sin().sum(), net=nn.TransformerEncoder(layer, 2))
+    model = Model(
+        lambda self, x, pad: self.net(x, src_key_padding_mask=pad).sin().sum(), net=nn.TransformerEncoder(layer, 2)
+    )
     assert_matches_torch(model, torch.randn(2, 5, 8), torch.arange(5) >= torch.tensor([[5], [3]]))
 
 
@@ -123,7 +125,14 @@ def many_ops(self, x):
 
 @pytest.mark.parametrize(
     "function",
-    [lambda self, x: (rounded(self.w * x, 3) * x).sum(), without_grad, force_field, writes_through_views, looped, many_ops],
+    [
+        lambda self, x: (rounded(self.w * x, 3) * x).sum(),
+        without_grad,
+        force_field,
+        writes_through_views,
+        looped,
+        many_ops,
+    ],
     ids=lambda function: function.__name__,
 )
 def test_what_a_plain_trace_loses(function):
@@ -131,7 +140,9 @@ def test_what_a_plain_trace_loses(function):
 
 
 def test_tied_weights_have_one_name_and_one_gradient():
-    model = Model(lambda self, ids: self.head(self.table(ids)).sin().sum(), table=nn.Embedding(5, 3), head=nn.Linear(3, 5))
+    model = Model(
+        lambda self, ids: self.head(self.table(ids)).sin().sum(), table=nn.Embedding(5, 3), head=nn.Linear(3, 5)
+    )
     model.head.weight = model.table.weight
     assert list(pag.from_torch(model, torch.tensor([1]))[1]) == ["table.weight", "head.bias"]
     assert_matches_torch(model, torch.tensor([1, 1, 4]))
@@ -158,8 +169,12 @@ def test_dropout_is_fresh_and_is_off_in_evaluation_and_outputs_nest():
 
 
 def test_unsupported_ops_are_listed_together_and_can_be_given_rules(monkeypatch):
-    model = Model(lambda self, x: torch.linalg.inv(x + torch.eye(2)).sum() + torch.histc(x * self.w, 1).sum(), w=torch.ones(1))
-    with pytest.raises(poptorch.Error, match=r"(?s)linalg_inv_ex at .*test_from_torch.py:\d+.*histc at .*register_rule"):
+    model = Model(
+        lambda self, x: torch.linalg.inv(x + torch.eye(2)).sum() + torch.histc(x * self.w, 1).sum(), w=torch.ones(1)
+    )
+    with pytest.raises(
+        poptorch.Error, match=r"(?s)linalg_inv_ex at .*test_from_torch.py:\d+.*histc at .*register_rule"
+    ):
         pag.from_torch(model, torch.ones(2, 2))
     monkeypatch.setitem(RULES, "histc", None)
     poptorch.register_rule(torch.ops.aten.histc, lambda x, bins: ops.full(1, x.size))

@@ -18,7 +18,9 @@ ROWS = [row for module in table.families().values() for row in module.ROWS]
 def test_op_and_its_derivatives_build(row):
     case = harness.cases_of(row)[0]
     for dtype in ("float32", "float16"):
-        executable = executable_of(lambda xs: harness.our_derivatives(case.ours, xs), harness.in_dtype(case.arrays, dtype))
+        executable = executable_of(
+            lambda xs: harness.our_derivatives(case.ours, xs), harness.in_dtype(case.arrays, dtype)
+        )
         inspect.check(executable.ir)
         assert executable.outputs
 

@@ -64,7 +64,10 @@ def test_a_fan_out_is_one_identity_for_each_branch(tmp_path):
 
 @pytest.mark.parametrize(
     "function, words",
-    [(ops.all_reduce, "all_reduce: .*no ONNX form"), (pag.custom_op(lambda x: x + 1, {0: None}), "custom op .* no ONNX form")],
+    [
+        (ops.all_reduce, "all_reduce: .*no ONNX form"),
+        (pag.custom_op(lambda x: x + 1, {0: None}), "custom op .* no ONNX form"),
+    ],
 )
 def test_an_op_with_no_onnx_form_is_refused_by_name(function, words, tmp_path):
     with pytest.raises(NotImplementedError, match=words):

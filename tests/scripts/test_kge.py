@@ -45,7 +45,12 @@ def test_files_as_people_save_them(text, tmp_path):
 
 @pytest.mark.parametrize(
     "data, words",
-    [(b"a\tb\tc\n\na\tb\n", "train.tsv:3: a row must"), (b"a,,c\n", "train.tsv:1"), (b"a,b,c\n\xe9,b,c", ":2: this is not UTF-8"), (b"", "no triples")],
+    [
+        (b"a\tb\tc\n\na\tb\n", "train.tsv:3: a row must"),
+        (b"a,,c\n", "train.tsv:1"),
+        (b"a,b,c\n\xe9,b,c", ":2: this is not UTF-8"),
+        (b"", "no triples"),
+    ],
 )
 def test_a_bad_row_names_its_file_and_line(data, words, folder):
     (folder / "train.tsv").write_bytes(data)
@@ -68,7 +73,8 @@ def figures(output):
 
 
 @pytest.mark.parametrize(
-    "options", [["--model", "complex"], pytest.param(["--model", "transe", "--negatives", "32"], marks=pytest.mark.slow)]
+    "options",
+    [["--model", "complex"], pytest.param(["--model", "transe", "--negatives", "32"], marks=pytest.mark.slow)],
 )
 def test_one_replica_and_four_give_the_same_run(options, folder, capsys):
     outputs = []
@@ -85,7 +91,9 @@ def test_one_replica_and_four_give_the_same_run(options, folder, capsys):
 @pytest.mark.parametrize("model", ["complex", "transe"])
 @pytest.mark.parametrize("negatives", [0, 8])
 def test_no_replica_holds_the_whole_table(model, negatives, folder):
-    args = train_kge.parse([str(folder), "--replicas=4", "--rank=50", "--batch=4", f"--model={model}", f"--negatives={negatives}"])
+    args = train_kge.parse(
+        [str(folder), "--replicas=4", "--rank=50", "--batch=4", f"--model={model}", f"--negatives={negatives}"]
+    )
     trainer, scorer = train_kge.make_trainer(read_graph(folder), args)
     programs = [
         step_of(trainer, np.zeros((4, 3), int), np.zeros(negatives, int) if negatives else None, False),
@@ -98,7 +106,9 @@ def test_no_replica_holds_the_whole_table(model, negatives, folder):
 def start(folder, *launcher):
     options = [*SMALL, "--epochs", "40", "--replicas", "4", "--checkpoint", folder / "run.safetensors"]
     command = [*(launcher or [sys.executable]), train_kge.__file__, folder, *options]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env={**os.environ, "TQDM_DISABLE": "1"})
+    return subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env={**os.environ, "TQDM_DISABLE": "1"}
+    )
 
 
 def first_epoch(process):

@@ -11,7 +11,9 @@ def initial():
 
 
 def loss(params, ids, targets):
-    return ops.mse_loss(ops.tanh(ops.sharded_gather(params["table"], ids)) @ params["head"]["w"] + params["head"]["b"], targets)
+    return ops.mse_loss(
+        ops.tanh(ops.sharded_gather(params["table"], ids)) @ params["head"]["w"] + params["head"]["b"], targets
+    )
 
 
 def batch(step, size=8):

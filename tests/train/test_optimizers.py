@@ -12,7 +12,9 @@ TARGETS = np.random.default_rng(1).normal(size=(20, 5)).astype(np.float32)
 
 
 def ours(optimizer, **options):
-    trainer = pag.Trainer(lambda p, y: ops.sum((p["a"] * p["b"] - y) ** 2), dict(zip("ab", START)), optimizer, **options)
+    trainer = pag.Trainer(
+        lambda p, y: ops.sum((p["a"] * p["b"] - y) ** 2), dict(zip("ab", START)), optimizer, **options
+    )
     trainer.steps(20, TARGETS)
     return list(trainer.params.values())
 
@@ -43,7 +45,9 @@ def theirs(make, before_step=lambda step, weights, optimizer: None):
     ],
 )
 def test_it_follows_pytorch_for_20_steps(name, settings):
-    assert_close(ours(getattr(pag.optim, name)(**settings)), theirs(lambda w: getattr(torch.optim, name)(w, **settings)))
+    assert_close(
+        ours(getattr(pag.optim, name)(**settings)), theirs(lambda w: getattr(torch.optim, name)(w, **settings))
+    )
 
 
 def test_lamb_follows_its_paper():
@@ -78,8 +82,12 @@ def test_in_a_graph_of_ones_own(device):
     optimizer = pag.optim.SGD(0.25, momentum=0.5)
     with building() as ir:
         tape = pag.Tape()
-        weights = {name: tape.wrap(popxl.variable(np.float32([4, 8])), requires_grad=True) for name in ("dense", "rows")}
+        weights = {
+            name: tape.wrap(popxl.variable(np.float32([4, 8])), requires_grad=True) for name in ("dense", "rows")
+        }
         state = optimizer.init(weights)
         tape.backward(ops.sum(weights["dense"] ** 2) + ops.sum(weights["rows"][[1, 1]]))
-        optimizer.update_(weights, {"dense": tape.grad(weights["dense"]), "rows": tape.grad(weights["rows"], sparse=True)}, state)
+        optimizer.update_(
+            weights, {"dense": tape.grad(weights["dense"]), "rows": tape.grad(weights["rows"], sparse=True)}, state
+        )
     np.testing.assert_array_equal(run(ir, list(weights.values()), device), [[2, 4], [4, 7.5]])

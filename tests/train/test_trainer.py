@@ -53,14 +53,18 @@ def test_sparse_equals_dense_where_the_mathematics_agrees():
 )
 def test_sharded_and_remote_tables_change_no_result(options, monkeypatch):
     monkeypatch.setattr(remote, "MOST_ENTRIES", 3)
-    assert_close(trained(models.trainer(pag.optim.Adam(0.05, max_grad_norm=0.5), **options)), reference("Adam", "table"))
+    assert_close(
+        trained(models.trainer(pag.optim.Adam(0.05, max_grad_norm=0.5), **options)), reference("Adam", "table")
+    )
 
 
 @pytest.mark.emulator_only("it looks inside the program")
 def test_no_table_sized_temporary_and_no_remote_table_on_the_chip():
     def step(**options):
         params = {**models.initial(), "table": np.zeros((100_000, 3), np.float32)}
-        return step_of(pag.Trainer(models.loss, params, pag.optim.Adam(), dtype=np.float16, **options), *models.batch(0))
+        return step_of(
+            pag.Trainer(models.loss, params, pag.optim.Adam(), dtype=np.float16, **options), *models.batch(0)
+        )
 
     assert temporary_bytes(step(sparse="table", replicas=2, sharded="table")) < 50_000
     assert max(np.prod(spec.shape) for op in live_ops(step(remote="table")) for spec in op.inputs + op.outputs) < 100
@@ -153,7 +157,11 @@ def test_a_bad_batch_leaves_the_weights_as_they_were():
 
 @pytest.mark.parametrize(
     "options, words",
-    [({"sparse": "head.w"}, "may only be looked up by rows"), ({"remote": "head.w"}, "off the chip"), ({"frozen": "x*"}, "matches no")],
+    [
+        ({"sparse": "head.w"}, "may only be looked up by rows"),
+        ({"remote": "head.w"}, "off the chip"),
+        ({"frozen": "x*"}, "matches no"),
+    ],
 )
 def test_misused_parameters_are_named(options, words):
     with pytest.raises(ValueError, match=words):

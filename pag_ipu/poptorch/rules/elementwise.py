@@ -26,7 +26,7 @@ def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Tensor:
 
 
 add({name: getattr(ops, name) for name in _SAME_NAME.split()}, promotes="result")
-add({f"a{name}": getattr(ops, f"arc{name}") for name in "sin cos tan tan2 sinh cosh tanh".split()}, promotes="result")
+add({f"a{name}": getattr(ops, f"arc{name}") for name in ["sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh"]}, promotes="result")
 add(
     {
         "add": lambda a, b, alpha=1: ops.add(a, _scaled(b, alpha)),
@@ -57,7 +57,12 @@ add(
     },
     promotes="common",
 )
-add({name: getattr(ops, name) for name in "logical_and logical_or logical_xor logical_not isnan isinf isfinite glu".split()})
+add(
+    {
+        name: getattr(ops, name)
+        for name in ["logical_and", "logical_or", "logical_xor", "logical_not", "isnan", "isinf", "isfinite", "glu"]
+    }
+)
 add(
     {
         "log_sigmoid_forward": ops.log_sigmoid,
@@ -86,7 +91,11 @@ add(
     },
     sees_result=True,
 )
-add({"normal": lambda result, x, mean=0.0, std=1.0: _normal(result) * std + mean}, sees_result=True, overloads=["default"])
+add(
+    {"normal": lambda result, x, mean=0.0, std=1.0: _normal(result) * std + mean},
+    sees_result=True,
+    overloads=["default"],
+)
 
 
 def _axes(x: Tensor, dim: Any) -> Any:

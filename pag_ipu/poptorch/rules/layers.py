@@ -26,11 +26,15 @@ def _convolution(x: Tensor, weight: Tensor, bias: Any, *geometry: Any) -> Tensor
     return ops.conv(x, weight, bias, stride, padding, dilation, groups)
 
 
-def _pool(pool: Callable[..., Tensor], rank: int, x: Tensor, kernel: Sequence[int], stride: Any = (), *more: Any) -> Tensor:
+def _pool(
+    pool: Callable[..., Tensor], rank: int, x: Tensor, kernel: Sequence[int], stride: Any = (), *more: Any
+) -> Tensor:
     return pool(x, list(kernel) * (rank // len(kernel)), stride or None, *more)
 
 
-def _max_pool(rank: int, x: Tensor, kernel: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False) -> tuple[Tensor, Tensor]:
+def _max_pool(
+    rank: int, x: Tensor, kernel: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
+) -> tuple[Tensor, Tensor]:
     """As in torch, the first of tied maxima is chosen and gets the whole gradient."""
     batch, space = x.shape[:-rank], x.shape[-rank:]
     shape = _pool(ops.max_pool, rank, x, kernel, stride, padding, dilation, ceil_mode).shape
@@ -108,12 +112,16 @@ add(
         "convolution": _convolution,
         "_adaptive_avg_pool2d _adaptive_avg_pool3d": _adaptive_average,
         "native_layer_norm": _layer_norm,
-        "native_group_norm": lambda x, weight, bias, batch, channels, space, groups, eps: ops.group_norm(x, groups, weight, bias, eps),
+        "native_group_norm": lambda x, weight, bias, batch, channels, space, groups, eps: ops.group_norm(
+            x, groups, weight, bias, eps
+        ),
         "_scaled_dot_product_flash_attention_for_cpu": _attention,
         "_safe_softmax": _safe_softmax,
         "_cdist_forward _euclidean_dist": _cdist,
         "nll_loss_forward nll_loss2d_forward": _nll,
-        "binary_cross_entropy": lambda x, y, weight=None, reduction=1: ops.binary_cross_entropy(x, y, weight, _REDUCTIONS[reduction]),
+        "binary_cross_entropy": lambda x, y, weight=None, reduction=1: ops.binary_cross_entropy(
+            x, y, weight, _REDUCTIONS[reduction]
+        ),
         "binary_cross_entropy_with_logits": lambda x, y, weight=None, pos_weight=None, reduction=1: (
             ops.binary_cross_entropy_with_logits(x, y, weight, _REDUCTIONS[reduction], pos_weight)
         ),

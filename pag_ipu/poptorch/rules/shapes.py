@@ -107,7 +107,9 @@ def _scatter(x: Tensor, dim: int, index: Tensor, source: Any, accumulate: bool =
     return written
 
 
-def _embedding(table: Tensor, indices: Tensor, padding_index: int = -1, by_count: bool = False, *sparse: bool) -> Tensor:
+def _embedding(
+    table: Tensor, indices: Tensor, padding_index: int = -1, by_count: bool = False, *sparse: bool
+) -> Tensor:
     if by_count:
         raise NotImplementedError("scale_grad_by_freq is not supported")
     rows = ops.gather(table, indices)
@@ -139,9 +141,13 @@ add(
         "index_select": _index_select,
         "index _unsafe_index": lambda x, indices: x[_index(indices)],
         "index_put _unsafe_index_put": _index_put,
-        "_index_put_impl": lambda x, indices, values, accumulate=False, unsafe=False: _index_put(x, indices, values, accumulate),
+        "_index_put_impl": lambda x, indices, values, accumulate=False, unsafe=False: _index_put(
+            x, indices, values, accumulate
+        ),
         "index_add": lambda x, dim, index, source, alpha=1: ops.scatter_add(x, index, source * alpha, dim),
-        "gather": lambda x, dim, index, sparse_grad=False: ops.take_along_axis(_fitted(x, index, dim % x.ndim), index, dim),
+        "gather": lambda x, dim, index, sparse_grad=False: ops.take_along_axis(
+            _fitted(x, index, dim % x.ndim), index, dim
+        ),
         "scatter_add": lambda x, dim, index, source: _scatter(x, dim, index, source, accumulate=True),
     }
 )

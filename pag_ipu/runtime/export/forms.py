@@ -15,9 +15,9 @@ from pag_ipu.runtime.export.graph import Graph
 Form = Callable[..., Any]
 
 _DIRECT = {
-    **{name: name.capitalize() for name in "neg add sub mul div pow floor ceil abs sign exp log erf sqrt".split()},
-    **{name: name.capitalize() for name in "sin cos tan sinh cosh tanh relu sigmoid softplus equal greater".split()},
-    **{f"arc{name}": f"A{name}" for name in "sin cos tan sinh cosh tanh".split()},
+    **{name: name.capitalize() for name in ["neg", "add", "sub", "mul", "div", "pow", "floor", "ceil", "abs", "sign", "exp", "log", "erf", "sqrt"]},
+    **{name: name.capitalize() for name in ["sin", "cos", "tan", "sinh", "cosh", "tanh", "relu", "sigmoid", "softplus", "equal", "greater"]},
+    **{f"arc{name}": f"A{name}" for name in ["sin", "cos", "tan", "sinh", "cosh", "tanh"]},
     **{"logical_and": "And", "logical_or": "Or", "logical_not": "Not", "isnan": "IsNaN", "isinf": "IsInf"},
     **{"matmul": "MatMul", "identity": "Identity", "branch": "Identity"},
 }

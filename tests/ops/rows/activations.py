@@ -54,7 +54,9 @@ ROWS = [
     ],
     Row(
         "logsumexp",
-        lambda x, axis=None, keepdims=False: torch.logsumexp(x, tuple(range(x.ndim)) if axis is None else axis, keepdims),
+        lambda x, axis=None, keepdims=False: torch.logsumexp(
+            x, tuple(range(x.ndim)) if axis is None else axis, keepdims
+        ),
         sample(normal(2, 3, 4), (0, -1)),
         sample(normal(3, 2)),
         sample(normal(3, 2) + 500, 0, True),

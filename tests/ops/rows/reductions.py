@@ -38,7 +38,9 @@ def degenerate():
 def extreme(name, reduce):
     tied = sample(np.array([[1.0, 4, 4, 1], [2, 2, 2, 2]]), axis=1)
     empty = bad(ValueError, "at least one element", normal(0, 3), axis=0)
-    return reduction(name, reduce, *degenerate(), tied, sample(integers(-9, 9, 2, 3), axis=0), sample(booleans(3)), empty)
+    return reduction(
+        name, reduce, *degenerate(), tied, sample(integers(-9, 9, 2, 3), axis=0), sample(booleans(3)), empty
+    )
 
 
 def position(name):

@@ -55,7 +55,15 @@ def _signed(weight: Value, gap: Value) -> Value:
 
 
 def _pull(
-    code: Code, task: Value, w: Pointer, a: Pointer, b: Pointer, for_a: Pointer, for_b: Pointer, shape: tuple[int, ...], p: int
+    code: Code,
+    task: Value,
+    w: Pointer,
+    a: Pointer,
+    b: Pointer,
+    for_a: Pointer,
+    for_b: Pointer,
+    shape: tuple[int, ...],
+    p: int,
 ) -> int:
     """A task owns a slab of columns of both results, so that no two tasks add to one place."""
     m, n, k = shape
@@ -69,7 +77,11 @@ def _pull(
                     (packed + j * width + offset).store((b + ((first + j) * k + left) + offset).load(count))
                     (sums + j * width + offset).store(0)
             for i, rows in code.pieces(m, tile):
-                places = [(row, i * k + left + (row * k + offset), lane, count) for row in range(rows) for lane, (offset, count) in enumerate(registers)]
+                places = [
+                    (row, i * k + left + (row * k + offset), lane, count)
+                    for row in range(rows)
+                    for lane, (offset, count) in enumerate(registers)
+                ]
                 own = [(a + at).load(count) for _, at, _, count in places]
                 totals = [code.variable() for _ in places]
                 corner = w + (i * n + first)

@@ -82,7 +82,9 @@ def schedule(graph: Graph, ops: Sequence[Op]) -> Iterator[Op | Run]:
         if eligible:
             # What follows a write and reads nothing of the run is the next parameter's update.
             unrelated = pending and pending[-1].writes and changed.isdisjoint(touched)
-            closes = pending and (op.outputs[0].shape != pending[0].outputs[0].shape or unrelated or len(pending) >= _MOST_OPS)
+            closes = pending and (
+                op.outputs[0].shape != pending[0].outputs[0].shape or unrelated or len(pending) >= _MOST_OPS
+            )
         else:
             closes = not changed.isdisjoint(touched) or not read.isdisjoint(_written(op))
         if closes:
@@ -120,7 +122,9 @@ def _fused(ops: list[Op], readers: Counter[Tensor]) -> Sequence[Op | Run]:
     return [Run(tuple(steps), inputs, results, overwritten)] if len(results) > 1 else ops
 
 
-def _elementwise(code: Code, task: Value, *buffers: Pointer, size: int, steps: tuple[Step, ...], results: tuple[int, ...]) -> int:
+def _elementwise(
+    code: Code, task: Value, *buffers: Pointer, size: int, steps: tuple[Step, ...], results: tuple[int, ...]
+) -> int:
     scalars = {step[1]: buffers[step[1]].broadcast() for step in steps if step[0] == "scalar"}
     for at, count in code.pieces(size, code.lanes, task * _TASK, task * _TASK + _TASK):
         values: list[Value] = []

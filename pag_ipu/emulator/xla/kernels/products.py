@@ -98,7 +98,11 @@ def _strides(shape: Ints, order: Sequence[int], rank: int) -> Ints:
     """The strides, 0 along an axis that is broadcast, of an array whose axes lie in memory in `order`."""
     sizes = [shape[axis] for axis in order]
     own = [math.prod(sizes[order.index(axis) + 1 :]) for axis in range(len(shape))]
-    return (0,) * (rank - len(shape)) + tuple(0 if size == 1 else step for size, step in zip(shape[:-2], own)) + tuple(own[-2:])
+    return (
+        (0,) * (rank - len(shape))
+        + tuple(0 if size == 1 else step for size, step in zip(shape[:-2], own))
+        + tuple(own[-2:])
+    )
 
 
 def matmul(a: jax.Array, b: jax.Array, orders: Sequence[Sequence[int]], replicas: int) -> jax.Array | None:
@@ -115,7 +119,8 @@ def matmul(a: jax.Array, b: jax.Array, orders: Sequence[Sequence[int]], replicas
     shapes = (a.shape, b.shape, shape)
     # Rows must be contiguous, or for an operand columns.
     orders = [
-        list(order) if order[-1] >= len(order) - innermost else sorted(order) for order, innermost in zip(orders, (2, 2, 1))
+        list(order) if order[-1] >= len(order) - innermost else sorted(order)
+        for order, innermost in zip(orders, (2, 2, 1))
     ]
     strides = tuple(_strides(own, order, len(shape)) for own, order in zip(shapes, orders))
     operands = [lax.transpose(x, order) for x, order in zip((a, b), orders)]
@@ -136,6 +141,10 @@ def _stored_order(t: Tensor) -> list[int]:
 def product_of(op: Op, a: jax.Array, b: jax.Array) -> jax.Array | None:
     """The result of a `matmul` op, laid out for the transpose that follows it, if one does."""
     (result,) = op.outputs
-    turns = [later for later in op.graph._ops[op.index : op.index + 16] if later.kind == "transpose" and later.inputs[0] is result]
+    turns = [
+        later
+        for later in op.graph._ops[op.index : op.index + 16]
+        if later.kind == "transpose" and later.inputs[0] is result
+    ]
     order = turns[0].attrs["permutation"] if turns else range(result.rank)
     return matmul(a, b, [*map(_stored_order, op.inputs[:2]), order], op.graph.ir.replication_factor)

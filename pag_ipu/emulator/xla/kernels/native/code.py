@@ -95,7 +95,9 @@ class Pointer:
         if count is None or count == code.lanes:
             code.lines.append(f"store {code.lift(value)}, ptr {self.name}, align 4")
         elif count == 1:
-            code.lines.append(f"store {code.emit('float', f'extractelement {code.lift(value)}, i32 0')}, ptr {self.name}")
+            code.lines.append(
+                f"store {code.emit('float', f'extractelement {code.lift(value)}, i32 0')}, ptr {self.name}"
+            )
         else:
             arguments = f"{code.lift(value)}, ptr {self.name}, i32 4, {code.first(count)}"
             code.call("void", f"llvm.masked.store.v{code.lanes}f32.p0", arguments)

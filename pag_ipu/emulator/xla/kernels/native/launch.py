@@ -151,7 +151,12 @@ _HUGE_PAGE = 1 << 21
 
 
 def source(
-    target: machine.Machine, write: Callable[..., int], inputs: int, outputs: tuple[int, ...], replicas: int, params: dict[str, Any]
+    target: machine.Machine,
+    write: Callable[..., int],
+    inputs: int,
+    outputs: tuple[int, ...],
+    replicas: int,
+    params: dict[str, Any],
 ) -> str:
     """`outputs` has the bytes of each result that takes fresh memory, and 0 for the others."""
     code = Code(target)
@@ -166,7 +171,9 @@ def source(
             bindings.append(f"call void @advise(ptr %job, i64 {slot}, i64 {size})")
     tasks = write(code, Value(code, INDEX, "%task"), *buffers, **params)
     size = 8 * (_JOB_HEAD + len(places))
-    return _HANDLER.format(body=code.body(), bindings="\n".join(bindings), tasks=tasks, replicas=replicas, job_bytes=size)
+    return _HANDLER.format(
+        body=code.body(), bindings="\n".join(bindings), tasks=tasks, replicas=replicas, job_bytes=size
+    )
 
 
 @functools.cache
@@ -177,7 +184,12 @@ def _register(name: str, write: Callable[..., int], inputs: int, outputs: Any, r
 
 
 def launch(
-    write: Callable[..., int], replicas: int, inputs: Sequence[jax.Array], outputs: Sequence[Shape], overwrites: dict[int, int] | None = None, **params: Any
+    write: Callable[..., int],
+    replicas: int,
+    inputs: Sequence[jax.Array],
+    outputs: Sequence[Shape],
+    overwrites: dict[int, int] | None = None,
+    **params: Any,
 ) -> list[jax.Array]:
     """Run a kernel whose floats are all float32, and return its results, which have the shapes `outputs`.
 
@@ -186,9 +198,13 @@ def launch(
 
     How the work is divided must not depend on the threads, so that the results do not either.
     """
-    fresh = tuple(4 * math.prod(shape) * (place not in (overwrites or {}).values()) for place, shape in enumerate(outputs))
+    fresh = tuple(
+        4 * math.prod(shape) * (place not in (overwrites or {}).values()) for place, shape in enumerate(outputs)
+    )
     key = (len(inputs), fresh, replicas, tuple(sorted(params.items())))
     name = f"pag_{write.__name__.strip('_')}_{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}"
     _register(name, write, *key)
-    call = jax.ffi.ffi_call(name, [jax.ShapeDtypeStruct(shape, np.float32) for shape in outputs], input_output_aliases=overwrites)
+    call = jax.ffi.ffi_call(
+        name, [jax.ShapeDtypeStruct(shape, np.float32) for shape in outputs], input_output_aliases=overwrites
+    )
     return list(call(*[x.astype(np.float32) if x.dtype == np.float16 else x for x in inputs]))

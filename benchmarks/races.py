@@ -1,0 +1,99 @@
+"""What is compared with what, and the target for each ratio."""
+
+from typing import NamedTuple
+
+from worker import Contender
+
+OURS, TORCH, COMPILED, JAX = "pag_ipu", "PyTorch", "torch.compile", "JAX"
+LIBRARIES = (TORCH, COMPILED, JAX)
+
+
+class Row(NamedTuple):
+    """The `measure` of `subject` over the least among `peers`, which by default are the other libraries."""
+
+    label: str
+    target: float = None
+    peers: tuple = LIBRARIES
+    measure: str = "seconds"
+    subject: str = OURS
+
+
+class Race(NamedTuple):
+    """Contenders that are timed in turns. Those of equal factor must give equal results."""
+
+    contenders: list
+    rows: list
+    # The function that counts the step's arithmetic, and its options. A race that has one is also run at ten times.
+    flops: tuple = None
+
+
+def for_the_sdk(race):
+    """Without what needs the emulator, or JAX, which the SDK's Python cannot have."""
+    kept = [contender for contender in race.contenders if contender.name != JAX and contender.checks]
+    return Race(kept, [row for row in race.rows if any(contender.name in row.peers for contender in kept)], race.flops)
+
+
+def _ours(builder, name=OURS, factor=1, checks=True, **options):
+    return Contender(name, builder, tuple(options.items()), factor, True, checks)
+
+
+def _race(module, rows, peers=LIBRARIES, **options):
+    given = tuple(options.items())
+    others = [
+        Contender(TORCH, f"{module}.pytorch", given),
+        Contender(COMPILED, f"{module}.pytorch", (*given, ("compiled", True))),
+        Contender(JAX, f"{module}.jax", given),
+    ]
+    contenders = [_ours(f"{module}.ours", **options), *[other for other in others if other.name in peers]]
+    return Race(contenders, rows, (module, options))
+
+
+def _pair(label, target, subject, peer):
+    return Race([subject, peer], [Row(label, target, (peer.name,), subject=subject.name)])
+
+
+def _checks(module, label):
+    builder = f"{module}.ours"
+    return _pair(f"{label}: emulator's checks", 1.05, _ours(builder, "on"), _ours(builder, "off", checks=False))
+
+
+RACES = {
+    "transe": _race("transe", [Row("TransE-L1 step", 0.25), Row("TransE peak memory", 1, (TORCH,), "memory")]),
+    "l1": _race("distances", [Row("L1 distance", 0.25), Row("L1 distance, torch.cdist", 1, (TORCH,))], p=1),
+    "l2": _race("distances", [Row("L2 distance", 1)], p=2),
+    "mlp": _race("mlp", [Row("MLP step", 1), Row("MLP step, JAX", 1.15, (JAX,))]),
+    "gpt": _race(
+        "gpt",
+        [
+            Row("GPT step", 0.9),
+            Row("GPT first step, cold", 0.25, (COMPILED,), "cold"),
+            Row("GPT peak memory", 1, (TORCH,), "memory"),
+        ],
+    ),
+    "lstm": _race(
+        "lstm", [Row("LSTM step, lax.scan", 0.65, (JAX,)), Row("LSTM step, nn.LSTM", 1, (TORCH,))], (TORCH, JAX)
+    ),
+    "replicas": _race("mlp", [Row("MLP step on 4 replicas", 1)], (JAX,), replicas=4)._replace(flops=None),
+    "trivial": _race("overheads", [Row("1,000 trivial calls", 2)], (JAX,))._replace(flops=None),
+    "sparse": _pair(
+        "Sparse Adam, 100 times the rows",
+        1.3,
+        _ours("transe.ours", "2,000,000 rows", 10),
+        _ours("transe.ours", "20,000 rows", 0.1),
+    ),
+    "chain": _pair(
+        "Building 10 times the ops",
+        12,
+        _ours("overheads.chain", "100,000 ops", 10),
+        _ours("overheads.chain", "10,000 ops"),
+    ),
+    "loop": _pair(
+        "Compiling 1,000 times the steps",
+        None,
+        _ours("overheads.compile_loop", "10,000 steps", 1000),
+        _ours("overheads.compile_loop", "10 steps"),
+    ),
+    "checks-transe": _checks("transe", "TransE"),
+    "checks-gpt": _checks("gpt", "GPT"),
+    "checks-lstm": _checks("lstm", "LSTM"),
+}

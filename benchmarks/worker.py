@@ -1,0 +1,94 @@
+"""One contender in a process of its own, so that threads, imports and memory are not shared with its rivals."""
+
+import contextlib
+import gc
+import importlib
+import multiprocessing
+import os
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from typing import NamedTuple
+
+CHECKED_STEPS = 3
+_BURST_SECONDS = 0.3
+
+
+class Contender(NamedTuple):
+    """`builder` is "module.function" in `workloads`, and `options` are its keyword arguments."""
+
+    name: str
+    builder: str
+    options: tuple = ()
+    factor: float = 1
+    is_ours: bool = False
+    checks: bool = True
+
+
+def _our_settings(contender, device):
+    os.environ["PATH"] = ""
+    from pag_ipu.emulator import inspect
+    from pag_ipu.runtime import executable
+
+    executable.default_device = device
+    return inspect.run_time_checks(contender.checks)
+
+
+def _our_kernels():
+    from pag_ipu.emulator import inspect, popxl
+
+    sessions = [thing for thing in gc.get_objects() if type(thing) is popxl.Session]
+    return sorted({name for session in sessions for name in inspect.kernels_used(session)})
+
+
+def _burst(step):
+    """The median of a few steps in a row, since that is how steps are taken."""
+    times = []
+    while sum(times) < _BURST_SECONDS:
+        start = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[len(times) > 1 :])
+
+
+def _serve(pipe, contender, device, cache):
+    start = time.perf_counter()
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+    os.environ.pop("POPXL_CACHE_DIR", None)
+    module, function = contender.builder.split(".")
+    with _our_settings(contender, device) if contender.is_ours else contextlib.nullcontext():
+        build = getattr(importlib.import_module(f"workloads.{module}"), function)
+        step = build(contender.factor, **dict(contender.options))
+        results = [step()]
+        cold = time.perf_counter() - start
+        results += [step() for _ in range(CHECKED_STEPS - 1)]
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        pipe.send((results, {"cold": cold, "memory": peak, "kernels": _our_kernels() if contender.is_ours else None}))
+        while pipe.recv():
+            pipe.send(_burst(step))
+
+
+@contextlib.contextmanager
+def started(contender, device):
+    """Gives the first steps' results, what was measured on the way, and a function that times a step."""
+    context = multiprocessing.get_context("spawn")
+    pipe, far_end = context.Pipe()
+
+    def time_step():
+        pipe.send(True)
+        return pipe.recv()
+
+    with tempfile.TemporaryDirectory() as cache:
+        process = context.Process(target=_serve, args=(far_end, contender, device, cache))
+        process.start()
+        far_end.close()
+        try:
+            yield (*pipe.recv(), time_step)
+            pipe.send(False)
+            process.join()
+        except EOFError:
+            raise RuntimeError(f"{contender.name} failed in {contender.builder}") from None
+        finally:
+            process.kill()
