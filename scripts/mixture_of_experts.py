@@ -34,8 +34,7 @@ def losses(replicas: int) -> np.ndarray:
 
 if __name__ == "__main__":
     alone, divided = losses(1), losses(4)
-    print(
-        f"the loss falls from {divided[0]:.3f} to {divided[-1]:.3f}, within {abs(divided - alone).max():.1e} of one replica's"
-    )
+    gap = abs(divided - alone).max()
+    print(f"the loss falls from {divided[0]:.3f} to {divided[-1]:.3f}, within {gap:.1e} of one replica's")
     np.testing.assert_allclose(divided, alone, rtol=1e-4)
     assert divided[-1] < 0.3 * divided[0]

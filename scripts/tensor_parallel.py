@@ -49,8 +49,7 @@ def losses(group: pag.Group | None, **layout: Any) -> np.ndarray:
 
 if __name__ == "__main__":
     alone, divided = losses(None), losses(TENSOR, replicas=4, sharded=SHARDED, data_group=DATA)
-    print(
-        f"the loss falls from {divided[0]:.3f} to {divided[-1]:.3f}, within {abs(divided - alone).max():.1e} of one replica's"
-    )
+    gap = abs(divided - alone).max()
+    print(f"the loss falls from {divided[0]:.3f} to {divided[-1]:.3f}, within {gap:.1e} of one replica's")
     np.testing.assert_allclose(divided, alone, rtol=1e-4)
     assert divided[-1] < 0.7 * divided[0]

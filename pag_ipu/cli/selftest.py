@@ -30,7 +30,7 @@ def _slope(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
     return pag.grad(lambda x: ops.sum(function(x)))
 
 
-def _fifth_power(**memory: int) -> Callable[[Tensor], Tensor]:
+def _fifth_power(**memory: Any) -> Callable[[Tensor], Tensor]:
     return lambda x: pag.scan(lambda carry, _: (carry * x, None), x, length=4, **memory)[0]
 
 
@@ -55,10 +55,10 @@ def _on_two_ipus(x: Tensor) -> Tensor:
     return pag.fan_in(branches)
 
 
-X = np.float32([[0.5, 1, 1.5], [2, 2.5, 3]])
+X = np.array([[0.5, 1, 1.5], [2, 2.5, 3]], np.float32)
 _SOFTMAX = np.exp(X) / np.exp(X).sum(1, keepdims=True)
 _NORMAL = (X - X.mean(1, keepdims=True)) / np.sqrt(X.var(1, keepdims=True) + 1e-5)
-_PAIR = np.float32([[1, 2], [3, 4]])
+_PAIR = np.array([[1, 2], [3, 4]], np.float32)
 
 CHECKS = [
     Check("elementwise", _slope(lambda x: ops.sin(x) * ops.log1p(x)), X, np.cos(X) * np.log1p(X) + np.sin(X) / (1 + X)),
@@ -66,8 +66,10 @@ CHECKS = [
     Check("matmul", _slope(lambda x: x @ x.T), X, 2 * X.sum(0) * np.ones((2, 1))),
     Check("second order", _slope(_slope(lambda x: x**3)), X, 6 * X),
     Check("forward mode", lambda x: pag.jvp(ops.exp, [x], [x])[1], X, X * np.exp(X)),
-    Check("ties", _slope(ops.max), np.float32([4, 1, 4]), [0.5, 0, 0.5]),
-    Check("discarded NaN", _slope(lambda x: ops.where(x > 0, ops.sqrt(x), 0)), np.float32([-1, 4]), [0, 0.25]),
+    Check("ties", _slope(ops.max), np.array([4, 1, 4], np.float32), [0.5, 0, 0.5]),
+    Check(
+        "discarded NaN", _slope(lambda x: ops.where(x > 0, ops.sqrt(x), 0)), np.array([-1, 4], np.float32), [0, 0.25]
+    ),
     Check("slices", _slope(lambda x: x[::-1, ::2] * [[1, 2], [3, 4]]), X, [[3, 0, 4], [1, 0, 2]]),
     Check("lookup", _slope(lambda x: x[ops.argmax(x, 0)]), X, [[0] * 3, [3] * 3]),
     Check("sort", _slope(lambda x: ops.sort(-x) * [1, 2, 3]), X, [[-3, -2, -1]] * 2),

@@ -29,7 +29,7 @@ def _signature(program: Program) -> Hashable:
     return program.cache["signature"]
 
 
-def _key(param: Any) -> Hashable:
+def _key(param: Any) -> Any:
     if isinstance(param, Program):
         return _signature(param)
     if isinstance(param, (np.ndarray, np.generic, float)):

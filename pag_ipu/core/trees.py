@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import Any, Sequence
 
 import optree
+from typing_extensions import TypeAlias
 
 from pag_ipu.core.library import library
 from pag_ipu.core.tensor import Tensor
 
-Structure = optree.PyTreeSpec
+Structure: TypeAlias = optree.PyTreeSpec
 
 
 def flatten(tree: Any) -> tuple[list[Tensor], Structure]:

@@ -57,7 +57,7 @@ def memory_analysis(session: Session) -> Any:
 
 def compiled_text(session: Session) -> str:
     """The optimised HLO."""
-    return session._executable.compiled.as_text()
+    return session._executable.compiled.as_text() or ""
 
 
 def kernels_used(session: Session) -> list[str]:

@@ -32,7 +32,7 @@ def _exceeds_float16(x: Any, number: Any) -> bool:
     if not is_tensor(x) or x.dtype != popxl.float16 or not isinstance(number, (int, float, np.number)):
         return False
     limits = np.finfo(np.float16)
-    return bool(number != 0 and not float(limits.tiny) <= abs(number) <= float(limits.max))
+    return bool(number != 0 and not float(limits.tiny) <= abs(float(number)) <= float(limits.max))
 
 
 def _scaled(primitive: Primitive, a: Any, b: Any) -> Tensor:

@@ -41,14 +41,18 @@ def _collective(name: str, emit: Callable[..., Any], transpose: Callable[..., Te
     return linear(name, emit, transpose, costly=True, collective=True)
 
 
-_gather = _collective("all_gather", _emit_gather, lambda g, x, group: _scatter(g, reduction="add", group=group))
-_reduce = _collective("all_reduce", _emit_reduce, lambda g, x, **params: _reduce(g, **params))
-_scatter = _collective(
+_gather: Primitive = _collective(
+    "all_gather", _emit_gather, lambda g, x, group: _scatter(g, reduction="add", group=group)
+)
+_reduce: Primitive = _collective("all_reduce", _emit_reduce, lambda g, x, **params: _reduce(g, **params))
+_scatter: Primitive = _collective(
     "reduce_scatter",
     _emit_scatter,
     lambda g, rows, reduction, group: _gather(g / group.size if reduction == "mean" else g, group=group),
 )
-_exchange = _collective("all_to_all", emit_exchange, lambda g, rows, rank, **params: _exchange(g, rank, **params))
+_exchange: Primitive = _collective(
+    "all_to_all", emit_exchange, lambda g, rows, rank, **params: _exchange(g, rank, **params)
+)
 
 
 def _extreme(summing: Primitive) -> Primitive:

@@ -47,7 +47,7 @@ _transpose = linear("transpose", popxl.ops.transpose, lambda g, x, permutation: 
 _slice = linear("slice", popxl.ops.slice, _slice_transpose)
 _concat = jointly_linear("concat", lambda *parts, axis: popxl.ops.concat(list(parts), axis), _concat_transpose)
 # Not composed from slices, whose gradients would each be padded to the whole and then summed.
-_split: Primitive = Primitive(
+_split = Primitive(
     "split",
     lambda x, sizes, axis: popxl.ops.split(x, list(sizes), axis),
     _split_vjp,

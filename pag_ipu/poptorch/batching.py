@@ -64,8 +64,8 @@ def divided(arguments: Any, options: Any) -> list[np.ndarray]:
         if isinstance(t, torch.Tensor):
             if pieces > 1 and (not t.ndim or len(t) % pieces):
                 raise Error(
-                    f"Invalid batch dimension: an input of shape {tuple(t.shape)} must lead with a multiple of {pieces}, "
-                    "which is device iterations x gradient accumulation x replicas with inputs of their own"
+                    f"Invalid batch dimension: an input of shape {tuple(t.shape)} must lead with a multiple of "
+                    f"{pieces}, which is device iterations x gradient accumulation x replicas with inputs of their own"
                 )
             arrays.append(to_numpy(t).reshape(pieces, len(t) // pieces, *t.shape[1:]) if t.ndim else to_numpy(t)[None])
     return arrays

@@ -91,7 +91,7 @@ class PoplarExecutor:
                 raise Error(f"{name} has shape {params[name].shape}, but must lead with its {shard.group.size} groups")
         examples = signature.filled(torch.tensor(x[0]) for x in divided(arguments, options))
         self._function = ModuleFunction(self.model, examples, options.execution_strategy._ipus())
-        outcome = rehearse(self._function, self._own(params), *examples, replicas)
+        outcome = rehearse(self._function, self._own(params), examples[0], examples[1], replicas)
         if outcome.changed and replicas > 1 and options.broadcast_buffers:
             raise Error(
                 f"forward changes the buffer {min(outcome.changed)}, which PopTorch cannot broadcast across replicas; "

@@ -50,8 +50,9 @@ class _Calls(TorchFunctionMode):
             return func(*args, **kwargs)
         if name in ("tolist", "numpy", "__array__") and tracer.bindings.is_traced(args[0]):
             raise data_dependence(f".{name}()")
-        if name in ("tensor", "as_tensor", "new_tensor") and not isinstance(args[name == "new_tensor"], torch.Tensor):
-            if any(map(tracer.bindings.is_traced, tensors_in(args[name == "new_tensor"]))):
+        if name in ("tensor", "as_tensor", "new_tensor"):
+            data = kwargs["data"] if "data" in kwargs else args[name == "new_tensor"]
+            if not isinstance(data, torch.Tensor) and any(map(tracer.bindings.is_traced, tensors_in(data))):
                 raise data_dependence(f"torch.{name}() of a list of tensors, unlike torch.stack,")
         if name in ("backward", "register_hook"):
             raise Error(f".{name}() at {module_line()} cannot be traced; use torch.autograd.grad or a Function")
@@ -113,9 +114,9 @@ def _grad(tracer: Tracer, outputs: Any, inputs: Any, grad_outputs: Any = None, *
 
 
 class _Context(FunctionCtx):
-    to_save: Sequence[Any] = ()
-    non_differentiable: Sequence[Any] = ()
-    dirty_tensors: Sequence[Any] = ()
+    to_save: Any = ()
+    non_differentiable: Any = ()
+    dirty_tensors: Any = ()
     needs_input_grad: tuple[bool, ...]
 
     @property
@@ -126,7 +127,7 @@ class _Context(FunctionCtx):
 def _apply_function(cls: Any, *args: Any, **kwargs: Any) -> Any:
     tracer = running()
     if tracer is None:
-        return super(_SingleLevelFunction, cls).apply(*args, **kwargs)  # type: ignore[misc]
+        return super(_SingleLevelFunction, cls).apply(*args, **kwargs)
     places = [place for place, argument in enumerate(args) if isinstance(argument, torch.Tensor)]
     with tracer.emitting(cls.__name__):
         inputs = [tracer.read(args[place]) for place in places]

@@ -53,4 +53,5 @@ class _Joined(torch.utils.data.BatchSampler):
     """A batch sampler's batches, several at a time."""
 
     def __iter__(self) -> Any:
-        return ([index for batch in batches for index in batch] for batches in super().__iter__())
+        groups: Any = super().__iter__()
+        return ([index for batch in batches for index in batch] for batches in groups)

@@ -33,16 +33,16 @@ def _listed(results: Any) -> list[torch.Tensor]:
     return list(results) if isinstance(results, (tuple, list)) else [results]
 
 
+# Programs match PopTorch's words.
+_WANTS_TENSORS = "poptorch.for_loop expects input tensors (inputs) to be a list of tensors."
+
+
 def _check_inputs(inputs: Any) -> None:
     if not isinstance(inputs, list):
-        raise ValueError(
-            f"poptorch.for_loop expects input tensors (inputs) to be a list of tensors. (Object is not list): {type(inputs)}"
-        )
+        raise ValueError(f"{_WANTS_TENSORS} (Object is not list): {type(inputs)}")
     for place, x in enumerate(inputs):
         if not isinstance(x, torch.Tensor):
-            raise ValueError(
-                f"poptorch.for_loop expects input tensors (inputs) to be a list of tensors. (Object contained in list at index {place} is not torch.tensor)"
-            )
+            raise ValueError(f"{_WANTS_TENSORS} (Object contained in list at index {place} is not torch.tensor)")
 
 
 def _as_body(tracer: Tracer, body: Callable[..., Any], examples: Sequence[Any], seen: list[Any]) -> Callable[..., Any]:
@@ -71,7 +71,7 @@ def _bound(tracer: Tracer, examples: Sequence[torch.Tensor], values: Sequence[Te
 
 
 def for_loop(count: int, body: Callable[..., Any], inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Feed `body`'s results back to it `count` times, in a device loop. Unlike PopTorch's, it can be trained through."""
+    """Feed `body`'s results back to it `count` times, in a device loop. Unlike PopTorch's, it trains."""
     _check_inputs(inputs)
     tracer = running()
     if tracer is None:

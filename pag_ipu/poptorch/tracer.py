@@ -28,10 +28,13 @@ from pag_ipu.poptorch.rules import RULES, Rule
 
 _OURS, _TORCH = os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(torch.__file__) + os.sep
 _PLACEMENT = frozenset(["layout", "device", "pin_memory", "memory_format", "non_blocking", "generator", "out"])
-_READS_DATA = frozenset(["_local_scalar_dense", "item", "equal", "is_nonzero", "allclose", "nonzero", "masked_select", "_unique2"])
+_READS_DATA = frozenset(
+    ["_local_scalar_dense", "item", "equal", "is_nonzero", "allclose", "nonzero", "masked_select", "_unique2"]
+)
 # Their results depend on their argument's shape alone.
 _LIKE = frozenset(
-    ["empty_like", "zeros_like", "ones_like", "full_like", "new_empty", "new_zeros", "new_ones", "new_full", "new_empty_strided"]
+    ["empty_like", "zeros_like", "ones_like", "full_like"]
+    + ["new_empty", "new_zeros", "new_ones", "new_full", "new_empty_strided"]
 )
 
 _running: list[Tracer] = []
@@ -74,7 +77,7 @@ class Tracer(TorchDispatchMode):
 
     def __init__(self, outer: Tracer | None = None) -> None:
         super().__init__()
-        self.bindings: Bindings = Bindings(outer and outer.bindings)
+        self.bindings: Bindings = Bindings(outer.bindings if outer else None)
         self.tracker = Tracker(saves=False)
         self.losses: list[Value] = []
         self.ipu: int | None = None

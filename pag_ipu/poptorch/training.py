@@ -46,6 +46,10 @@ def final_loss(marked: list[Value]) -> Tensor:
 
 
 class TrainingExecutor(PoplarExecutor):
+    _optimizer: Any
+    _groups: dict[str, str]
+    _settings: dict[Any, Any]
+
     def __init__(self, model: Any, options: Options | None, optimizer: Any) -> None:
         super().__init__(model, options)
         if id(self.model) in _being_trained:
@@ -137,7 +141,7 @@ class TrainingExecutor(PoplarExecutor):
             weights = {name: x for group in self._program.params.values() for name, x in group.items()}
             self._write_to_host({**weights, **self._program.state})
 
-    def copyWeightsToHostIfNeeded(self) -> None:  # type: ignore[override]
+    def copyWeightsToHostIfNeeded(self) -> None:
         if self._stale:
             self.copyWeightsToHost()
 

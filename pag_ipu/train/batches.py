@@ -28,11 +28,11 @@ def whole(x: Any) -> Any:
 class Mean(NamedTuple):
     """A loss or metric that is `total / count`, where the count differs between micro-batches or replicas.
 
-    The trainer divides the sum of the totals by the sum of the counts. If that is 0, so are the result and its gradient.
+    The trainer divides the sum of the totals by the sum of the counts. If that is 0, so are the mean and its gradient.
     """
 
     total: Any
-    count: Any  # type: ignore[assignment]
+    count: Any
 
 
 class Part(NamedTuple):
@@ -57,7 +57,8 @@ def _label(structure: trees.Structure, position: int) -> str:
 
 def read_batch(caller: str, batch: Sequence[Any]) -> tuple[Batch, list[np.ndarray]]:
     leaves, structure = optree.tree_flatten(batch)
-    parts, arrays = [], []
+    parts: list[Any] = []
+    arrays = []
     for leaf in leaves:
         marked = type(leaf) is Whole
         try:

@@ -20,7 +20,7 @@ _ALONE, _BUCKET = 1 << 19, 1 << 22
 
 @dataclass(frozen=True)
 class Holders:
-    """The replicas that have the same rank in `shards`. They need not have one stride, so there are up to two stages."""
+    """The replicas that have the same rank in `shards`. They may have two strides, and then take two stages."""
 
     replicas: int
     shards: Grouping | None = None

@@ -25,7 +25,7 @@ class Sums(NamedTuple):
     """`count` is None unless the loss is a `Mean`. `gradients` has the dense parameters that the loss depends on."""
 
     total: Tensor
-    count: Tensor | None
+    count: Tensor | None  # type: ignore[assignment]
     gradients: dict[str, Tensor]
 
 
@@ -105,7 +105,7 @@ class Objective:
                 )
         if not sums.gradients and not each.rows:
             raise ValueError("the loss depends on no parameter that is trained, so a step would change nothing")
-        return new_state, sums, each
+        return new_state, sums, each  # type: ignore[return-value]
 
     def _unpack(self, result: Any) -> tuple[Any, Any, Any]:
         parts = ["loss", *["new_state"] * self._model.has_state, *["aux"] * self._has_aux]

@@ -131,7 +131,7 @@ class Program:
                 scattered["gradient", name] = holders, as_chunks(gradient, holders.size)
             else:
                 wanted["gradient", name] = holders, gradient
-        return {**summed(wanted), **bucketed(Holders.reduce_scatter, scattered)}  # type: ignore[dict-item]
+        return {**summed(wanted), **bucketed(Holders.reduce_scatter, scattered)}  # type: ignore[arg-type]
 
     def _is_padded(self, name: str) -> bool:
         layout = self._model.layouts[name]

@@ -93,9 +93,8 @@ def test_a_long_chain_hits_no_recursion_limit():
         assert tape.grad(x).shape == (1,)
 
 
-def from_another_graph():
-    with building():
-        return leaf(pag.Tape(), 1)
+with building():
+    FROM_ANOTHER_GRAPH = leaf(pag.Tape(), 1)
 
 
 @pytest.mark.parametrize(
@@ -106,7 +105,7 @@ def from_another_graph():
         (lambda tape, x: tape.grad(x), ValueError, "no gradient has reached"),
         (lambda tape, x: tape.grad(ops.ones(2)), ValueError, "depends on nothing that this tape wrapped"),
         (lambda tape, x: tape.wrap(ops.arange(2), True), TypeError, "only floats"),
-        (lambda tape, x: x + from_another_graph(), ValueError, "add: .*belongs to another graph"),
+        (lambda tape, x: x + FROM_ANOTHER_GRAPH, ValueError, "add: .*belongs to another graph"),
         (lambda tape, x: x + ops.ones(2, np.float16), TypeError, "add: operands must have one dtype"),
         (lambda tape, x: x.unwrap() + x, TypeError, "wrap it"),
         (lambda tape, x: 1 if x[0] > 0 else 2, TypeError, "pag.cond"),
@@ -117,4 +116,5 @@ def test_misuse_names_the_line_and_the_next_graph_builds(misuse, error, words):
     with pytest.raises(error, match=words + r".*test_tape.py:\d+"), building():
         tape = pag.Tape()
         misuse(tape, leaf(tape, 1, 2))
-    assert from_another_graph().shape == (1,)
+    with building():
+        assert leaf(pag.Tape(), 1).shape == (1,)

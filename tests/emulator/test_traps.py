@@ -30,7 +30,7 @@ REFUSED = {
     "no comparison operators": (lambda x: x < x, "not supported"),
     "no None in an index": (lambda x: x[None], "index|Index"),
     "x[-1]": (lambda x: x[-1], "slice|negative|backwards"),
-    "a step of 2": (lambda x: x[::2], "step"),
+    "a step of 2": (lambda x: ops.slice(x, 0, 4, step=2, axis=2), "step"),
     "a negative axis in slice": (lambda x: ops.slice(x, 0, 1, axis=-1), "axis"),
     "a negative axis in gather": (lambda x: ops.gather(x, popxl.constant([0]), -1), "negative axis"),
     "a negative axis in topk": (lambda x: ops.topk(x, 1, -1, True, True), "axis"),

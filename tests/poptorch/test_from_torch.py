@@ -114,7 +114,7 @@ def many_ops(self, x):
         w.gather(1, index[:, None]) * F.one_hot(index, 4),
         w.max(0).values.cumsum(0) / w.std(1, keepdim=True),
         F.pad(w, (1, -1), value=2).flip(0).roll(1, 1),
-        w.scatter_add(1, index[:, None], w * x).masked_fill(x > 1, 3),
+        w.scatter_add(1, index[:, None], (w * x)[:, :1]).masked_fill(x > 1, 3),
         F.normalize(w).clamp(min=0) + F.softplus(w).topk(2).values.mean(),
         torch.einsum("ij,kj,kl->il", w, x, w).logsumexp(0) + torch.cdist(w, x, 1).sum(),
         F.embedding(index % 3, w, padding_idx=1) + F.interpolate(w[None], scale_factor=2.0)[0, :, 1:5],

@@ -42,4 +42,4 @@ def _gpus() -> tuple[jax.Device, ...]:
 @functools.lru_cache(maxsize=None)
 def _cpus(count: int) -> tuple[jax.Device, ...]:
     """Devices from a client of our own, because JAX fixes its device count for good when its backend starts."""
-    return tuple(xla_client.make_cpu_client(num_devices=count).devices())
+    return tuple(xla_client.make_cpu_client(num_devices=count).devices())  # type: ignore[attr-defined]

@@ -71,7 +71,8 @@ class Executable:
         self.changing: dict[Place, None] = dict.fromkeys(
             [*(t for t in self.tensors if t in main.written), *(b for b, stored in self.buffers.items() if stored)]
         )
-        self._fixed = [place for place in (*self.tensors, *self.buffers) if place not in self.changing]
+        places: list[Place] = [*self.tensors, *self.buffers]
+        self._fixed = [place for place in places if place not in self.changing]
         self._slots = {place: (0, i) for i, place in enumerate(self.changing)}
         self._slots.update({place: (1, i) for i, place in enumerate(self._fixed)})
         self.release()

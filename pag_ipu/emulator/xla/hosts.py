@@ -49,7 +49,8 @@ def join(coordinator: str, processes: int, rank: int) -> None:
         collectives=_jax.make_gloo_tcp_collectives(_client, hostname=_address_facing(coordinator)),
         num_devices=_DEVICES_PER_PROCESS,
     )
-    _devices.extend([d for d in cpu.devices() if d.process_index == process] for process in range(processes))
+    devices = cpu.devices()  # type: ignore[attr-defined]
+    _devices.extend([d for d in devices if d.process_index == process] for process in range(processes))
     _all_gather = jax.jit(lambda rows: rows, out_shardings=_one_per_process(PartitionSpec()))
     _settings.rank, _settings.processes = rank, processes
     # The first exchange has a short time limit, so it happens now, while the processes are in step.
@@ -121,7 +122,8 @@ def _meet(action: str, subject: int = 0, checksum: int = 0) -> bool:
         if _ACTIONS[their_action] != action or their_subject != subject:
             theirs = "do so with another" if _ACTIONS[their_action] == action else _ACTIONS[their_action]
             raise RuntimeError(
-                f"The processes have diverged: rank {_settings.rank} is about to {action}, and rank {rank} to {theirs}. "
+                f"The processes have diverged: rank {_settings.rank} is about to {action}, "
+                f"and rank {rank} to {theirs}. "
                 "All must build the same graphs and make the same calls, so seed random numbers and ignore the clock."
             )
     return bool((rows[:, 2] == checksum).all())

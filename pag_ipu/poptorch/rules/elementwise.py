@@ -26,7 +26,8 @@ def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Tensor:
 
 
 add({name: getattr(ops, name) for name in _SAME_NAME.split()}, promotes="result")
-add({f"a{name}": getattr(ops, f"arc{name}") for name in ["sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh"]}, promotes="result")
+_INVERTED = ["sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh"]
+add({f"a{name}": getattr(ops, f"arc{name}") for name in _INVERTED}, promotes="result")
 add(
     {
         "add": lambda a, b, alpha=1: ops.add(a, _scaled(b, alpha)),

@@ -77,7 +77,7 @@ def _running_statistics(args: Sequence[Any]) -> Sequence[int]:
 
 def _attention(*operands: Any, attn_mask: Any = None, scale: float | None = None) -> Tensor:
     query, key, value, *options = operands
-    dropout_p, is_causal = *options, *(0.0, False)[len(options) :]
+    dropout_p, is_causal = options + [0.0, False][len(options) :]
     return ops.attention(query, key, value, attn_mask, dropout_p, is_causal, scale, query.shape[-3] != key.shape[-3])
 
 

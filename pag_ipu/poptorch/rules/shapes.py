@@ -117,7 +117,8 @@ def _embedding(
 
 
 def _index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
-    return ops.gather(x, index.ravel() if known_data(index) is None else np.ravel(known_data(index)), dim)
+    known = known_data(index)
+    return ops.gather(x, index.ravel() if known is None else known.ravel(), dim)
 
 
 add(

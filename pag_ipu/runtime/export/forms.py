@@ -15,8 +15,9 @@ from pag_ipu.runtime.export.graph import Graph
 Form = Callable[..., Any]
 
 _DIRECT = {
-    **{name: name.capitalize() for name in ["neg", "add", "sub", "mul", "div", "pow", "floor", "ceil", "abs", "sign", "exp", "log", "erf", "sqrt"]},
-    **{name: name.capitalize() for name in ["sin", "cos", "tan", "sinh", "cosh", "tanh", "relu", "sigmoid", "softplus", "equal", "greater"]},
+    **{name: name.capitalize() for name in ["neg", "add", "sub", "mul", "div", "pow", "floor", "ceil", "abs", "sign"]},
+    **{name: name.capitalize() for name in ["exp", "log", "erf", "sqrt", "relu", "sigmoid", "softplus"]},
+    **{name: name.capitalize() for name in ["sin", "cos", "tan", "sinh", "cosh", "tanh", "equal", "greater"]},
     **{f"arc{name}": f"A{name}" for name in ["sin", "cos", "tan", "sinh", "cosh", "tanh"]},
     **{"logical_and": "And", "logical_or": "Or", "logical_not": "Not", "isnan": "IsNaN", "isinf": "IsInf"},
     **{"matmul": "MatMul", "identity": "Identity", "branch": "Identity"},

@@ -17,7 +17,7 @@ def merge_exchange() -> Iterator[None]:
 def io_tile_exchange(verify_overlap: bool = True) -> Iterator[None]:
     """Place the block's transfers on the IO tiles, unordered among themselves.
 
-    With `verify_overlap`, the block must be what the SDK could merge into one op: transfers that need no other's result.
+    With `verify_overlap`, the block must be what the SDK could merge: transfers that need no other's result.
     """
     ops = gcg()._ops
     first = len(ops)

@@ -8,8 +8,8 @@ the first such graph is met, so adding a kernel means adding a file:
     def double(site: KernelSite, x: jax.Array) -> list[jax.Array] | None:
         return [x + x]
 
-A kernel gets one replica's inputs, and the options as keywords. It returns the graph's outputs followed by the new value of each input that the
-graph overwrites. It returns `None` to leave a case to the graph's own ops.
+A kernel gets one replica's inputs, and the options as keywords. It returns the graph's outputs followed by the new
+value of each input that the graph overwrites. It returns `None` to leave a case to the graph's own ops.
 """
 
 from __future__ import annotations

@@ -4,6 +4,7 @@ XLA's CPU fusions have one result each, so it repeats their shared work, and cop
 """
 
 import math
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -35,8 +36,8 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
     "tanh": vectors.tanh,
     "equal": Value.equals,
     "greater": Value.__gt__,
-    "logical_and": Value.__and__,
-    "logical_or": Value.__or__,
+    "logical_and": operator.and_,
+    "logical_or": operator.or_,
     "where": lambda condition, a, b: a.code.select(condition, a, b),
     "identity": lambda x: x,
     "copy_var_update": lambda variable, x: x,

@@ -1,4 +1,4 @@
-"""The zeros that a loop fills row by row. Made by a kernel, a large stack gets huge pages, and far fewer page faults."""
+"""The zeros that a loop fills row by row. Made by a kernel, a large stack gets huge pages, and so fewer page faults."""
 
 import math
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -73,6 +74,7 @@ def scatter_reduce(
     extent: Ints | None = None,
 ) -> Array:
     check(indices, shape[axis])
+    scatter: Callable[..., Array]
     if whole_slices:
         scatter, indices = _scatter_slices, indices.reshape(-1)
     else:
