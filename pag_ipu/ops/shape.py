@@ -51,7 +51,7 @@ _split = Primitive(
     "split",
     lambda x, sizes, axis: popxl.ops.split(x, list(sizes), axis),
     _split_vjp,
-    lambda call, tangents: _split(tangents[0], **call.params),  # type: ignore[arg-type]
+    lambda call, tangents: _split(tangents[0], **call.params),
 )
 _sum = linear("sum", lambda x, axes: popxl.ops.sum(x, list(axes)), _sum_transpose)
 
