@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from pag_ipu import ops
+
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -23,3 +25,8 @@ def test_examples(page, tmp_path, monkeypatch):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", BLOCK.sub("", page.read_text()))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_every_op_is_listed():
+    table = (ROOT / "docs" / "ops.md").read_text().split("\n## ")[0].partition("|---|")[2]
+    assert sorted(re.findall(r"`(\w+)`", table)) == ops.__all__
