@@ -106,8 +106,9 @@ class Phase:
 class ParallelPhasedExecution(ShardedExecution):
     """The stages of all the phases, one after another. No weight leaves the chip between phases."""
 
-    def __init__(self, *phases: Phase | Sequence[Stage | str]) -> None:
-        self._phases = [phase if isinstance(phase, Phase) else Phase(*phase) for phase in phases]
+    def __init__(self, *phases: Phase | Stage | str | Sequence[Stage | str]) -> None:
+        listed = [[x] if isinstance(x, (Stage, str)) else x for x in phases]
+        self._phases = [x if isinstance(x, Phase) else Phase(*x) for x in listed]
         super().__init__(*[stage for phase in self._phases for stage in phase._stages])
 
     def phase(self, phase: int) -> Phase:

@@ -22,6 +22,7 @@ from pag_ipu.poptorch.enums import CommGroupType, OutputMode, VariableRetrievalM
 from pag_ipu.poptorch.errors import Error
 from pag_ipu.poptorch.modules import ModuleFunction, Outcome, rehearse
 from pag_ipu.poptorch.options import Options
+from pag_ipu.poptorch.tracer import tensors_in
 from pag_ipu.runtime.compile import compile
 from pag_ipu.runtime.parameters import Shard
 
@@ -59,11 +60,19 @@ class PoplarExecutor:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = self._arguments(args, kwargs)
         self._prepare(arguments)
-        stacked, default = self._run(divided(arguments, self.options))
+        (stacked, overwritten), default = self._run(divided(arguments, self.options))
+        self._write_arguments(tensors_in(arguments), overwritten)
         leaves, structure = optree.tree_flatten(stacked)
         return structure.unflatten(
             [returned(x, dtype, self.options, default) for x, dtype in zip(leaves, self._dtypes)]
         )
+
+    def _write_arguments(self, tensors: list[torch.Tensor], overwritten: dict[int, np.ndarray]) -> None:
+        """What `forward` writes in place shows in the caller's tensor, as the first replica to get each piece has it."""
+        for place, stacked in overwritten.items():
+            ranks = as_grouping(self._data_group, self.options.replication_factor).ranks
+            pieces = stacked[:, np.unique(ranks, return_index=True)[1]]
+            tensors[place].data.copy_(torch.tensor(pieces).reshape(tensors[place].shape))
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Trace the model for such inputs. The device's code is made at the first call."""
@@ -137,7 +146,7 @@ class PoplarExecutor:
         def iterations(weights: Any, state: Any, inputs: list[Tensor]) -> Any:
             def one(state: Any, inputs: list[Tensor]) -> Any:
                 outcome, state = self._forward(signature, weights, state, inputs)
-                return state, outcome.result
+                return state, (outcome.result, outcome.overwritten)
 
             if self.options.device_iterations > 1:
                 return scan(one, state, inputs, length=self.options.device_iterations)
@@ -215,5 +224,9 @@ def _with_first_axis(x: Tensor) -> Tensor:
 def inferenceModel(model: Any, options: Options | None = None) -> PoplarExecutor:
     """Run `model` on the device, in the train or eval mode that it is in. It picks up trained weights by itself."""
     if options is not None and options.Training.gradient_accumulation != 1:  # type: ignore[attr-defined]
-        raise Error("gradientAccumulation must be 1 for an inference model")
+        # Programs match PopTorch's words.
+        raise Error(
+            "You must set poptorch.Options().Training.gradientAccumulation to 1 or leave it as its default value (1) "
+            "when running a poptorch.inferenceModel()."
+        )
     return PoplarExecutor(model, options)

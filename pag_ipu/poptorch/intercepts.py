@@ -19,6 +19,7 @@ from pag_ipu.core.record import current_record
 from pag_ipu.core.reverse import ReversePass
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.core.tracking import no_grad
+from pag_ipu.poptorch.ctc import ctc_loss
 from pag_ipu.poptorch.errors import Error
 from pag_ipu.poptorch.recurrent import CELLS, recurrent
 from pag_ipu.poptorch.tracer import Tracer, data_dependence, module_line, running, tensors_in
@@ -66,7 +67,9 @@ class _Calls(TorchFunctionMode):
             if [*args[1:], *kwargs.values(), -1][0] < 0:
                 raise data_dependence("one_hot without num_classes")
             return tracer.substitute(name, ops.one_hot, func, *args, **kwargs)
-        result = func(*args, **kwargs)
+        # Torch reads the lengths of a CTC loss on the host, where they would be frozen.
+        is_ctc = func is torch.nn.functional.ctc_loss
+        result = tracer.substitute(name, ctc_loss, func, *args, **kwargs) if is_ctc else func(*args, **kwargs)
         if (name.endswith("_loss") or name in _OTHER_LOSSES) and isinstance(result, torch.Tensor):
             mark_loss(tracer, result)
         return result

@@ -18,16 +18,18 @@ from pag_ipu.ops.operands import as_tensor, is_tensor
 from pag_ipu.poptorch.bindings import example_of, to_numpy
 from pag_ipu.poptorch.errors import Error
 from pag_ipu.poptorch.intercepts import fresh_like, trace
-from pag_ipu.poptorch.tracer import Tracer
+from pag_ipu.poptorch.tracer import Tracer, tensors_in
 from pag_ipu.runtime.executable import Executable
 
 
 class Outcome(NamedTuple):
-    """`dtypes` has torch's own for each leaf of `result`, and `changed` the buffers that were written."""
+    """`dtypes` has torch's own for each leaf of `result`. `changed` has the buffers that were written, by name, and
+    `overwritten` the arguments, by their place among the tensors."""
 
     result: Any
     dtypes: list[torch.dtype | None]
     changed: dict[str, Tensor]
+    overwritten: dict[int, Tensor]
     losses: list[Value]
     last_ipu: int | None
 
@@ -84,12 +86,14 @@ class ModuleFunction:
                     first_values[name] = _ours(buffers[name])
                     tracer.bindings.bind(stand_ins[id(buffer)], first_values[name])
             args, kwargs = self._arguments(tracer, (args, kwargs))
+        given = [(t, t._version) for t in tensors_in((args, kwargs))]
 
         def forward() -> Outcome:
             leaves, structure = optree.tree_flatten(_plain(module(*args, **kwargs)))
             with tracer.emitting("the module's result", tracked=True):
                 read = tracer.bindings.read
                 values = [read(leaf) if isinstance(leaf, torch.Tensor) else _number(leaf) for leaf in leaves]
+                overwritten = {place: read(t) for place, (t, version) in enumerate(given) if t._version != version}
                 now = {
                     name: read(t)
                     for name, t in module.named_buffers()
@@ -99,7 +103,7 @@ class ModuleFunction:
                 name: x for name, x in now.items() if name not in buffers or x._value is not first_values[name]._value
             }
             dtypes = [getattr(leaf, "dtype", None) for leaf in leaves]
-            return Outcome(structure.unflatten(values), dtypes, changed, tracer.losses, tracer.ipu)
+            return Outcome(structure.unflatten(values), dtypes, changed, overwritten, tracer.losses, tracer.ipu)
 
         with self._holding(stand_ins), torch.enable_grad(), attributed(None):
             return trace(tracer, forward)

@@ -9,7 +9,7 @@ import torch
 
 from pag_ipu.poptorch.errors import Error
 
-# Accumulators are always float32 here, so the types have no effect.
+# Accumulators are always float32 here.
 _TYPES = ("accum_type", "velocity_accum_type", "first_order_momentum_accum_type", "second_order_momentum_accum_type")
 
 
@@ -57,7 +57,7 @@ class Optimizer(torch.optim.Optimizer):
         if state_dict.get("ipu_state") is not None:
             self._loaded = {key: state_dict[key] for key in ("ipu_state", "ipu_param")}
         elif any(state_dict["state"].values()):
-            raise Error("this state comes from steps that torch took, and the device cannot take it over")
+            raise Error("Only IPU optimizer states can be loaded onto the IPU. This one is from steps that torch took")
 
 
 class SGD(Optimizer, torch.optim.SGD):
@@ -68,8 +68,29 @@ class Adam(Optimizer, torch.optim.Adam):
     _extras = {"max_grad_norm": math.inf}
 
 
+def _step_on_host(optimizer: Any, closure: Any, layerwise: bool) -> Any:
+    """AdamW or LAMB on torch's own gradients, for the same model run without a wrapper."""
+    loss = closure() if closure else None
+    for group in optimizer.param_groups:
+        for parameter in [each for each in group["params"] if each.grad is not None]:
+            weight, gradient, state = parameter.detach(), parameter.grad.detach(), optimizer.state[parameter]
+            state["step"], moments = state.get("step", 0) + 1, []
+            for name, power, beta in zip(("exp_avg", "exp_avg_sq"), (1, 2), group["betas"]):
+                state[name] = state.get(name, 0) * beta + gradient**power * (1 - beta)
+                moments.append(state[name] / (1 - beta ** state["step"] * optimizer.bias_correction))
+            direction = moments[0] / (moments[1].sqrt() + group["eps"]) + weight * group["weight_decay"]
+            if layerwise and weight.norm() > 0 and direction.norm() > 0:
+                direction *= weight.norm().clamp(max=group["max_weight_norm"]) / direction.norm()
+            weight -= direction * group["lr"]
+    return loss
+
+
 class AdamW(Optimizer, torch.optim.AdamW):
     _extras = {"max_grad_norm": math.inf, "bias_correction": True}
+    bias_correction: bool
+
+    def step(self, closure: Any = None) -> Any:
+        return super().step(closure) if self.bias_correction else _step_on_host(self, closure, False)
 
 
 class RMSprop(Optimizer, torch.optim.RMSprop):
@@ -90,7 +111,7 @@ class _Lamb(torch.optim.Optimizer):
         super().__init__(params, {**settings, "max_weight_norm": max_weight_norm})
 
     def step(self, closure: Any = None) -> Any:
-        raise Error("LAMB takes its steps on the device; give it to poptorch.trainingModel")
+        return _step_on_host(self, closure, True)
 
 
 class LAMB(Optimizer, _Lamb):

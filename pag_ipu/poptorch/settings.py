@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+import warnings
+from typing import Any, Mapping
 
 import torch
 
+from pag_ipu import ops
+from pag_ipu.core.tensor import Tensor
 from pag_ipu.poptorch import optim as theirs
 from pag_ipu.poptorch.errors import Error
 from pag_ipu.train import optim as ours
+from pag_ipu.train.update import Slots
 
 # AdamW comes before Adam, of which later versions of torch make it a subclass.
 _KINDS = {
@@ -22,7 +26,21 @@ _KINDS = {
 }
 
 
+class _TensorFlowRMSprop(ours.RMSprop):
+    """Its average starts at 1, its `eps` is under the root, and its momentum holds the learning rate."""
+
+    def _slots(self, settings: Mapping[str, Any]) -> dict[str, float]:
+        return {**super()._slots(settings), "square_avg": 1.0}
+
+    def _normalised(self, gradient: Tensor, spread: Tensor, slots: Slots, c: Any) -> tuple[Tensor, Tensor]:
+        change = gradient * c.lr / ops.sqrt(spread + c.eps)
+        change = change + slots["momentum_buffer"] * c.momentum if "momentum_buffer" in slots else change
+        return change, change
+
+
 def kind_of(optimizer: Any) -> Any:
+    if getattr(optimizer, "use_tf_variant", False):
+        return _TensorFlowRMSprop
     for their_kind, kind in _KINDS.items():
         if isinstance(optimizer, their_kind):
             return kind
@@ -31,8 +49,9 @@ def kind_of(optimizer: Any) -> Any:
 
 def settings_of(optimizer: Any) -> dict[str | None, dict[str, Any]]:
     """Each group's settings by its pattern, and under None those of the whole optimiser."""
-    if getattr(optimizer, "use_tf_variant", False):
-        raise Error("use_tf_variant would change the results, and is not supported")
+    if type(optimizer).__module__ != theirs.__name__ and type(optimizer) not in _KINDS:
+        message = f"only the settings of {type(optimizer).__name__} reach the device, and none of its own code runs"
+        warnings.warn(message, stacklevel=1)
     known = kind_of(optimizer)()._settings.defaults
     limit = getattr(optimizer, "max_grad_norm", math.inf)
     found: dict[str | None, dict[str, Any]] = {None: {} if limit == math.inf else {"max_grad_norm": limit}}

@@ -37,8 +37,10 @@ def final_loss(marked: list[Value]) -> Tensor:
     if not final:
         raise Error("Couldn't find a loss in graph! Use one of torch's losses, or mark one with poptorch.identity_loss")
     if len(final) > 1:
+        # Programs match PopTorch's words.
         raise Error(
-            "Multiple independent losses found in graph. Add them up, and mark the sum with poptorch.identity_loss"
+            "Multiple independent losses found in graph. Graph must have one final loss. "
+            "Wrap final graph loss in poptorch.identity_loss."
         )
     if Tensor(final[0]).size != 1:
         raise Error(f"the loss is {final[0]}, but must be a scalar; use the reduction 'mean' or 'sum'")
@@ -65,6 +67,7 @@ class TrainingExecutor(PoplarExecutor):
             raise Error("the optimiser has a parameter that is not the model's")
         groups = {names[id(t)]: f"group{k}" for k, group in enumerate(optimizer.param_groups) for t in group["params"]}
         given = settings.settings_of(optimizer)
+        self._choose_mean_strategy(optimizer)
         if self.isCompiled():
             if (settings.kind_of(optimizer), groups) != (settings.kind_of(self._optimizer), self._groups):
                 raise Error("the optimiser's type and its groups cannot change once the model is compiled")
@@ -78,6 +81,15 @@ class TrainingExecutor(PoplarExecutor):
         if isinstance(optimizer, optim.Optimizer):
             reader = weakref.WeakMethod(self._optimizer_state)
             optimizer._read_device = lambda: (reader() or dict)()
+
+    def _choose_mean_strategy(self, optimizer: Any) -> None:
+        """In PopTorch a float16 accumulator forces the running mean, which scales a grouped weight's gradient."""
+        training, running = self.options.Training, MeanReductionStrategy.Running
+        forced = getattr(optimizer, "accum_type", None) == torch.float16
+        if forced and not getattr(optimizer, "use_combined_accum", False):
+            if self.isCompiled() and training.meanAccumulationAndReplicationReductionStrategy != running:
+                raise ValueError("a float16 accum_type needs the Running strategy, but the model is already compiled")
+            vars(training)["meanAccumulationAndReplicationReductionStrategy"] = running
 
     def _nested(self, weights: dict[str, Any]) -> dict[str, dict[str, Any]]:
         tree: dict[str, dict[str, Any]] = {}
@@ -102,7 +114,11 @@ class TrainingExecutor(PoplarExecutor):
                 total = ops.cast(total.reshape(()), np.float32) * (
                     training.gradient_accumulation * replicas if sums else 1
                 )
-            return total, {name: _of_first_replica(x) for name, x in state.items()}, outcome.result
+            return (
+                total,
+                {name: _of_first_replica(x) for name, x in state.items()},
+                (outcome.result, outcome.overwritten),
+            )
 
         (weights, state), path = (
             self._host_values(),
@@ -156,7 +172,7 @@ class TrainingExecutor(PoplarExecutor):
         return [path for path in self._program._model.arrays if path.startswith(("optimizer/", "trainer/"))]
 
     def _optimizer_state(self) -> dict[str, Any]:
-        if not self.isCompiled():
+        if not self.isCompiled() or not self._program.step_count:
             return {}
         state = {path: torch.tensor(self._program._model.read(path)) for path in self._optimizer_paths()}
         slots = {path: x for path, x in state.items() if path.startswith("optimizer/")}

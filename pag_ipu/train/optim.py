@@ -139,10 +139,15 @@ class RMSprop(Optimizer):
             mean = new["grad_avg"] = slots["grad_avg"] * c.alpha + gradient * c.intake
             # Rounding can take the variance of a steady gradient below zero.
             spread = ops.maximum(spread - mean * mean * c.centered, 0)
+        change, new["momentum_buffer"] = self._normalised(gradient, spread, slots, c)
+        return change, {slot: new[slot] for slot in slots}
+
+    def _normalised(self, gradient: Tensor, spread: Tensor, slots: Slots, c: Any) -> tuple[Tensor, Tensor]:
+        """The change, and the new momentum."""
         direction = gradient / (ops.sqrt(spread) + c.eps)
         if "momentum_buffer" in slots:
-            direction = new["momentum_buffer"] = slots["momentum_buffer"] * c.momentum + direction
-        return direction * c.lr, new
+            direction = slots["momentum_buffer"] * c.momentum + direction
+        return direction * c.lr, direction
 
 
 class _Moments(Optimizer):

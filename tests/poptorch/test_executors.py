@@ -161,3 +161,50 @@ def test_bad_inputs_and_options():
         options.deviceIterations(3)
     with pytest.raises(poptorch.Error, match="would change the results"):
         poptorch.Options().Precision.enableStochasticRounding(True)
+
+
+@pytest.mark.parametrize("kind", [poptorch.optim.LAMB, poptorch.optim.AdamW])
+def test_a_step_on_the_host_equals_one_on_the_device(kind):
+    model, x, y = regressor(), torch.randn(4, 3), torch.randn(4, 2)
+    reference = copy.deepcopy(model)
+    wrapped = poptorch.trainingModel(model, optimizer=kind(groups(model), 0.01, bias_correction=False))
+    optimizer = kind(groups(reference), 0.01, bias_correction=False)
+    for _ in range(3):
+        wrapped(x, y)
+        optimizer.zero_grad()
+        reference(x, y)[1].backward()
+        optimizer.step()
+    assert_close(model.state_dict(), reference.state_dict())
+
+
+def test_tensorflows_rmsprop():
+    model = Model(lambda self, x: poptorch.identity_loss(self.w * x, "sum"), w=torch.zeros(1))
+    optimizer = poptorch.optim.RMSprop(model.parameters(), 0.5, alpha=0.5, eps=4, momentum=0.5, use_tf_variant=True)
+    wrapped = poptorch.trainingModel(model, optimizer=optimizer)
+    for _ in range(2):
+        wrapped(torch.tensor([3.0]))
+    # The average of the squares goes from 1 to 5 and then to 7.
+    assert model.w.item() == pytest.approx(-(0.5 + 0.25 + 1.5 / 11**0.5))
+
+
+def test_a_subclass_is_told_that_its_step_does_not_run():
+    model = regressor()
+    with pytest.warns(UserWarning, match="settings of Mine"):
+        poptorch.trainingModel(model, optimizer=type("Mine", (torch.optim.SGD,), {})(model.parameters(), 0.1))
+
+
+def test_a_float16_accumulator_forces_the_running_mean():
+    model = regressor()
+    wrapped = poptorch.trainingModel(model, optimizer=poptorch.optim.Adam(model.parameters(), accum_type=torch.half))
+    strategy = wrapped.options.Training.meanAccumulationAndReplicationReductionStrategy
+    assert strategy == poptorch.MeanReductionStrategy.Running
+
+
+def test_a_write_to_an_argument_reaches_the_caller():
+    def forward(self, x, y):
+        y[:, 0] += x[:, 0]
+        return x * 2
+
+    x, y = torch.arange(8.0).reshape(8, 1), torch.ones(8, 2)
+    out = poptorch.inferenceModel(Model(forward), poptorch.Options().deviceIterations(2).replicationFactor(2))(x, y)
+    assert out.tolist() == [[2 * i] for i in range(8)] and y.tolist() == [[1 + i, 1] for i in range(8)]

@@ -195,3 +195,14 @@ def test_unsupported_ops_are_listed_together_and_can_be_given_rules(monkeypatch)
 def test_control_flow_on_data_is_an_error(function):
     with pytest.raises(poptorch.Error, match=r"test_from_torch.py:\d+ needs the data"):
         pag.from_torch(Model(lambda self, x: function(x)), torch.ones(2))
+
+
+@pytest.mark.parametrize("reduction, end_to_end", [("mean", False), ("sum", True)])
+def test_ctc_loss(reduction, end_to_end):
+    def forward(self, targets, durations, lengths):
+        return nn.functional.ctc_loss(self.scores.log_softmax(2), targets, durations, lengths, 1, reduction, True)
+
+    # Repeated labels, an empty target, and one that its four steps cannot spell.
+    targets = torch.tensor([[2, 2, 0], [3, -1, -1], [-1, -1, -1], [0, 0, 0]])
+    arguments = targets[targets >= 0] if end_to_end else targets, torch.tensor([6, 3, 5, 4]), (targets >= 0).sum(1)
+    assert_matches_torch(Model(forward, scores=torch.randn(6, 4, 4)), *arguments)
