@@ -139,6 +139,7 @@ class Options(_Group):
             output_mode=int(OutputMode.Default),
             output_return_period=1,
             use_model=False,
+            offline=False,
             execution_strategy=ShardedExecution(),
         )
 
@@ -152,7 +153,7 @@ class Options(_Group):
     autoRoundNumIPUs = setAvailableMemoryProportion = enableExecutableCaching = connectionType = syncPattern = (
         _no_effect
     )
-    useIpuId = useOfflineIpuTarget = enableStableNorm = logCycleCount = enableProfiling = logDir = _no_effect
+    useIpuId = enableStableNorm = logCycleCount = enableProfiling = logDir = _no_effect
     maxRepeatLogs = modelName = showCompilationProgressBar = sourceLocationExcludes = _no_effect
     appendToLocationExcludes = relaxOptimizerAttributesChecks = disableModuleNamescope = _no_effect
     updatableNamedBuffers = _no_effect
@@ -168,6 +169,11 @@ class Options(_Group):
         if output_mode == OutputMode.EveryN:
             self.output_return_period = _count(output_return_period)
         self.output_mode = int(OutputMode(output_mode))
+        return self
+
+    def useOfflineIpuTarget(self, ipu_version: int = 2) -> Options:
+        """The device is first taken at the first call, and until then the optimiser has no state."""
+        self.offline = True
         return self
 
     def defaultOutputMode(self) -> bool:

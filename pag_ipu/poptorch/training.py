@@ -172,7 +172,7 @@ class TrainingExecutor(PoplarExecutor):
         return [path for path in self._program._model.arrays if path.startswith(("optimizer/", "trainer/"))]
 
     def _optimizer_state(self) -> dict[str, Any]:
-        if not self.isCompiled() or not self._program.step_count:
+        if not self.isCompiled() or (self.options.offline and not self._program.step_count):
             return {}
         state = {path: torch.tensor(self._program._model.read(path)) for path in self._optimizer_paths()}
         slots = {path: x for path, x in state.items() if path.startswith("optimizer/")}
