@@ -52,7 +52,11 @@ def check(ir: Ir) -> None:
 
 def memory_analysis(session: Session) -> Any:
     """XLA's figures for one replica: `temp_size_in_bytes`, `argument_size_in_bytes`, `alias_size_in_bytes`, ..."""
-    return session._executable.compiled.memory_analysis()
+    executable = session._executable
+    if executable.spare_sizes:
+        # Temporaries that lie in the workspace would count as arguments.
+        executable = type(executable)(session.ir, verify(session.ir), with_workspace=False)
+    return executable.compiled.memory_analysis()
 
 
 def compiled_text(session: Session) -> str:

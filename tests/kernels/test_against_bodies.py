@@ -1,5 +1,8 @@
 """Each tuned kernel against what an IPU would run, on odd sizes, NaN and float16."""
 
+import functools
+import math
+
 import numpy as np
 import optree
 import pytest
@@ -7,7 +10,8 @@ import pytest
 import pag_ipu as pag
 from pag_ipu import ops
 from pag_ipu.emulator import inspect
-from pag_ipu.emulator.xla.kernels import distances, products
+from pag_ipu.emulator.xla import workspace
+from pag_ipu.emulator.xla.kernels import distances, gelu, products, rows
 from pag_ipu.emulator.xla.kernels.native import launch, machine
 from tests.graphs import executable_of, live_ops
 
@@ -59,7 +63,7 @@ def test_products(dtype, function, shapes, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
-def test_elementwise_runs_and_stacks(dtype, monkeypatch):
+def test_elementwise_runs(dtype, monkeypatch):
     def recurrence(start, xs):
         def step(h, x):
             h, x = h.astype(np.float32), x.astype(np.float32)
@@ -68,7 +72,54 @@ def test_elementwise_runs_and_stacks(dtype, monkeypatch):
 
         return pag.scan(step, start, xs)[1]
 
-    assert_kernels_agree(monkeypatch, ["elementwise", "init"], recurrence, *arrays(dtype, (7, 5003), (31, 7, 5003)))
+    assert_kernels_agree(monkeypatch, ["elementwise"], recurrence, *arrays(dtype, (7, 5003), (31, 7, 5003)))
+
+
+def attention_with_a_blind_row(q, k, v):
+    return ops.attention(q, k, v, np.arange(77)[:, None] != 3, is_causal=True)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize(
+    "name, function, shapes",
+    [
+        ("softmax", lambda x: [ops.softmax(x), ops.softmax(x.T)], [(2003, 9)]),
+        ("softmax", attention_with_a_blind_row, [(3, 77, 5), (3, 83, 5), (3, 83, 2)]),
+        ("normalise", lambda x, w, b: [ops.layer_norm(x + 9, w, b), ops.rms_norm(x)], [(523, 77), (77,), (77,)]),
+        ("normalise", lambda x, w: [ops.layer_norm(x), ops.rms_norm(x, ops.stop_gradient(w))], [(9, 2051), (2051,)]),
+        ("gelu", lambda x: [ops.gelu(x * 5), ops.gelu(x * 5, "tanh")], [(20_011,)]),
+    ],
+)
+def test_rows_and_activations(name, function, shapes, dtype, monkeypatch):
+    def joined(*xs):
+        return ops.concat([y.ravel() for y in optree.tree_leaves(function(*xs))])
+
+    # A NaN would spread over the whole of a weight's gradient, so there is also a run with none.
+    operands = arrays(dtype, *shapes)
+    for given in (operands, [np.nan_to_num(x) for x in operands]):
+        assert_kernels_agree(monkeypatch, [name, f"{name}_grad"], joined, *given)
+
+
+def test_gelu_is_accurate_in_its_tail():
+    x = np.linspace(-12, 12, 20_001, dtype=np.float32)
+    expected = [each * math.erfc(-each / math.sqrt(2)) / 2 for each in x.tolist()]
+    np.testing.assert_allclose(pag.compile(ops.gelu)(x), expected, rtol=1e-5)
+
+
+def test_a_large_program_keeps_its_temporaries_and_an_idle_one_does_not():
+    def program(x, w):
+        return pag.grad(lambda w: functools.reduce(lambda h, _: ops.tanh(h @ w), range(9), x).sum())(w)
+
+    x, w = np.random.default_rng(0).normal(size=(2, 1 << 16, 16)), np.stack([np.eye(16)] * 2)
+    both, one = pag.compile(program, replicas=2), pag.compile(program)
+    for _ in range(2):
+        np.testing.assert_allclose(both(x, w)[1], one(x[1], w[1]), rtol=1e-5, atol=1e-2)
+    session = one._prepare((x[1], w[1]), {})[0].executable.session
+    assert list(workspace._kept) == [session._executable]
+    assert session._executable.compiled.memory_analysis().temp_size_in_bytes * 4 < 9 << 22
+    assert inspect.memory_analysis(session).temp_size_in_bytes >= 9 << 22
+    one.close()
+    assert not workspace._kept
 
 
 def test_fused_exp_and_tanh_over_their_whole_range():
@@ -132,6 +183,8 @@ def test_narrower_cpus(cpu, features, monkeypatch):
     [
         (distances._distance, 3, {"shape": (9, 11, 13), "p": 1}),
         (distances._pull, 5, {"shape": (9, 11, 13), "p": 1}),
+        (rows._softmax, 2, {"rows": 9, "width": 11, "scale": 2.0, "queries": 3, "masked": True}),
+        (gelu._gelu, 3, {"size": 11, "approximate": "none"}),
         (products._matmul, 3, {"shape": (9, 11, 13), "strides": ((13, 1), (1, 13), (11, 1))}),
     ],
 )

@@ -117,3 +117,14 @@ def test_gradient(name):
 def test_a_matmul_over_nan_data_still_gives_nan():
     gradient = pag.compile(pag.grad(lambda w, x: (x @ w)[1, 0]))(np.ones((1, 1)), np.array([[NAN], [1]]))
     assert np.isnan(gradient).all()
+
+
+@pytest.mark.emulator_only("PopXL does not say what a maximum does with NaN")
+def test_a_nan_survives_a_large_reduction():
+    def reductions(x):
+        extremes = [ops.max(x, 1), ops.min(x, 0), ops.max(x), ops.max_pool(x[None, None], 4), ops.logsumexp(x, 1)]
+        return [*extremes, *[ops.sum(y, 1) for y in (ops.relu(x), ops.maximum(x, 2), ops.clip(x, 0, 1))]]
+
+    x = np.ones((512, 512), np.float32)
+    x[0, 0] = np.nan
+    assert [np.flatnonzero(np.isnan(y)).tolist() for y in pag.compile(reductions)(x)] == [[0]] * 8

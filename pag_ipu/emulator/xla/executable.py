@@ -18,12 +18,13 @@ from ..popxl.ir import Ir
 from ..popxl.remote_buffer import RemoteBuffer
 from ..popxl.streams import DeviceToHostStream, HostToDeviceStream, Stream
 from ..popxl.tensor import Tensor
-from . import hosts
+from . import hosts, workspace
 from .cache import compile_with_cache
 from .devices import REPLICAS, replica_devices
 from .lowering import FAULT, Frame, Lowering, position_key, state_key
 
 Place = Tensor | RemoteBuffer
+_BY_REPLICA = PartitionSpec(REPLICAS)
 
 
 def _shape(place: Place) -> tuple[int, ...]:
@@ -51,7 +52,7 @@ class Executable:
         changing: those of both kinds that a run may overwrite. They are donated, so XLA updates them in place.
     """
 
-    def __init__(self, ir: Ir, summaries: dict[Graph, Summary]) -> None:
+    def __init__(self, ir: Ir, summaries: dict[Graph, Summary], with_workspace: bool = True) -> None:
         main = summaries[ir.main_graph]
         self.replicas = ir.replication_factor
         self._devices = replica_devices(self.replicas)
@@ -60,7 +61,7 @@ class Executable:
         self._connected = False
         self._mesh = Mesh(np.array(self._devices), (REPLICAS,))
         self._transfers = (ir.num_host_transfers,) if ir.num_host_transfers > 1 else ()
-        self._streamed = PartitionSpec(None, REPLICAS) if self._transfers else PartitionSpec(REPLICAS)
+        self._streamed = PartitionSpec(None, REPLICAS) if self._transfers else _BY_REPLICA
         self.input_streams = [stream for stream in main.transfers if isinstance(stream, HostToDeviceStream)]
         self.output_streams = [stream for stream in main.transfers if isinstance(stream, DeviceToHostStream)]
 
@@ -80,8 +81,13 @@ class Executable:
         lowering = Lowering(ir, summaries, self._devices[0].platform)
         self._faults, self.kernels_used = lowering.faults, lowering.kernels_used
         self._can_fault = lowering.can_fault[ir.main_graph] or bool(lowering.uncertain)
+        wanted = with_workspace and lowering.is_tuned and not self._spread
+        self.spare_sizes = workspace.plan(summaries, ir.main_graph) if wanted else []
         with _default_settings(self._devices[self._local[0]]):
             self.compiled = self._compile(lowering, self._lower(lowering))
+            if self.spare_sizes:
+                blanks = self._jitted(lambda: workspace.blanks(self.spare_sizes), (), _BY_REPLICA)
+                self._make_spares = blanks.lower().compile()
 
     def _sharding(self, spec: PartitionSpec) -> jax.sharding.Sharding:
         return NamedSharding(self._mesh, spec) if self.replicas > 1 else SingleDeviceSharding(self._devices[0])
@@ -91,39 +97,37 @@ class Executable:
 
     def _joined_type(self, place: Place) -> jax.ShapeDtypeStruct:
         rows, *rest = _shape(place) or (1,)
-        sharding = self._sharding(PartitionSpec(REPLICAS))
+        sharding = self._sharding(_BY_REPLICA)
         return jax.ShapeDtypeStruct((self.replicas * rows, *rest), _dtype(place), sharding=sharding)
 
-    def _lower(self, lowering: Lowering) -> jax.stages.Lowered:
-        def program(changing: list[Array], fixed: list[Array], inputs: list[Array]) -> tuple[list[Array], ...]:
-            return self._trace(lowering, [*changing, *fixed], inputs)
-
-        by_replica = PartitionSpec(REPLICAS)
-        streamed = self._streamed
-        in_specs, out_specs = (by_replica, by_replica, streamed), (by_replica, streamed, by_replica)
-        function: Any = program
+    def _jitted(self, function: Any, in_specs: Any, out_specs: Any, **options: Any) -> Any:
         if self.replicas > 1:
-            function = jax.shard_map(program, mesh=self._mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
-        jitted = jax.jit(
-            function,
-            in_shardings=tuple(map(self._sharding, in_specs)),
-            out_shardings=tuple(map(self._sharding, out_specs)),
-            donate_argnums=0,
-            keep_unused=True,
-        )
-        types = (
+            function = jax.shard_map(function, mesh=self._mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+        in_shardings, out_shardings = jax.tree.map(self._sharding, (in_specs, out_specs))
+        return jax.jit(function, in_shardings=in_shardings, out_shardings=out_shardings, **options)
+
+    def _lower(self, lowering: Lowering) -> jax.stages.Lowered:
+        def program(changing: list[Array], fixed: list[Array], inputs: list[Array], spares: list[Array]) -> Any:
+            results = self._trace(lowering, [*changing, *fixed], inputs)
+            return *results, workspace.blanks(self.spare_sizes, jax.tree.leaves(results))
+
+        in_specs = _BY_REPLICA, _BY_REPLICA, self._streamed, _BY_REPLICA
+        out_specs = _BY_REPLICA, self._streamed, _BY_REPLICA, _BY_REPLICA
+        return self._jitted(program, in_specs, out_specs, donate_argnums=(0, 3), keep_unused=True).lower(
             [self._joined_type(place) for place in self.changing],
             [self._joined_type(place) for place in self._fixed],
             [
                 jax.ShapeDtypeStruct(self._stream_shape(s, self.replicas), s.dtype.as_numpy())
                 for s in self.input_streams
             ],
+            [jax.ShapeDtypeStruct((self.replicas * size,), np.float32) for size in self.spare_sizes],
         )
-        return jitted.lower(*types)
 
     def _compile(self, lowering: Lowering, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
         # Without the first option, XLA skips the rounding between one float16 op and the next.
         options: dict[str, Any] = {"xla_allow_excess_precision": False}
+        if self.spare_sizes:
+            options["xla_cpu_enable_concurrency_optimized_scheduler"] = False
         if lowering.recomputes:
             # The first pass removes our barriers. The second hands loops to an emitter that aborts on a barrier.
             options["xla_disable_hlo_passes"] = "cse_barrier_expander,small-while-loop-hoisting"
@@ -170,7 +174,10 @@ class Executable:
 
     def _start(self, inputs: list[Any]) -> tuple[list[Any], list[Any]]:
         arrays = self._arrays
-        arrays[0], outputs, faults = self.compiled(arrays[0], arrays[1], inputs)
+        spares = workspace.take(self, self._make_spares) if self.spare_sizes else []
+        arrays[0], outputs, faults, spares = self.compiled(arrays[0], arrays[1], inputs, spares)
+        if spares:
+            workspace.keep(self, spares)
         return outputs, faults
 
     def _run_spread(self, inputs: list[np.ndarray]) -> tuple[list[Any], list[Any]]:
@@ -186,6 +193,7 @@ class Executable:
     def release(self) -> None:
         """Free the device's memory."""
         self._arrays: list[list[Any]] = [[None] * len(self.changing), [None] * len(self._fixed)]
+        workspace.drop(self)
 
     def holds(self, place: Place) -> bool:
         kind, slot = self._slots[place]

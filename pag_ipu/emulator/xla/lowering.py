@@ -22,7 +22,7 @@ from ..popxl.tensor import Tensor
 from . import kernels
 from .devices import REPLICAS
 from .faults import Faults
-from .kernels import fusion, products, stacks
+from .kernels import fusion, products
 from .memory import Memory
 from .rules import RULES
 
@@ -177,22 +177,14 @@ class Frame:
         attrs = {key: next(named) if isinstance(value, Tensor) else value for key, value in op.attrs.items()}
         if rule.checks:
             arguments.insert(0, functools.partial(self._check, op))
-        results = self._tuned(op, inputs) if self.lowering.is_tuned else None
+        results = products.product_of(op, *inputs) if op.kind == "matmul" and self.lowering.is_tuned else None
         if results is None:
             results = rule.compute(*arguments, **attrs)
+        else:
+            self.lowering.kernels_used.add(op.kind)
         if op.kind == "matmul":
             self._last_product = [results]
         return results if isinstance(results, tuple) else (results,)
-
-    def _tuned(self, op: Op, inputs: list[Array]) -> Any:
-        result = None
-        if op.kind == "matmul":
-            result = products.product_of(op, *inputs)
-        elif op.kind == "init" and op.outputs[0] in self.lowering.summaries[op.graph].written:
-            result = stacks.zeros_of(op)
-        if result is not None:
-            self.lowering.kernels_used.add(op.kind)
-        return result
 
     def _advance(self, stream: Stream) -> Any:
         """The number of the stream's next transfer."""

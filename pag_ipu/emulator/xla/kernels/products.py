@@ -21,7 +21,8 @@ Ints = tuple[int, ...]
 _SMALLEST, _TASK = 1 << 20, 1 << 22
 _TILE_ROWS = 6
 # A panel of the right operand is so deep, and meets so many rows of the left, as the caches hold.
-_DEPTH, _STRIDED_DEPTH, _BAND = 512, 128, 512
+_DEPTH, _BAND = 512, 512
+_PACKED_DEPTH, _PACKED_BAND, _STRIP = 256, 256, 48
 
 
 def _tile(
@@ -59,6 +60,7 @@ def _pack(b: Pointer, panel: Pointer, columns: int, depth: int, strides: Ints, w
         return
     for k in b.code.loop(0, depth):
         for offset, count in lane_counts(columns, b.code.lanes):
+            (b + ((k + 8) * strides[0] + offset)).prefetch()
             (panel + (k * width + offset)).store((b + (k * strides[0] + offset)).load(count))
 
 
@@ -72,25 +74,39 @@ def _matmul(code: Code, task: Value, a: Pointer, b: Pointer, c: Pointer, shape: 
     *batch, m, n, k = shape
     (a_row, a_step), (b_step, b_column), (c_row, _) = (own[-2:] for own in strides)
     width = code.lanes * (4 if code.registers == 32 else 2)
-    depth = _even(k, _DEPTH if a_step == 1 else _STRIDED_DEPTH, code.lanes)
-    height = _even(m, max(_BAND, _TASK // (k * width)), _TILE_ROWS)
-    panels, bands = math.ceil(n / width), math.ceil(m / height)
-    blocks = math.prod(batch) * bands * panels
-    share = _even(blocks, _TASK // (height * k * width), 1)
-    panel = code.scratch(depth * width)
+    # The rows of a transposed `a` would evict each other from the cache, so they are packed, for several panels.
+    packs = a_step != 1
+    depth = _even(k, _PACKED_DEPTH if packs else _DEPTH, code.lanes)
+    height = _even(m, _PACKED_BAND, _STRIP) if packs else _even(m, max(_BAND, _TASK // (k * width)), _TILE_ROWS)
+    bands = math.ceil(m / height)
+    breadth = _even(n, min(4 * width, math.prod(batch) * bands * n // 4), width) if packs else width
+    groups = math.ceil(n / breadth)
+    blocks = math.prod(batch) * bands * groups
+    share = _even(blocks, _TASK // (height * k * breadth), 1)
+    panel, strips = code.scratch(depth * width), code.scratch(depth * height * packs)
 
     for block in code.loop(task * share, code.least(task * share + share, blocks)):
-        left, top, matrix = block % panels * width, block // panels % bands * height, block // (panels * bands)
+        left, top, matrix = block % groups * breadth, block // groups % bands * height, block // (groups * bands)
         a_at, b_at, c_at = a, b, c
         for axis in reversed(range(len(batch))):
             index, matrix = matrix % batch[axis], matrix // batch[axis]
             a_at, b_at, c_at = (at + index * own[axis] for at, own in zip((a_at, b_at, c_at), strides))
-        for j, columns in code.pieces(n, width, left, left + width):
-            for first, terms in code.pieces(k, depth):
+        for first, terms in code.pieces(k, depth):
+            for step in code.loop(0, terms) if packs else ():
+                for i, rows in code.pieces(m, _STRIP, top, top + height):
+                    source, into = a_at + ((first + step) * a_step + i), strips + ((i - top) * depth + step * _STRIP)
+                    for offset, count in lane_counts(rows, code.lanes):
+                        (source + (offset + 4 * a_step)).prefetch()
+                        (into + offset).store((source + offset).load(count))
+            for j, columns in code.pieces(n, width, left, left + breadth):
                 _pack(b_at + (first * b_step + j * b_column), panel, columns, terms, (b_step, b_column), width)
                 for i, rows in code.pieces(m, _TILE_ROWS, top, top + height):
-                    corner, into = a_at + (i * a_row + first * a_step), c_at + (i * c_row + j)
-                    _tile(corner, panel, into, rows, columns, terms, first > 0, (a_row, a_step, width, c_row))
+                    if packs:
+                        corner, steps = strips + ((i - top - i % _STRIP) * depth + i % _STRIP), (1, _STRIP)
+                    else:
+                        corner, steps = a_at + (i * a_row + first), (a_row, 1)
+                    into = c_at + (i * c_row + j)
+                    _tile(corner, panel, into, rows, columns, terms, first > 0, (*steps, width, c_row))
     return math.ceil(blocks / share)
 
 

@@ -47,7 +47,9 @@ def _pool(x: Array, identity: float, combine: Any, window: Ints, strides: Ints, 
 
 @rule()
 def max_pool(x: Array, window: Ints, strides: Ints, pads: Pads) -> Array:
-    return _pool(x, -np.inf, lax.max, window, strides, pads)
+    # On the CPU, a large window maximum skips NaN.
+    nans = _pool(jnp.where(jnp.isnan(x), x, 0), 0.0, lax.add, window, strides, pads)
+    return _pool(x, -np.inf, lax.max, window, strides, pads) + nans
 
 
 @rule()

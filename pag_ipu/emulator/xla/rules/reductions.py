@@ -12,10 +12,16 @@ from .registry import rule
 
 Axes = tuple[int, ...]
 
+
+def _with_nans(extreme: Array, x: Array, axes: Axes) -> Array:
+    """On the CPU, XLA hands a large reduction to a library whose maximum and minimum skip NaN."""
+    return jnp.where(jnp.isnan(x).any(axes), np.nan, extreme) if x.dtype.kind == "f" else extreme
+
+
 rule("sum")(lambda x, axes: lax.reduce_sum(x, axes))
 rule("prod")(lambda x, axes: lax.reduce_prod(x, axes))
-rule("max")(lambda x, axes: lax.reduce_max(x, axes))
-rule("min")(lambda x, axes: lax.reduce_min(x, axes))
+rule("max")(lambda x, axes: _with_nans(lax.reduce_max(x, axes), x, axes))
+rule("min")(lambda x, axes: _with_nans(lax.reduce_min(x, axes), x, axes))
 rule("sumsquare")(lambda x, axes: lax.reduce_sum(x * x, axes))
 rule("l1")(lambda x, axes: lax.reduce_sum(jnp.abs(x), axes))
 rule("l2")(lambda x, axes: lax.sqrt(lax.reduce_sum(x * x, axes)))

@@ -69,6 +69,10 @@ class Variable(Value):
     def set(self, value: Any) -> None:
         self.code.lines.append(f"store {self.code.lift(value, self.type)}, ptr {self._name}")
 
+    def add(self, term: Value, count: int) -> None:
+        """Add the first `count` lanes of `term`."""
+        self.set(self + self.code.select(self.code.first(count), term, 0))
+
 
 Index = Value | int
 
@@ -160,6 +164,18 @@ class Code:
         kind = f"<{self.lanes} x {scalar.type}>"
         single = self.emit(kind, f"insertelement {kind} poison, {scalar}, i32 0")
         return self.shuffle(single, single, [0] * self.lanes)
+
+    def total(self, x: Value) -> Value:
+        """The sum of the lanes, in every lane."""
+        return self._across_lanes(x, Value.__add__)
+
+    def largest(self, x: Value) -> Value:
+        return self._across_lanes(x, lambda a, b: self.intrinsic("maximum", a, b))
+
+    def _across_lanes(self, x: Value, combine: Callable[[Value, Value], Value]) -> Value:
+        for bit in range(self.lanes.bit_length() - 1):
+            x = combine(x, self.shuffle(x, x, [lane ^ 1 << bit for lane in range(self.lanes)]))
+        return x
 
     def fma(self, a: Any, b: Any, c: Any) -> Value:
         return self.intrinsic("fmuladd", a, b, c)

@@ -63,3 +63,8 @@ def tanh(x: Value) -> Value:
     series = [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925, 21844 / 6081075]
     far = x.code.intrinsic("copysign", 1 - 2 / (exp(abs(x) * 2) + 1), x)
     return x.code.select(abs(x) < 0.4, x * polynomial(x * x, series), far)
+
+
+def chain(derivative: Value, partial: Value) -> Value:
+    """The product, but zero wherever `derivative` is, even if `partial` is NaN."""
+    return derivative.code.select(derivative.equals(0), 0, derivative * partial)
