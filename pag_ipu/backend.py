@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.util
 import os
@@ -70,10 +71,21 @@ def allow_conditionals(ir: Any) -> None:
         ir._pb_ir.getSessionOptions().aliasZeroCopy = False
 
 
-def forget_host_copies(session: Any) -> None:
-    """The emulator's device is the host, so it need not hold the variables of an attached session twice."""
+def hand_over(session: Any, values: dict[Any, Any]) -> None:
+    """Give a detached session its variables' values. The emulator keeps the arrays themselves."""
     if NAME == "emulator":
-        session._forget_host_copies()
+        session._adopt(values)
+    elif values:
+        session.write_variables_data(values)
+
+
+def upload(session: Any, attachment: contextlib.ExitStack) -> None:
+    """Attach a session. The emulator's device is the host, so it frees each host array once it has a copy."""
+    if NAME == "emulator":
+        attachment.push(session)
+        session._enter_and_forget()
+    else:
+        attachment.enter_context(session)
 
 
 def is_writer() -> bool:

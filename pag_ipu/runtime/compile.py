@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
@@ -52,9 +53,18 @@ class Compiled:
         self._training = training
         self._calls = 0
         self._traces: dict[Any, Traced] = {}
+        # The programs that take their arguments as they come, to which a call has a shorter way.
+        self._direct: dict[Any, Traced] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        (executable, structure), arrays = self._prepare(args, kwargs)
+        key = (*[type(x) is np.ndarray and (x.shape, x.dtype) for x in args], *kwargs)
+        arrays: Sequence[np.ndarray] = args
+        traced = self._direct.get(key)
+        if traced is None:
+            traced, arrays = self._prepare(args, kwargs)
+            if not kwargs and len(args) == len(arrays) and all(map(operator.is_, args, arrays)):
+                self._direct[key] = traced
+        executable, structure = traced
         self._calls += 1
         results = executable.run(arrays, self._seed, self._calls)
         return structure.unflatten([result[np.newaxis] for result in results] if self._replicas == 1 else results)
@@ -80,6 +90,7 @@ class Compiled:
         """Free the device and the compiled programs. The parameters are kept, and another call compiles again."""
         self._weights.detach()
         self._traces.clear()
+        self._direct.clear()
 
     def __enter__(self) -> Compiled:
         return self

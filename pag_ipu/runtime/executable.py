@@ -116,7 +116,9 @@ class Executable:
         if not data.size:
             return zeros(data.shape[grouping is not None and grouping.num_groups > 1 :], data.dtype)
         with restoring(self.ir.main_graph):
-            self.variables[name] = popxl.variable(data, name="weight", replica_grouping=grouping)
+            # The values are written when the session is attached.
+            blank = np.broadcast_to(np.zeros((), data.dtype), data.shape)
+            self.variables[name] = popxl.variable(blank, name="weight", replica_grouping=grouping)
         self._on_chip.append(name)
         return as_tensor(self.pass_in(self.variables[name]))
 
@@ -163,8 +165,9 @@ class Executable:
         self, arrays: Sequence[np.ndarray], seed: int, count: int
     ) -> tuple[list[np.ndarray], np.ndarray | None]:
         """The results, and if a check failed, the fault codes with a row for each repeat. `count` is the first's."""
-        session = self.session
-        self.weights.attach(session, self.variables)
+        session = self._session or self.session
+        if self.weights.holder is not session:
+            self.weights.attach(session, self.variables)
         feed = {port.stream: array for port, array in zip(self.inputs, arrays) if port.stream is not None}
         if self._seed_stream is not None:
             words = np.array([seed_words(seed, count + repeat) for repeat in range(self.repeats)])

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from typing import Any, Mapping, NamedTuple
+from typing import Any, Iterator, Mapping, NamedTuple
 
 import numpy as np
 
-from pag_ipu.backend import forget_host_copies
+from pag_ipu.backend import hand_over, upload
 
 
 class Pages(NamedTuple):
@@ -39,6 +39,8 @@ class Weights:
 
     def __init__(self, arrays: Mapping[str, np.ndarray] = {}) -> None:
         self._arrays = dict(arrays)
+        # The session that is ready to run on them.
+        self.holder: Any = None
         self._session: Any = None
         self._variables: Mapping[str, Any] = {}
         self._attachment = contextlib.ExitStack()
@@ -58,24 +60,22 @@ class Weights:
 
     def attach(self, session: Any, variables: Mapping[str, Any]) -> None:
         """Give the device and the current values to `session`, whose variables these are."""
-        if session is self._session:
-            return
         self.detach()
-        values: dict[Any, np.ndarray] = {}
-        for name, held in variables.items():
-            array = self._arrays[name]
-            values.update(zip(held.variables, held.divide(array)) if isinstance(held, Pages) else [(held, array)])
-        if values:
-            session.write_variables_data(values)
-        self._attachment.enter_context(session)
-        forget_host_copies(session)
+        hand_over(session, dict(self._values(variables)))
         self._session, self._variables = session, variables
         for name in variables:
             del self._arrays[name]
+        upload(session, self._attachment)
+        self.holder = session
+
+    def _values(self, variables: Mapping[str, Any]) -> Iterator[tuple[Any, np.ndarray]]:
+        for name, held in variables.items():
+            array = self._arrays[name]
+            yield from zip(held.variables, held.divide(array)) if isinstance(held, Pages) else [(held, array)]
 
     def detach(self) -> None:
         """Bring the values back to the host, and free the device."""
         # Copied, since the session's views must not outlive it.
         self._arrays.update({name: np.array(self.read(name)) for name in self._variables})
-        self._session, self._variables = None, {}
+        self.holder, self._session, self._variables = None, None, {}
         self._attachment.close()

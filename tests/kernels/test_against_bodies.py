@@ -156,6 +156,25 @@ def test_l2_is_accurate_for_near_equal_rows():
     np.testing.assert_allclose(found, np.linalg.norm(a[:, None].astype(float) - b, axis=2), rtol=1e-6)
 
 
+@pytest.mark.parametrize("gap", [1, 0.3, 0.03, 1e-4])
+def test_large_l2_and_its_gradients_are_accurate_however_close_one_pair_is(gap):
+    rng = np.random.default_rng(0)
+    a, b, weights = (rng.normal(size=shape).astype(np.float32) for shape in [(401, 67), (643, 67), (401, 643)])
+    b[5] = a[7] + b[5] * gap
+
+    def with_gradients(a, b):
+        distances, pull_back = pag.vjp(ops.l2_distance, a, b)
+        return distances, *pull_back(weights)
+
+    found = pag.compile(with_gradients)(a, b)
+    gaps = a[:, None].astype(float) - b
+    distances = np.linalg.norm(gaps, axis=2)
+    terms = gaps * (weights / distances)[..., None]
+    np.testing.assert_allclose(found[0], distances, rtol=2e-6)
+    for gradient, expected in zip(found[1:], [terms.sum(1), -terms.sum(0)]):
+        assert (np.linalg.norm(gradient - expected, axis=1) < 5e-6 * np.linalg.norm(expected, axis=1)).all()
+
+
 @pytest.mark.parametrize("function", [ops.l1_distance, ops.l2_distance])
 def test_the_portable_bodies_hold_no_cube(function):
     def second_order(a, b):

@@ -166,3 +166,26 @@ def test_a_bad_batch_leaves_the_weights_as_they_were():
 def test_misused_parameters_are_named(options, words):
     with pytest.raises(ValueError, match=words):
         models.trainer(**options).step(*models.batch(0))
+
+
+@pytest.mark.emulator_only("it interrupts the emulator's upload")
+def test_an_interrupted_upload_loses_no_weight(monkeypatch):
+    from pag_ipu.emulator.xla.executable import Executable
+
+    def make():
+        return pag.Trainer(lambda p, x: (p[0] * p[1] * x).sum(), [np.ones(3), np.arange(3.0)], pag.optim.Adam(0.1))
+
+    def write_two(self, place, values):
+        if next(written) == 2:
+            raise KeyboardInterrupt
+        write(self, place, values)
+
+    trainer, reference, write, written = make(), make(), Executable.write, iter(range(100))
+    trainer.step(1.0)
+    trainer.close()
+    monkeypatch.setattr(Executable, "write", write_two)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.step(1.0)
+    trainer.step(1.0)
+    reference.step(1.0), reference.step(1.0)
+    np.testing.assert_array_equal(trainer.params, reference.params)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, Sequence
+from typing import TYPE_CHECKING, Any, Iterator, Sequence
 
 import numpy as np
 
@@ -56,7 +56,8 @@ def _from_replicas(variable: Variable, values: Sequence[np.ndarray]) -> list[np.
     return [whole[replica] for replica in sorted(whole)]
 
 
-def upload(executable: Executable, variables: Sequence[Variable]) -> None:
+def upload(executable: Executable, variables: Sequence[Variable]) -> Iterator[Variable]:
+    """Gives each variable once the device has it."""
     in_buffers: dict[RemoteBuffer, list[Variable]] = {}
     for variable in variables:
         place = holder(variable)
@@ -64,6 +65,7 @@ def upload(executable: Executable, variables: Sequence[Variable]) -> None:
             in_buffers.setdefault(place, []).append(variable)
         elif place in executable.tensors:
             executable.write(place, _to_replicas(variable))
+            yield variable
     for buffer in executable.buffers:
         if executable.holds(buffer):
             contents = [np.array(entries) for entries in executable.read(buffer)]
@@ -75,6 +77,7 @@ def upload(executable: Executable, variables: Sequence[Variable]) -> None:
             for entries, value in zip(contents, _to_replicas(variable)):
                 entries[variable._remote.offset] = value
         executable.write(buffer, contents)
+        yield from in_buffers.get(buffer, ())
 
 
 def download(values: list[np.ndarray], variable: Variable) -> list[np.ndarray]:

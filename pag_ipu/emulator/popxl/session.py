@@ -174,15 +174,23 @@ class Session(PublicOnly):
             variable._in_sync = in_sync
 
     def _upload(self) -> None:
-        _weights.upload(self._executable, self._variables)
+        for _ in _weights.upload(self._executable, self._variables):
+            pass
         self._replica_values.clear()
         self._mark_in_sync(True)
 
-    def _forget_host_copies(self) -> None:
-        """For a caller that always downloads before it detaches. Untouched arrays take no memory."""
-        for variable in self._changing:
-            variable._data = np.empty_like(variable._data)
+    def _adopt(self, arrays: Mapping[Variable, np.ndarray]) -> None:
+        for variable, array in arrays.items():
+            variable._data = self._checked_value(variable, array)
+
+    def _enter_and_forget(self) -> None:
+        """For a caller that always downloads before it detaches. Even if this is interrupted, no value is lost."""
+        self._depth += 1
         self._mark_in_sync(not self._changing)
+        for variable in _weights.upload(self._executable, self._variables):
+            if _weights.holder(variable) in self._executable.changing:
+                # Untouched arrays take no memory.
+                variable._data = np.empty_like(variable._data)
 
     def weights_from_host(self) -> None:
         """Overwrite every variable on the device with the host's copy."""
@@ -196,7 +204,7 @@ class Session(PublicOnly):
         self._require_attached()
         # The variables of one remote buffer come one after another, and it is read once for them all.
         read = functools.lru_cache(maxsize=1)(self._executable.read)
-        for variable in self._changing:
+        for variable in [each for each in self._changing if self._executable.holds(_weights.holder(each))]:
             values = _weights.download(read(_weights.holder(variable)), variable)
             if _reads_all_replicas(variable):
                 self._replica_values[variable] = np.stack(values)

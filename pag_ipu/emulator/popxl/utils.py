@@ -37,6 +37,9 @@ def to_numpy(
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(x, torch.Tensor):
         x = x.detach().numpy()
+    if copy and type(x) is np.ndarray and x.size > 1 and not any(x.strides) and not any(x.flat[0].tobytes()):
+        # Fresh zeros take no memory until they are written.
+        x, copy = np.zeros(x.shape, x.dtype), False
     array = np.asarray(x, None if dtype is None else dtype.as_numpy(), order="C")
     if dtype is None and downcast and array.dtype in downcast_np_dtypes:
         return array.astype(downcast_np_dtypes[array.dtype])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import platform
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -33,6 +35,14 @@ def _shape(place: Place) -> tuple[int, ...]:
 
 def _dtype(place: Place) -> np.dtype:
     return (place.tensor_dtype if isinstance(place, RemoteBuffer) else place.dtype).as_numpy()
+
+
+def _on_device(array: np.ndarray, device: jax.Device) -> Array:
+    """A copy that XLA owns. It adopts an aligned array as it is, and could not then update it in place."""
+    placed = jax.device_put(array, device)
+    if device.platform == "cpu" and placed.unsafe_buffer_pointer() == array.ctypes.data:
+        placed = jax.device_put(placed, device, may_alias=False)
+    return placed.block_until_ready()
 
 
 @contextmanager
@@ -88,6 +98,9 @@ class Executable:
             if self.spare_sizes:
                 blanks = self._jitted(lambda: workspace.blanks(self.spare_sizes), (), _BY_REPLICA)
                 self._make_spares = blanks.lower().compile()
+        # Compiling leaves about 100 MB free in the heap, which glibc gives back only when it is asked.
+        if platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)
 
     def _sharding(self, spec: PartitionSpec) -> jax.sharding.Sharding:
         return NamedSharding(self._mesh, spec) if self.replicas > 1 else SingleDeviceSharding(self._devices[0])
@@ -170,7 +183,7 @@ class Executable:
             words = np.asarray(fault)
             if any(words.tobytes()):
                 raise self._faults.error(words)
-        return {stream: np.array(x) for stream, x in zip(self.output_streams, outputs)}
+        return dict(zip(self.output_streams, map(np.array, outputs)))
 
     def _start(self, inputs: list[Any]) -> tuple[list[Any], list[Any]]:
         arrays = self._arrays
@@ -206,8 +219,7 @@ class Executable:
         joined = self._joined_type(place)
         if self._spread:
             values = hosts.from_first("write a variable", self._identity, values)
-        # A device on the host may adopt the memory that it is given, so each gets a copy.
-        shards = [jax.device_put(np.array(values[i], ndmin=1), self._devices[i]) for i in self._local]
+        shards = [_on_device(np.atleast_1d(values[i]), self._devices[i]) for i in self._local]
         self._arrays[kind][slot] = jax.make_array_from_single_device_arrays(joined.shape, joined.sharding, shards)
 
     def read(self, place: Place) -> list[np.ndarray]:

@@ -1,10 +1,15 @@
-"""Pairwise distances and their gradients. Like the portable bodies, they subtract before they multiply."""
+"""Pairwise distances and their gradients.
+
+Like the portable bodies, the kernels subtract before they multiply. For L2, matrix products take two thirds of the
+time but cancel for near-equal rows, so they are tried first and kept only if little was lost.
+"""
 
 import math
 
 import jax
+import jax.numpy as jnp
 
-from . import KernelSite, register
+from . import KernelSite, products, register
 from .native.code import Code, Pointer, Value
 from .native.launch import launch
 from .native.vectors import lane_counts, pack_columns
@@ -12,6 +17,8 @@ from .native.vectors import lane_counts, pack_columns
 # Terms. Below this, compiling a kernel takes longer than it could save.
 _SMALLEST = 1 << 14
 _DEPTH, _BAND, _BLOCK = 256, 512, 128
+# Products are tried from this many terms and this width, and kept if no result is that many times below its terms.
+_FEWEST_FOR_PRODUCTS, _NARROWEST, _MOST_CANCELLED = 1 << 24, 64, 8
 
 
 def _distance(code: Code, task: Value, a: Pointer, b: Pointer, out: Pointer, shape: tuple[int, ...], p: int) -> int:
@@ -112,13 +119,51 @@ def _pull(
     return math.ceil(k / width)
 
 
+def _tries_products(shape: tuple[int, ...], p: int) -> bool:
+    return p == 2 and math.prod(shape) >= _FEWEST_FOR_PRODUCTS and min(shape) >= _NARROWEST
+
+
+def _product(site: KernelSite, a: jax.Array, b: jax.Array, orders: list[list[int]]) -> jax.Array:
+    result = products.matmul(a, b, [*orders, [0, 1]], site.replicas)
+    assert result is not None
+    return result
+
+
+def _squares(x: jax.Array, axis: int = 1) -> jax.Array:
+    return jnp.sum(x * x, axis, keepdims=True)
+
+
 @register("distance")
 def distance(site: KernelSite, a: jax.Array, b: jax.Array, *, p: int) -> list[jax.Array] | None:
     shape = (len(a), *b.shape)
     if site.platform != "cpu" or math.prod(shape) < _SMALLEST:
         return None
-    (total,) = launch(_distance, site.replicas, [a, b], [shape[:2]], shape=shape, p=p)
-    return [total if p == 1 else jax.lax.sqrt(total)]
+    a, b = a.astype(jnp.float32), b.astype(jnp.float32)
+
+    def exact() -> jax.Array:
+        (total,) = launch(_distance, site.replicas, [a, b], [shape[:2]], shape=shape, p=p)
+        return total if p == 1 else jnp.sqrt(total)
+
+    if not _tries_products(shape, p):
+        return [exact()]
+    dots, sizes = _product(site, a, b.T, [[0, 1], [1, 0]]), (_squares(a), _squares(b))
+    outputs = [shape[:2], (shape[0],)]
+    quick, doubts = launch(_from_dots, site.replicas, [dots, *sizes], outputs, {0: 0}, shape=shape[:2])
+    return [jax.lax.cond(doubts.any(), exact, lambda: quick)]
+
+
+def _from_dots(code: Code, task: Value, *buffers: Pointer, shape: tuple[int, ...]) -> int:
+    """Distances from dot products and squared lengths, and for each row a count of those that cannot be trusted."""
+    (m, n), (dots, own, others, out, doubts) = shape, buffers
+    for i in code.loop(task * _BLOCK, code.least(task * _BLOCK + _BLOCK, m)):
+        count_of_doubts = code.variable()
+        for j, count in code.pieces(n, code.lanes):
+            sizes = (own + i).broadcast() + (others + j).load(count)
+            squared = code.fma((dots + (i * n + j)).load(count), -2, sizes)
+            count_of_doubts.add(code.select(squared * _MOST_CANCELLED > sizes, 0, 1), count)
+            (out + (i * n + j)).store(code.intrinsic("sqrt", squared), count)
+        (doubts + i).store(code.total(count_of_doubts), 1)
+    return math.ceil(m / _BLOCK)
 
 
 @register("distance_pull")
@@ -126,5 +171,21 @@ def pull(site: KernelSite, w: jax.Array, a: jax.Array, b: jax.Array, *, p: int, 
     shape = (len(a), *b.shape)
     if site.platform != "cpu" or math.prod(shape) < _SMALLEST:
         return None
-    results = launch(_pull, site.replicas, [w, a, b], [a.shape, b.shape], shape=shape, p=p)
-    return [result for result, letter in zip(results, wanted) if letter == "y"]
+    w, a, b = (x.astype(jnp.float32) for x in (w, a, b))
+    sides = [side for side, letter in enumerate(wanted) if letter == "y"]
+
+    def exact() -> list[jax.Array]:
+        results = launch(_pull, site.replicas, [w, a, b], [a.shape, b.shape], shape=shape, p=p)
+        return [results[side] for side in sides]
+
+    if not _tries_products(shape, p):
+        return exact()
+    quick, is_sound = [], jnp.bool_(True)
+    for side in sides:
+        weights, own, others = (w.T, b, a) if side else (w, a, b)
+        totals = w.sum(1 - side)[:, None]
+        quick.append(totals * own - _product(site, weights, others, [[side, 1 - side], [0, 1]]))
+        # The terms that cancel are those of rows close to this one, so its own length stands for theirs.
+        terms = (totals * totals + _squares(w, 1 - side).reshape(-1, 1)) * _squares(own)
+        is_sound &= jnp.all((_squares(quick[-1]) * _MOST_CANCELLED**2 >= terms) & (terms < jnp.inf))
+    return jax.lax.cond(is_sound, lambda: quick, exact)

@@ -25,6 +25,11 @@ def _broadcasting(function: Callable[..., Array]) -> Callable[..., Array]:
     return apply
 
 
+def larger(a: Array, b: Array) -> Array:
+    """Not `lax.max`, which skips NaN when XLA fuses it into a large sum on the CPU."""
+    return jnp.where((a > b) | (a != a), a, b)
+
+
 _UNARY: dict[str, Callable[..., Array]] = {
     "negate": lax.neg,
     "sign": lax.sign,
@@ -49,7 +54,7 @@ _BINARY: dict[str, Callable[..., Array]] = {
     "div": lax.div,
     "fmod": lax.rem,
     "pow": lax.pow,
-    "maximum": lax.max,
+    "maximum": larger,
     "equal": lax.eq,
     "greater": lax.gt,
     "logical_and": lax.bitwise_and,
@@ -76,7 +81,7 @@ def cast(x: Array, dtype: np.dtype) -> Array:
 
 @rule()
 def relu(x: Array) -> Array:
-    return lax.max(x, np.float32(0))
+    return larger(x, lax.full((), 0, x.dtype))
 
 
 @rule()
@@ -99,7 +104,8 @@ def clip(x: Array, low: Any, high: Any) -> Array:
     if jnp.issubdtype(x.dtype, jnp.integer):
         limits = np.iinfo(x.dtype)
         low, high = np.clip([low, high], limits.min, limits.max)
-    return lax.min(lax.max(x, np.asarray(low).astype(x.dtype)), np.asarray(high).astype(x.dtype))
+    low, high = np.asarray(low).astype(x.dtype), np.asarray(high).astype(x.dtype)
+    return jnp.where(larger(x, low) > high, high, larger(x, low))
 
 
 @rule()

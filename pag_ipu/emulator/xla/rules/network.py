@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .elementwise import larger
 from .registry import Check, rule
 
 Ints = tuple[int, ...]
@@ -101,7 +102,7 @@ def _targets(
 
 def _loss(probs: Array, chosen: Array, weights: Array, reduction: str, log_prob: bool) -> Array:
     picked = jnp.where(chosen, probs, 0).sum(-1)
-    losses = -weights * (picked if log_prob else lax.log(jnp.maximum(picked, _SMALLEST_PROBABILITY)))
+    losses = -weights * (picked if log_prob else lax.log(larger(picked, jnp.float32(_SMALLEST_PROBABILITY))))
     return losses if reduction == "none" else losses.sum()
 
 

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
+
+_numbers = itertools.count()
 
 
 class Machine(NamedTuple):
@@ -30,8 +33,13 @@ def host() -> Machine:
     return describe(llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
 
 
+@functools.cache
+def _target(machine: Machine) -> llvm.TargetMachine:
+    return llvm.Target.from_triple(machine.triple).create_target_machine(machine.cpu, machine.features, jit=True)
+
+
 def optimised(source: str, machine: Machine) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
-    target = llvm.Target.from_triple(machine.triple).create_target_machine(machine.cpu, machine.features, jit=True)
+    target = _target(machine)
     module = llvm.parse_assembly(source, llvm.create_context())
     module.triple, module.data_layout = machine.triple, str(target.target_data)
     module.verify()
@@ -44,13 +52,16 @@ def optimised(source: str, machine: Machine) -> tuple[llvm.ModuleRef, llvm.Targe
     return module, target
 
 
-# An engine owns its machine code, and XLA has no way to forget a handler.
-_engines: list[llvm.ExecutionEngine] = []
+@functools.cache
+def _engine() -> llvm.ExecutionEngine:
+    """It owns the machine code for good, since XLA has no way to forget a handler."""
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target.__wrapped__(host()))
 
 
 def load(source: str, function: str, machine: Machine) -> int:
-    """Compile LLVM assembly into this process, and return the address of one of its functions."""
-    engine = llvm.create_mcjit_compiler(*optimised(source, machine))
-    engine.finalize_object()
-    _engines.append(engine)
-    return engine.get_function_address(function)
+    """Compile LLVM assembly into this process, and return the address of its one public function."""
+    module, target = optimised(source, machine)
+    name = module.get_function(function).name = f"{function}{next(_numbers)}"
+    _engine().add_object_file(llvm.ObjectFileRef.from_data(target.emit_object(module)))
+    _engine().finalize_object()
+    return _engine().get_function_address(name)
