@@ -140,6 +140,7 @@ class Executable:
         # Without the first option, XLA skips the rounding between one float16 op and the next.
         options: dict[str, Any] = {"xla_allow_excess_precision": False}
         if self.spare_sizes:
+            # Its kernels use every core anyway, and the other schedule keeps a third more memory live.
             options["xla_cpu_enable_concurrency_optimized_scheduler"] = False
         if lowering.recomputes:
             # The first pass removes our barriers. The second hands loops to an emitter that aborts on a barrier.

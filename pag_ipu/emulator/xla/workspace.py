@@ -58,7 +58,8 @@ def plan(summaries: dict[Graph, Summary], main: Graph) -> list[int]:
     counts: dict[Graph, Counter[int]] = {}
     for graph, summary in summaries.items():
         counts[graph] = _most_live(summary, graph._outputs, counts)
-    sizes = sorted(counts[main].elements())
+    # One more of each size, since XLA's order of ops is not quite the graph's.
+    sizes = sorted([*counts[main].elements(), *counts[main]])
     return sizes if sum(sizes) >= _SMALLEST_TOTAL else []
 
 

@@ -146,7 +146,7 @@ end:
 # Where a call frame keeps its arrays of arguments and of results.
 _ARGUMENTS, _RESULTS = 72, 112
 _JOB_HEAD = 3
-# XLA maps its temporaries afresh at each run. As NumPy does, we ask for huge pages (advice 14) under a large array.
+# As NumPy does, we ask for huge pages (advice 14) under a large array, which spares it most of its page faults.
 _HUGE_PAGE = 1 << 21
 
 
