@@ -68,7 +68,7 @@ class PoplarExecutor:
         )
 
     def _write_arguments(self, tensors: list[torch.Tensor], overwritten: dict[int, np.ndarray]) -> None:
-        """What `forward` writes in place shows in the caller's tensor, as the first replica to get each piece has it."""
+        """What `forward` writes in place shows in the caller's tensor, as the first replica of each group has it."""
         for place, stacked in overwritten.items():
             ranks = as_grouping(self._data_group, self.options.replication_factor).ranks
             pieces = stacked[:, np.unique(ranks, return_index=True)[1]]

@@ -19,7 +19,7 @@ def _tail_coefficients() -> list[float]:
     """P(X > x) is `exp(-x**2 / 2) * t` times this polynomial in `t = 3 / (x + 3)`."""
     x = np.linspace(0, 14, 1000)
     ratios = [math.erfc(each / math.sqrt(2)) / 2 * math.exp(each * each / 2) * (each + 3) / 3 for each in x]
-    return np.polynomial.Polynomial.fit(3 / (x + 3), ratios, 9).convert().coef.tolist()
+    return list(map(float, np.polynomial.Polynomial.fit(3 / (x + 3), ratios, 9).convert().coef))
 
 
 def _gate(x: Value, approximate: str) -> tuple[Value, Value]:

@@ -61,7 +61,7 @@ def _softmax(
 def softmax(site: KernelSite, x: jax.Array, *, scale: float, causal: bool, masked: bool) -> list[jax.Array] | None:
     if not _suits(site, x):
         return None
-    options = {"scale": float(scale), "queries": x.shape[-2] if causal else 0, "masked": masked}
+    options: dict[str, Any] = {"scale": float(scale), "queries": x.shape[-2] if causal else 0, "masked": masked}
     return launch(_softmax, site.replicas, [x], [x.shape], rows=x.size // x.shape[-1], width=x.shape[-1], **options)
 
 
@@ -83,7 +83,7 @@ def _softmax_grad(
 def softmax_grad(site: KernelSite, g: jax.Array, y: jax.Array, *, scale: float) -> list[jax.Array] | None:
     if not _suits(site, y):
         return None
-    options = {"rows": y.size // y.shape[-1], "width": y.shape[-1], "scale": float(scale)}
+    options: dict[str, Any] = {"rows": y.size // y.shape[-1], "width": y.shape[-1], "scale": float(scale)}
     return launch(_softmax_grad, site.replicas, [g, y], [y.shape], **options)
 
 
@@ -111,7 +111,7 @@ def _normalise(code: Code, task: Value, x: Pointer, *buffers: Pointer, rows: int
 def normalise(site: KernelSite, x: jax.Array, *affine: jax.Array, eps: float, centre: bool) -> list[jax.Array] | None:
     if not _suits(site, x):
         return None
-    options = {"rows": len(x), "width": x.shape[1], "eps": float(eps), "centre": centre}
+    options: dict[str, Any] = {"rows": len(x), "width": x.shape[1], "eps": float(eps), "centre": centre}
     return launch(_normalise, site.replicas, [x, *affine], [x.shape, (len(x), 1), (len(x), 1)], **options)[: 2 + centre]
 
 
