@@ -55,22 +55,29 @@ def _header_order(fields: Sequence[str]) -> list[int] | None:
 
 def read_triples(path: Path) -> Iterator[tuple[str, str, str]]:
     try:
-        text = unicodedata.normalize("NFC", path.read_text(encoding="utf-8-sig"))
+        text = unicodedata.normalize("NFC", path.read_text(encoding="utf-8-sig")).replace("\N{NO-BREAK SPACE}", " ")
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
         raise DataError(f"{path}:{line}: this is not UTF-8 text; save the file as UTF-8") from None
     lines = [(number, line.rstrip()) for number, line in enumerate(text.split("\n"), 1) if line.strip(' \t,;"')]
     if not lines:
         return
-    delimiter = next((mark for mark in "\t,; " if len(_fields(lines[0][1], mark)) == 3), "\t")
-    order = _header_order(_fields(lines[0][1], delimiter))
-    for number, line in lines:
+
+    def fit(mark: str) -> tuple[bool, int]:
+        rows = [_fields(line, mark) for _, line in lines[:20]]
+        return _header_order(rows[0]) is not None, sum(len(row) == 3 for row in rows)
+
+    delimiter = max("\t,; ", key=fit)
+    header = _fields(lines[0][1], delimiter)
+    order = _header_order(header)
+    # Only a header can say that a further column is none of the three.
+    columns, width = (order, len(header)) if order else (range(3), 3)
+    for number, line in lines[bool(order) :]:
         fields = _fields(line, delimiter)
-        if len(fields) != 3 or not all(fields):
+        if not max(columns) < len(fields) <= width or not all(fields[column] for column in columns):
             raise DataError(f"{path}:{number}: a row must have a head, a relation and a tail, but is {line[:100]!r}")
-        if order is None or number != lines[0][0]:
-            head, relation, tail = (fields[column] for column in order or range(3))
-            yield head, relation, tail
+        head, relation, tail = (fields[column] for column in columns)
+        yield head, relation, tail
 
 
 def _find(folder: Path, split: str) -> Path:

@@ -35,6 +35,7 @@ def folder(tmp_path):
         "New York\tis in\tNA\n007\t1.0\tZoë, Jr",
         '\ufeffHead,Relation,Tail\r\n\r\nNew York, is in ,NA\r\n"007","1.0","Zoë, Jr"\r\n,,\r\n',
         "subject;object;predicate;\rNew York;NA;is in;\r007;Zoe\u0308, Jr;1.0;\r",
+        "id\thead\trelation\ttail\tnote\n1\tNew\u00a0York\tis in\tNA\tchecked\n2\t007\t1.0\tZoë, Jr\t\n",
         '"New York" "is in" NA\n007   1.0 "Zoë, Jr"\n',
     ],
 )
@@ -48,6 +49,8 @@ def test_files_as_people_save_them(text, tmp_path):
     [
         (b"a\tb\tc\n\na\tb\n", "train.tsv:3: a row must"),
         (b"a,,c\n", "train.tsv:1"),
+        (b"a,b,c\na,b,c,d\n", "train.tsv:2"),
+        (b"Exported last week\na,b,c\nd,e,f\n", "train.tsv:1"),
         (b"a,b,c\n\xe9,b,c", ":2: this is not UTF-8"),
         (b"", "no triples"),
     ],
