@@ -7,7 +7,6 @@ has the current values, and they pass through the host when another takes its tu
 from __future__ import annotations
 
 import contextlib
-import weakref
 from typing import Any, Iterator, Mapping, NamedTuple
 
 import numpy as np
@@ -44,7 +43,10 @@ class Weights:
         self._session: Any = None
         self._variables: Mapping[str, Any] = {}
         self._attachment = contextlib.ExitStack()
-        weakref.finalize(self, self._attachment.close)
+
+    def __del__(self) -> None:
+        # Not `weakref.finalize`, which would keep this alive: the session's graph leads back here.
+        self._attachment.close()
 
     def read(self, name: str) -> np.ndarray:
         """The current value. It is a view that later runs may overwrite, so copy it to keep it."""

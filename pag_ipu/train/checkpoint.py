@@ -8,6 +8,7 @@ import json
 import os
 import re
 import secrets
+import shutil
 import zlib
 from pathlib import Path
 from typing import Any, Mapping
@@ -58,17 +59,22 @@ def write(path: str | os.PathLike[str], header: Mapping[str, Any], arrays: Mappi
     # What a killed save left behind.
     for other in target.parent.iterdir():
         if re.fullmatch(re.escape(f".{target.name}.") + r"[0-9a-f]{8}\.partial", other.name):
-            other.unlink(missing_ok=True)
-    partial = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
+            shutil.rmtree(other, ignore_errors=True)
+    # A folder, because safetensors makes a temporary file of its own beside the one that it is given.
+    folder = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
+    partial = folder / target.name
     text = json.dumps({"format": FORMAT, **header})
     try:
+        folder.mkdir()
         save_file(dict(arrays), partial, {_HEADER: text, _CHECKSUM: _checksum(text, arrays)})
+        with contextlib.suppress(OSError):  # That file is private whatever the umask, where files have modes at all.
+            partial.chmod((target if target.exists() else folder).stat().st_mode & 0o666)
         _flush(partial)
         os.replace(partial, target)
     except (SafetensorError, OSError) as error:
         raise OSError(f"could not save {path}, which is left as it was: {error}") from error
     finally:
-        partial.unlink(missing_ok=True)
+        shutil.rmtree(folder, ignore_errors=True)
     with contextlib.suppress(OSError):  # Not every file system can flush a directory.
         _flush(target.parent)
 

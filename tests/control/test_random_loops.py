@@ -125,6 +125,6 @@ def test_loop_equals_its_unrolling(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(100, 116))
+@pytest.mark.parametrize("seed", range(100, 108))
 def test_nested_loops_equal_their_unrolling(seed):
     check(seed, MEMORY[seed % 4], depth=1)

@@ -1,10 +1,12 @@
 import gc
+import weakref
 
 import numpy as np
 import pytest
 
 import pag_ipu as pag
 from pag_ipu import ops
+from tests.graphs import step_of
 
 
 def test_it_traces_once_for_each_signature_and_returns_fresh_arrays():
@@ -69,6 +71,17 @@ def test_debug_nans_names_a_nan_made_only_in_the_backward_pass_of_a_loop():
 def test_hardware_is_refused():
     with pytest.raises(RuntimeError, match="needs the Poplar SDK"):
         pag.compile(ops.exp, device="ipu_hw")(1.0)
+
+
+def test_a_dropped_trainer_frees_its_device():
+    trainer = pag.Trainer(lambda w, x: ops.dropout(w * x, 0.5).sum(), np.ones(3), pag.optim.SGD())
+    trainer.step(1.0)
+    session = step_of(trainer, 1.0).session
+    assert session.is_attached
+    dropped = weakref.ref(session)
+    del trainer, session
+    gc.collect()
+    assert dropped() is None
 
 
 def resident_megabytes():

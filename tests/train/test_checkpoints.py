@@ -95,6 +95,12 @@ def test_a_save_that_runs_out_of_room_leaves_the_previous_one_whole(tmp_path):
     assert trainer.load(tmp_path / "run") == "old" and [path.name for path in tmp_path.iterdir()] == ["run"]
 
 
+def test_a_checkpoint_has_the_permissions_of_any_new_file(tmp_path):
+    large().save(tmp_path / "run")
+    (tmp_path / "other").touch()
+    assert (tmp_path / "run").stat().st_mode == (tmp_path / "other").stat().st_mode
+
+
 def keep_saving(path, started):
     trainer = large()
     while True:

@@ -40,7 +40,7 @@ def _guarded_mul(g: Graph, node: Node, a: str, b: str, both: bool) -> str:
 
 def _in_float64(formula: Callable[..., str]) -> Form:
     """For a formula that would cancel or overflow in float32. It gets a float64 1 first."""
-    return lambda g, node, *xs: g.cast(formula(g, np.float64(1), *[g.cast(x, np.float64) for x in xs]), np.float32)
+    return lambda g, node, *xs: g.cast(formula(g, np.ones(()), *[g.cast(x, np.float64) for x in xs]), np.float32)
 
 
 def _near_zero(form: Form) -> Form:
