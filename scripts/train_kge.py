@@ -25,7 +25,7 @@ from pag_ipu import backend
 
 # Chosen on the validation split of CoDEx-S.
 RECIPES = {
-    "complex": {"rank": 256, "epochs": 15, "batch": 1000, "lr": 0.1, "penalty": 0.01, "relation_weight": 0.0},
+    "complex": {"rank": 512, "epochs": 15, "batch": 500, "lr": 0.1, "penalty": 0.01, "relation_weight": 0.125},
     "transe": {"rank": 512, "epochs": 15, "batch": 500, "lr": 0.1, "penalty": 0.0, "relation_weight": 0.25},
 }
 # Past this many entities, a softmax over them all costs too much.
