@@ -45,6 +45,8 @@ def _our_kernels():
 
 def _burst(step):
     """The median of a few steps in a row, since that is how steps are taken."""
+    # Freeing what the last turn built is no part of this one.
+    gc.collect()
     times = []
     while sum(times) < _BURST_SECONDS:
         start = time.perf_counter()

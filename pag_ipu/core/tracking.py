@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from typing import Iterable, Iterator
+from typing import Iterator, Sequence
 
 from pag_ipu.core.record import Record, Value, current_record
 
@@ -33,8 +33,10 @@ class Tracker:
         self.starts.setdefault(value.record, value.position)
 
 
-def active_trackers(values: Iterable[Value]) -> frozenset[Tracker]:
-    return frozenset(tracker for value in values for tracker in value.trackers if tracker.active)
+def active_trackers(values: Sequence[Value]) -> frozenset[Tracker]:
+    found = frozenset(tracker for value in values for tracker in value.trackers if tracker.active)
+    # An input's own set if it is equal, so that a long chain holds one and not one for each op.
+    return next((value.trackers for value in values if value.trackers == found), found)
 
 
 def awaits_reverse(value: Value) -> bool:
