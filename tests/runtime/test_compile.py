@@ -1,4 +1,6 @@
+import ctypes
 import gc
+import multiprocessing
 import weakref
 
 import numpy as np
@@ -86,13 +88,13 @@ def test_a_dropped_trainer_frees_its_device():
 
 def resident_megabytes():
     gc.collect()
+    # Otherwise the figure depends on how many dropped graphs that collection happened to find.
+    ctypes.CDLL(None).malloc_trim(0)
     with open("/proc/self/statm") as file:
         return int(file.read().split()[1]) * 4096 / 1e6
 
 
-@pytest.mark.slow
-@pytest.mark.emulator_only("it measures this process")
-def test_resident_memory_stays_flat():
+def growths():
     def growth(action, count):
         for _ in range(count // 4):
             action()
@@ -105,6 +107,14 @@ def test_resident_memory_stays_flat():
         return pag.Trainer(lambda w, x: ops.mean(ops.tanh(x @ w)), np.ones((512, 512)), pag.optim.Adam(), replicas=2)
 
     trainer, batch = make(), np.ones((4, 512), np.float32)
+    return growth(lambda: trainer.step(batch), 10_000), growth(lambda: make().step(batch), 200)
+
+
+@pytest.mark.slow
+@pytest.mark.emulator_only("it measures the host's memory")
+def test_resident_memory_stays_flat():
+    # In a process of its own, whose heap no other test has shaped.
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        over_steps, over_graphs = pool.apply(growths)
     # A leak of one batch a step would be 82 MB, and of one weight a graph 210 MB.
-    assert growth(lambda: trainer.step(batch), 10_000) < 20
-    assert growth(lambda: make().step(batch), 200) < 60
+    assert over_steps < 20 and over_graphs < 60

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-import platform
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -20,7 +18,7 @@ from ..popxl.ir import Ir
 from ..popxl.remote_buffer import RemoteBuffer
 from ..popxl.streams import DeviceToHostStream, HostToDeviceStream, Stream
 from ..popxl.tensor import Tensor
-from . import hosts, workspace
+from . import heap, hosts, workspace
 from .cache import compile_with_cache
 from .devices import REPLICAS, replica_devices
 from .lowering import FAULT, Frame, Lowering, position_key, state_key
@@ -98,9 +96,7 @@ class Executable:
             if self.spare_sizes:
                 blanks = self._jitted(lambda: workspace.blanks(self.spare_sizes), (), _BY_REPLICA)
                 self._make_spares = blanks.lower().compile()
-        # Compiling leaves about 100 MB free in the heap, which glibc gives back only when it is asked.
-        if platform.libc_ver()[0] == "glibc":
-            ctypes.CDLL(None).malloc_trim(0)
+        heap.tidy_after_compiling(self)
 
     def _sharding(self, spec: PartitionSpec) -> jax.sharding.Sharding:
         return NamedSharding(self._mesh, spec) if self.replicas > 1 else SingleDeviceSharding(self._devices[0])
