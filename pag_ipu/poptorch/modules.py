@@ -31,7 +31,6 @@ class Outcome(NamedTuple):
     changed: dict[str, Tensor]
     overwritten: dict[int, Tensor]
     losses: list[Value]
-    last_ipu: int | None
 
 
 def _is_data(leaf: Any) -> bool:
@@ -103,7 +102,7 @@ class ModuleFunction:
                 name: x for name, x in now.items() if name not in buffers or x._value is not first_values[name]._value
             }
             dtypes = [getattr(leaf, "dtype", None) for leaf in leaves]
-            return Outcome(structure.unflatten(values), dtypes, changed, overwritten, tracer.losses, tracer.ipu)
+            return Outcome(structure.unflatten(values), dtypes, changed, overwritten, tracer.losses)
 
         with self._holding(stand_ins), torch.enable_grad(), attributed(None):
             return trace(tracer, forward)

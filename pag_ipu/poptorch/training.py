@@ -120,10 +120,8 @@ class TrainingExecutor(PoplarExecutor):
                 (outcome.result, outcome.overwritten),
             )
 
-        (weights, state), path = (
-            self._host_values(),
-            {name: f"{self._groups.get(name, _FROZEN)}.{name}" for name in self._host_tensors()},
-        )
+        weights, state = self._host_values()
+        path = {name: f"{self._groups.get(name, _FROZEN)}.{name}" for name in weights}
         trained = {name for name, t in self.model.named_parameters() if t.requires_grad and name in self._groups}
         scale = getattr(self._optimizer, "loss_scaling", 1.0)
         halves = any(x.dtype == np.float16 for x in weights.values())

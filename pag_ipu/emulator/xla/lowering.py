@@ -156,9 +156,7 @@ class Frame:
         if found is None:
             return None
         name, kernel = found
-        ops = self.lowering.summaries[graph].live_ops
-        check = functools.partial(self._check, f"{graph.name} at {ops[0].line[0]}:{ops[0].line[1]}" if ops else graph)
-        results = kernel(kernels.KernelSite(graph, self.lowering.platform, check), *inputs)
+        results = kernel(kernels.KernelSite(graph, self.lowering.platform), *inputs)
         if results is None:
             return None
         self.lowering.kernels_used.add(name)

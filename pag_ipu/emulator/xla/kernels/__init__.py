@@ -41,8 +41,6 @@ class KernelSite:
     graph: Graph
     # "cpu" or "gpu".
     platform: str
-    # `check_indices(indices, size)` fails the run if an index is outside `range(size)`.
-    check_indices: Callable[[Any, int], None]
 
     @property
     def replicas(self) -> int:

@@ -105,7 +105,8 @@ def clip(x: Array, low: Any, high: Any) -> Array:
         limits = np.iinfo(x.dtype)
         low, high = np.clip([low, high], limits.min, limits.max)
     low, high = np.asarray(low).astype(x.dtype), np.asarray(high).astype(x.dtype)
-    return jnp.where(larger(x, low) > high, high, larger(x, low))
+    raised = larger(x, low)
+    return jnp.where(raised > high, high, raised)
 
 
 @rule()
