@@ -29,6 +29,7 @@ PATTERNS: dict[str, tuple[Callable[..., Any], Callable[[float], float]]] = {
     "all_reduce": (lambda x, ids, g: ops.all_reduce(x), lambda others: 2 * WHOLE * others),
     "broadcast": (lambda x, ids, g: ops.broadcast(x), lambda others: WHOLE),
     "all_to_all": (lambda x, ids, g: ops.all_to_all(x), lambda others: WHOLE * others),
+    "all_to_all, butterfly": (lambda x, ids, g: ops.all_to_all(x, rounds="butterfly"), lambda others: WHOLE * others),
     "column_parallel_linear": (lambda x, ids, g: parallel.column_parallel_linear(x, x), lambda others: 0),
     "row_parallel_linear": (lambda x, ids, g: parallel.row_parallel_linear(x, x), lambda others: 2 * WHOLE * others),
     "vocab_parallel_embedding": (

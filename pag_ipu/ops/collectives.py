@@ -15,7 +15,7 @@ from pag_ipu.core.origin import op
 from pag_ipu.core.primitive import Call, Primitive, Tangent, linear
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.creation import zeros
-from pag_ipu.ops.exchange import as_rounds, emit_exchange
+from pag_ipu.ops.exchange import Rounds, as_rounds, emit_exchange
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.operands import as_axis, as_float, as_tensor, convert
 from pag_ipu.ops.replicas import Grouping, as_grouping, per_replica
@@ -145,16 +145,17 @@ def reduce_scatter(x: Any, op: str = "add", *, group: Any = None, axis: int | No
 
 @op
 def all_to_all(
-    x: Any, *, group: Any = None, split_axis: int = 0, concat_axis: int = 0, rounds: Sequence[int] | None = None
+    x: Any, *, group: Any = None, split_axis: int = 0, concat_axis: int = 0, rounds: Rounds = None
 ) -> Tensor:
     """Send block j of `split_axis` to rank j, and join what arrives on `concat_axis`, in rank order.
 
-    PopXL has no all-to-all, so this is a round of all-gathers for each prime factor of G. A round among p replicas
-    receives N(p-1)²/p, so a power of two receives (N/2)·log2(G) in all, where the ideal is N(G-1)/G.
-    `rounds` gives other factors of G: with two, a group of all replicas uses only the groupings in PopXL's guide.
+    PopXL has no all-to-all, so this is made of all-gathers, by default in the groupings that PopXL's guide allows.
+    `rounds` instead lists factors of G, and so many replicas meet in each round, whatever their stride. A round among
+    p receives N(p-1)²/p. `"butterfly"` takes the prime factors, so that a power of two receives (N/2)·log2(G) in
+    all. The ideal is N(G-1)/G.
     """
     x, group = as_tensor(x), as_grouping(group)
-    concat_axis, rounds = as_axis(concat_axis, x.ndim), as_rounds(rounds, group.size)
+    concat_axis, rounds = as_axis(concat_axis, x.ndim), as_rounds(rounds, group)
     rows, block = _as_rows(x, as_axis(split_axis, x.ndim), group.size)
     if rounds and x.size:
         rows = convert(_exchange(sendable(rows), per_replica(group.ranks), group=group, rounds=rounds), x.dtype)

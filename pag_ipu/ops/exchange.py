@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import Any, Sequence
+from typing import Any, Literal, Sequence, Union
 
 import numpy as np
 
@@ -16,12 +16,25 @@ from pag_ipu.backend import popxl
 from pag_ipu.ops.kernels import kernel
 from pag_ipu.ops.replicas import Grouping
 
+Rounds = Union[Sequence[int], Literal["butterfly"], None]
 
-def as_rounds(rounds: Sequence[int] | None, size: int) -> tuple[int, ...]:
-    """How many replicas meet in each round: by default the prime factors of `size`, which move the least."""
+
+def _prime_factors(number: int) -> tuple[int, ...]:
+    smallest = next((factor for factor in range(2, number + 1) if number % factor == 0), None)
+    return () if smallest is None else (smallest, *_prime_factors(number // smallest))
+
+
+def as_rounds(rounds: Rounds, group: Grouping) -> tuple[int, ...]:
+    """How many replicas meet in each round."""
+    size = group.size
     if rounds is None:
-        smallest = next((factor for factor in range(2, size + 1) if size % factor == 0), None)
-        return () if smallest is None else (smallest, *as_rounds(None, size // smallest))
+        # PopXL's guide allows neighbours, or a stride that spans all the replicas: so two rounds at most.
+        near = max(factor for factor in range(1, math.isqrt(size) + 1) if size % factor == 0)
+        rounds = (size // near, near) if size == group.replicas else (size,)
+    elif isinstance(rounds, str):
+        if rounds != "butterfly":
+            raise ValueError(f"rounds must be None, 'butterfly' or factors of the group's size, but got {rounds!r}")
+        rounds = _prime_factors(size)
     factors = tuple(map(operator.index, rounds))
     if math.prod(factors) != size or any(factor < 1 for factor in factors):
         raise ValueError(f"rounds {factors} must multiply to the group's size, {size}")

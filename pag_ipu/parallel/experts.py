@@ -9,6 +9,7 @@ import numpy as np
 from pag_ipu import ops
 from pag_ipu.core.origin import op
 from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.exchange import Rounds
 from pag_ipu.ops.lookup import checked_indices, index_add, take
 from pag_ipu.ops.operands import as_float, as_tensor, convert, same_dtype, widen
 from pag_ipu.ops.replicas import Grouping, as_grouping
@@ -40,7 +41,7 @@ def _route(experts: Tensor, num_experts: int, capacity: int, group: Grouping) ->
 
 @op
 def dispatch(
-    tokens: Any, experts: Any, num_experts: int, capacity: int, *, group: Any = None
+    tokens: Any, experts: Any, num_experts: int, capacity: int, *, group: Any = None, rounds: Rounds = None
 ) -> tuple[Tensor, Routing]:
     """Send `tokens`, `(T, D)`, to their `experts`, `(T,)` or `(T, k)`, by one all-to-all.
 
@@ -67,11 +68,11 @@ def dispatch(
         ops.zeros((num_experts * capacity + 1, width), tokens.dtype), ops.reshape(routing.slots, -1), copies
     )
     outgoing = ops.reshape(ops.slice(slots, 0, -1), (num_experts, capacity, width))
-    return ops.all_to_all(outgoing, group=group, split_axis=0, concat_axis=1), routing
+    return ops.all_to_all(outgoing, group=group, split_axis=0, concat_axis=1, rounds=rounds), routing
 
 
 @op
-def combine(outputs: Any, routing: Routing, gates: Any = None) -> Tensor:
+def combine(outputs: Any, routing: Routing, gates: Any = None, *, rounds: Rounds = None) -> Tensor:
     """Bring the experts' `outputs` back by one all-to-all, and sum each token's, weighted by `gates`.
 
     `outputs` is laid out like the result of `dispatch`, with any width. `gates` has the shape of its `experts`.
@@ -84,7 +85,7 @@ def combine(outputs: Any, routing: Routing, gates: Any = None) -> Tensor:
     if outputs.shape[:-1] != layout:
         raise ValueError(f"the outputs must have shape ({layout[0]}, {layout[1]}, width), but got {outputs._value}")
     width = outputs.shape[-1]
-    returned = ops.reshape(ops.all_to_all(outputs, group=group, split_axis=1, concat_axis=0), (-1, width))
+    returned = ops.all_to_all(outputs, group=group, split_axis=1, concat_axis=0, rounds=rounds).reshape(-1, width)
     results = widen(take(ops.concat([returned, ops.zeros((1, width), outputs.dtype)]), routing.slots, axis=0))
     if gates is not None:
         if np.shape(gates) != routing.slots.shape:

@@ -10,12 +10,15 @@ import numpy as np
 from pag_ipu import ops
 from pag_ipu.core.origin import op
 from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.exchange import Rounds
 from pag_ipu.ops.lookup import take
 from pag_ipu.ops.operands import as_axis, as_float, as_tensor
 from pag_ipu.ops.replicas import Grouping, as_grouping
 
 
-def _deliver(parcels: Sequence[Tensor], senders: Sequence[dict[int, int]], group: Grouping) -> list[Tensor]:
+def _deliver(
+    parcels: Sequence[Tensor], senders: Sequence[dict[int, int]], group: Grouping, rounds: Rounds
+) -> list[Tensor]:
     """Give rank r the parcel i of rank `senders[i][r]`, or zeros if there is none.
 
     PopXL cannot send to one replica, and an all-gather would bring everyone's parcel. So each parcel is spread over
@@ -26,23 +29,26 @@ def _deliver(parcels: Sequence[Tensor], senders: Sequence[dict[int, int]], group
         padded = ops.concat([ops.reshape(parcel, parcel.size), ops.zeros(-parcel.size % group.size, parcel.dtype)])
         pieces.append(ops.reshape(padded, (group.size, padded.size // group.size)))
     widths = [piece.shape[1] for piece in pieces]
+
+    def exchanged(parts: list[Tensor]) -> Sequence[Tensor]:
+        return ops.split(ops.all_to_all(ops.concat(parts, 1), group=group, rounds=rounds), widths, 1)
+
     readdressed = []
-    for by_sender, sender in zip(ops.split(ops.all_to_all(ops.concat(pieces, 1), group=group), widths, 1), senders):
+    for by_sender, sender in zip(exchanged(pieces), senders):
         rows = ops.concat([by_sender, ops.zeros((1, by_sender.shape[1]), by_sender.dtype)])
         order = [sender.get(rank, group.size) for rank in range(group.size)]
         readdressed.append(take(rows, as_tensor(order), axis=0) if rows.size else by_sender)
-    arrived = ops.split(ops.all_to_all(ops.concat(readdressed, 1), group=group), widths, 1)
     return [
         ops.reshape(ops.slice(ops.reshape(rows, rows.size), 0, parcel.size), parcel.shape)
-        for rows, parcel in zip(arrived, parcels)
+        for rows, parcel in zip(exchanged(readdressed), parcels)
     ]
 
 
 @op
-def permute(x: Any, pairs: Iterable[tuple[int, int]], *, group: Any = None) -> Tensor:
+def permute(x: Any, pairs: Iterable[tuple[int, int]], *, group: Any = None, rounds: Rounds = None) -> Tensor:
     """Send `x` along each `(source, destination)` pair of ranks. A rank that is sent nothing gets zeros.
 
-    It is two all-to-alls, so when G is a power of two a replica receives N·log2(G) elements, where the ideal is N.
+    It costs two all-to-alls of `x`, where the ideal is to receive it once.
     """
     x, group = as_tensor(x), as_grouping(group)
     senders: dict[int, int] = {}
@@ -52,12 +58,19 @@ def permute(x: Any, pairs: Iterable[tuple[int, int]], *, group: Any = None) -> T
         if pair[1] in senders:
             raise ValueError(f"rank {pair[1]} is the destination of two pairs")
         senders[int(pair[1])] = int(pair[0])
-    return _deliver([x], [senders], group)[0]
+    return _deliver([x], [senders], group, rounds)[0]
 
 
 @op
 def halo_exchange(
-    x: Any, before: int, after: int | None = None, *, axis: int = 0, group: Any = None, periodic: bool = False
+    x: Any,
+    before: int,
+    after: int | None = None,
+    *,
+    axis: int = 0,
+    group: Any = None,
+    periodic: bool = False,
+    rounds: Rounds = None,
 ) -> Tensor:
     """`x` between the last `before` slices of the previous rank's and the first `after` of the next rank's.
 
@@ -76,7 +89,7 @@ def halo_exchange(
         for step in (-1, 1)
     ]
     edges = [ops.slice(x, length - before, length, axis=axis), ops.slice(x, 0, after, axis=axis)]
-    from_previous, from_next = _deliver(edges, senders, group)
+    from_previous, from_next = _deliver(edges, senders, group, rounds)
     return ops.concat([from_previous, x, from_next], axis)
 
 
@@ -99,6 +112,7 @@ def spatial_conv(
     *,
     axis: int = 2,
     group: Any = None,
+    rounds: Rounds = None,
 ) -> Tensor:
     """This rank's block of `ops.conv`, from its block of the input's spatial `axis`, by one halo exchange.
 
@@ -131,7 +145,7 @@ def spatial_conv(
             f"the whole convolution has {outputs} outputs on axis {axis}, but {group.size} ranks need "
             f"{length // step} each; pad by {reach // 2}, or use 'same'"
         )
-    x = halo_exchange(x, before, max(reach + 1 - step - before, 0), axis=axis, group=group)
+    x = halo_exchange(x, before, max(reach + 1 - step - before, 0), axis=axis, group=group, rounds=rounds)
     pads[axis - 2] = (0, 0)
     # A convolution pads both ends alike, and an even kernel under "same" needs one more behind.
     if any(low != high for low, high in pads):

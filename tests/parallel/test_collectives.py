@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 
 import pag_ipu as pag
-from pag_ipu import ops, popxl
+from pag_ipu import ops, parallel, popxl
+from pag_ipu.emulator.popxl._analysis import called_graphs
+from tests.graphs import building
 from tests.parallel.harness import Case, Layout, check
 
 slow = pytest.mark.slow
@@ -68,10 +70,10 @@ def test_collectives_equal_the_unsharded_computation(layout):
 @pytest.mark.parametrize(
     "layout, rounds",
     [
-        (Layout(8, 1, 8), [None, (4, 2), (8, 1)]),
+        (Layout(8, 1, 8), [None, "butterfly", (8, 1)]),
         (Layout(12, 2, 6), [None, (3, 2)]),
         pytest.param(Layout(16, 2, 4), [None], marks=slow),
-        pytest.param(Layout(64, 1, 64), [None, (8, 8)], marks=slow),
+        pytest.param(Layout(64, 1, 64), [None, "butterfly"], marks=slow),
     ],
     ids=str,
 )
@@ -87,6 +89,26 @@ def test_all_to_all_is_the_same_by_kernel_and_by_any_rounds(monkeypatch, kernels
     )
     for result in exchange(x):
         np.testing.assert_array_equal(result, expected)
+
+
+@pytest.mark.emulator_only("reads the graph's ops")
+@pytest.mark.parametrize("replicas", [8, 12, 64])
+def test_all_to_all_keeps_to_documented_groupings_unless_asked(replicas):
+    def undocumented(group, rounds):
+        with building(replicas) as ir:
+            x = pag.Tape().wrap(popxl.ops.init((replicas, 2), popxl.float32))
+            ops.all_to_all(x, group=group, rounds=rounds)
+            parallel.halo_exchange(x, 1, group=group, rounds=rounds)
+            parallel.permute(x, [(0, 1)], group=group, rounds=rounds)
+            sent, routing = parallel.dispatch(x, np.arange(replicas), replicas, 1, group=group, rounds=rounds)
+            parallel.combine(sent, routing, rounds=rounds)
+        used = [op.attrs["group"] for graph in called_graphs(ir) for op in graph._ops if "group" in op.attrs]
+        assert used
+        return [each for each in used if each.stride != 1 and each.stride * each.group_size != replicas]
+
+    for group in (None, pag.Group(size=replicas // 2), pag.Group(stride=2)):
+        assert not undocumented(group, None)
+    assert undocumented(None, "butterfly")
 
 
 def test_gradients_that_other_systems_got_wrong():
@@ -153,6 +175,7 @@ def test_collectives_in_a_subgraph_of_the_users_with_popxls_grouping(device):
     [
         (lambda x: ops.all_to_all(x), ValueError, r"all_to_all: axis 0 of float32\[6\] does not divide .* 4 replicas"),
         (lambda x: ops.all_to_all(x, rounds=(2, 3)), ValueError, r"all_to_all: rounds \(2, 3\) must multiply to"),
+        (lambda x: ops.all_to_all(x, rounds="ring"), ValueError, "all_to_all: rounds must be None, 'butterfly' or"),
         (lambda x: ops.reduce_scatter(x, axis=0), ValueError, "reduce_scatter: axis 0 .* does not divide"),
         (lambda x: ops.all_reduce(x, "mul"), ValueError, "all_reduce: op must be one of add, mean, max, min"),
         (lambda x: ops.all_reduce(ops.cast(x, int), "mean"), TypeError, "all_reduce: needs a float tensor"),
