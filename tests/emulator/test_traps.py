@@ -141,6 +141,17 @@ def test_a_collective_that_only_some_replicas_reach_is_an_error_and_no_hang():
         run(program, f32(1, 2), np.array([True, False]), replicas=2)
 
 
+def test_a_branch_may_leave_a_stream_unmoved_but_not_move_it_again():
+    def program(x, taken, twice):
+        stream = popxl.d2h_stream(x.shape, x.dtype)
+        branches = graph(lambda y: ops.host_store(stream, y) or -y, x), graph(ops.exp, x)
+        return [ops.conditional(flag, *branches, [x], [x])[0] for flag in (taken, twice)]
+
+    assert run(program, f32(0), np.array(False), np.array(False)) == [1, 1]
+    with pytest.raises(popart_exception, match="moved the stream .* 2 times"):
+        run(program, f32(0), np.array(True), np.array(True))
+
+
 def test_sessions_are_as_strict_as_the_sdks():
     ir = popxl.Ir()
     with ir.main_graph:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from .streams import Stream
     from .tensor import Tensor
 
-_EFFECTS = ("host_load", "host_store", "remote_store", "print_tensor")
+_EFFECTS = ("host_load", "host_store", "remote_store", "print_tensor", "seed_rounding")
 _COLLECTIVES = ("replicated_all_gather", "replicated_all_reduce", "replicated_reduce_scatter")
 
 

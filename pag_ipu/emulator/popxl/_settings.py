@@ -12,3 +12,11 @@ run_time_checks = True
 # Set by `pag-ipu run --processes`: this process's rank, and how many share the replicas.
 rank = 0
 processes = 1
+
+
+def clips_overflow() -> bool:
+    """Whether float16 overflows as an IPU is thought to, and not to infinity."""
+    mode = os.environ.get("PAG_IPU_OVERFLOW", "")
+    if mode not in ("", "clip"):
+        raise ValueError(f"PAG_IPU_OVERFLOW is {mode!r}; it must be 'clip', or unset for IEEE's infinities.")
+    return mode == "clip"

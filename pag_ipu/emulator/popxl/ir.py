@@ -32,6 +32,9 @@ class Ir(PublicOnly):
         self._id = next(_IR_NUMBERS)
         self._compiled = False
         self._cache_dir = os.environ.get("POPXL_CACHE_DIR")
+        # The SDK has these among its private options.
+        self._nan_on_overflow = False
+        self._stochastic_rounding = False
         self._tensor_numbers = itertools.count()
         self._main_graph = Graph._create(self, "")
         self._subgraphs: list[Graph] = []

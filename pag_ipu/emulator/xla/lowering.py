@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from ..popxl import _settings
 from ..popxl._analysis import Summary
 from ..popxl._program import Op
+from ..popxl.dtypes import float16
 from ..popxl.graph import Graph
 from ..popxl.ir import Ir
 from ..popxl.remote_buffer import RemoteBuffer
@@ -24,11 +24,13 @@ from .devices import REPLICAS
 from .faults import Faults
 from .kernels import fusion, products
 from .memory import Memory
+from .rounding import Rounding
 from .rules import RULES
 
-# What a program holds besides tensors: the fault, the streams with their positions, and the remote buffers.
+# What a program holds besides tensors: the fault, the rounding's key, the streams and their positions, remote buffers.
 State = dict[str, Array]
 FAULT = "fault"
+_NOISE = "noise"
 _RECOMPUTED = "pag_recompute"
 
 
@@ -56,6 +58,7 @@ class Lowering:
         self.platform = platform
         self.is_tuned = platform == "cpu" and kernels.enabled()
         self.faults = Faults()
+        self.rounding = Rounding(ir)
         self.kernels_used: set[str] = set()
         self.checks_indices = _settings.run_time_checks
         self.recomputes = any(graph.name.startswith(_RECOMPUTED) for graph in summaries)
@@ -83,6 +86,7 @@ class Lowering:
     def changed_keys(self, graph: Graph) -> list[str]:
         summary = self.summaries[graph]
         keys = [FAULT] if self.can_fault[graph] else []
+        keys += [_NOISE] if self.rounding.stochastic else []
         keys += [state_key(buffer) for buffer, stored in summary.buffers.items() if stored]
         keys += [state_key(stream) for stream in summary.transfers if isinstance(stream, DeviceToHostStream)]
         return keys + [position_key(stream) for stream in summary.transfers if stream in self.counted]
@@ -106,6 +110,9 @@ class Lowering:
             frame.run(graph)
             results = [frame.memory.read(t) for t in (*graph._outputs, *(graph._inputs[i] for i in written))]
         count = len(graph._outputs)
+        if self.rounding.stochastic:
+            # So that the next call of this graph rounds afresh.
+            frame.state[_NOISE] += 1
         changed = {key: frame.state[key] for key in self.changed_keys(graph)}
         return Result(results[:count], dict(zip(written, results[count:])), changed)
 
@@ -128,6 +135,8 @@ class Frame:
         self.lowering = lowering
         self.memory = Memory(values)
         self.state = dict(state)
+        if lowering.rounding.stochastic:
+            self.state.setdefault(_NOISE, lax.full((2,), 0, np.uint32))
         self._last_product: list[Array] = []
 
     def run(self, graph: Graph) -> None:
@@ -142,6 +151,8 @@ class Frame:
             results = self._apply_rule(op, inputs) if op.kind in RULES else getattr(self, f"_{op.kind}")(op, *inputs)
             targets = (*op.outputs, *(op.inputs[position] for position in op.writes))
             for t, value in zip(targets, results):
+                if t.dtype is float16 and value.dtype == np.float32 and not self.lowering.rounding.is_ieee:
+                    value = self.lowering.rounding.to_half(value, op.kind, self.state.get(_NOISE))
                 self.memory.write(t, _conform(value, t))
 
     def _run_fused(self, run: fusion.Run) -> None:
@@ -153,7 +164,8 @@ class Frame:
 
     def run_kernel(self, graph: Graph, inputs: list[Array], targets: list[Tensor]) -> list[Array] | None:
         found = kernels.find(graph)
-        if found is None:
+        has_halves = any(t.dtype is float16 for t in (*graph._inputs, *targets))
+        if found is None or (has_halves and not self.lowering.rounding.is_ieee):
             return None
         name, kernel = found
         results = kernel(kernels.KernelSite(graph, self.lowering.platform), *inputs)
@@ -168,7 +180,8 @@ class Frame:
 
     def _apply_rule(self, op: Op, inputs: list[Array]) -> tuple[Array, ...]:
         rule = RULES[op.kind]
-        if rule.widens:
+        # Widening a whole table to add a few rows is worth it only for the rounding.
+        if rule.widens or (op.kind == "sparse_accumulate" and not self.lowering.rounding.is_ieee):
             inputs = [_widen(value) for value in inputs]
         arguments: list[Any] = inputs[: op.positional]
         named = iter(inputs[op.positional :])
@@ -183,6 +196,11 @@ class Frame:
         if op.kind == "matmul":
             self._last_product = [results]
         return results if isinstance(results, tuple) else (results,)
+
+    def _seed_rounding(self, op: Op, seed: Array) -> list[Array]:
+        # Apart from the numbers that random ops draw from the same seed.
+        self.state[_NOISE] = ~seed
+        return []
 
     def _advance(self, stream: Stream) -> Any:
         """The number of the stream's next transfer."""
@@ -280,7 +298,7 @@ class Frame:
         return outputs
 
     def check_transfers(self) -> None:
-        """At the end of the main graph, fault if a stream was moved the wrong number of times."""
+        """At the end of the main graph, fault if a stream was moved too often. A branch may leave part unused."""
         needed = self.lowering.ir.num_host_transfers
         for stream, op in self.lowering.uncertain.items():
             moved = self.state[position_key(stream)]
@@ -288,6 +306,4 @@ class Frame:
                 f"{op}: this run moved the stream {stream.tensor_id} {{value}} times, "
                 f"but ir.num_host_transfers is {needed}."
             )
-            self.state[FAULT] = self.lowering.faults.record(
-                self.state[FAULT], jnp.not_equal(moved, needed), moved, message
-            )
+            self.state[FAULT] = self.lowering.faults.record(self.state[FAULT], moved > needed, moved, message)

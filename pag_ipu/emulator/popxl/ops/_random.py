@@ -31,6 +31,13 @@ def split_random_seed(seed: Tensor, n: int = 2) -> tuple[Tensor, ...]:
     return tuple(create_random_seed(seed, constant(i, dtypes.uint32)) for i in range(n))
 
 
+def _round_stochastically(seed: Tensor) -> None:
+    """Not in PopXL. Turns stochastic rounding on for the whole program, and seeds it for the ops made after this."""
+    _operands(seed=seed)
+    seed.ir._stochastic_rounding = True
+    Op("seed_rounding", [seed], problem=_seed_problem(seed))
+
+
 def _draw(name: str, seed: Tensor, shape: Iterable[int], dtype: dtypes.dtype, **attrs: float) -> Tensor:
     _operands(seed_tensor=seed)
     if not dtype.is_floating_point:

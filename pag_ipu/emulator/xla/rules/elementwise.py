@@ -76,7 +76,8 @@ def cast(x: Array, dtype: np.dtype) -> Array:
     if x.dtype == bool and dtype.kind == "f":
         # XLA turns a product with a converted bool into a select, which would hide 0 * NaN.
         return lax.select(x, lax.full(x.shape, 1, dtype), lax.full(x.shape, 0, dtype))
-    return lax.convert_element_type(x, dtype)
+    # The caller rounds to float16, in the program's mode.
+    return lax.convert_element_type(x, np.float32 if dtype == np.float16 else dtype)
 
 
 @rule()

@@ -33,7 +33,7 @@ def _derive(seed: Array, modifier: Array | np.uint32) -> tuple[Array, Array]:
     return left, right ^ _mix(left ^ modifier)
 
 
-def _unit_interval(seed: Array, shape: Ints, purpose: int = 0) -> Array:
+def unit_interval(seed: Array, shape: Ints, purpose: int = 0) -> Array:
     """Multiples of 2**-24 in [0, 1)."""
     # Counting down keeps these keys apart from the seeds that `split_random_seed` derives.
     first, second = _derive(seed, np.uint32(2**32 - 1 - purpose))
@@ -49,16 +49,16 @@ def create_random_seed(seed: Array, modifier: Array) -> Array:
 
 @rule()
 def random_uniform(seed: Array, shape: Ints, low: float, high: float) -> Array:
-    return low + (high - low) * _unit_interval(seed, shape)
+    return low + (high - low) * unit_interval(seed, shape)
 
 
 @rule()
 def random_normal(seed: Array, shape: Ints, mean: float, std: float) -> Array:
-    centred = (2 * _unit_interval(seed, shape, purpose=1) - 1) + 2.0**-24
+    centred = (2 * unit_interval(seed, shape, purpose=1) - 1) + 2.0**-24
     return mean + std * math.sqrt(2) * lax.erf_inv(jnp.clip(centred, -1 + 2.0**-24, 1 - 2.0**-24))
 
 
 @rule()
 def dropout(x: Array, seed: Array, shape: Ints, ratio: float, layout: int) -> Array:
-    kept = _unit_interval(seed, shape, purpose=2 + layout) >= ratio
+    kept = unit_interval(seed, shape, purpose=2 + layout) >= ratio
     return x * jnp.where(kept, np.float32(1 / (1 - ratio)), np.float32(0))
