@@ -12,7 +12,7 @@ from pag_ipu.control.jacobians import hessian, jacobian
 from pag_ipu.control.loops import loop, while_loop
 from pag_ipu.control.scans import scan
 from pag_ipu.control.subgraphs import checkpoint, subgraph
-from pag_ipu.core.state import is_training
+from pag_ipu.core.scope import is_training
 from pag_ipu.core.tape import Tape
 from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.core.tracking import no_grad

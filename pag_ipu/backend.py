@@ -7,6 +7,7 @@ import importlib
 import importlib.util
 import os
 import sys
+import threading
 from typing import Any
 
 _EMULATOR = "pag_ipu.emulator.popxl"
@@ -40,6 +41,8 @@ def _choose() -> Any:
 popxl: Any = _choose()
 NAME: str = "emulator" if popxl.__name__ == _EMULATOR else "sdk"
 _UNDEFINED_VALUE = importlib.import_module(f"{popxl.__name__}.errors").UndefinedValue
+# The SDK has one current graph for the whole process, so there threads take turns to build. The emulator has one each.
+graph_context_lock: Any = threading.RLock() if NAME == "sdk" else contextlib.nullcontext()
 
 
 def describe(device: str | None) -> str:

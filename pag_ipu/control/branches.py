@@ -21,7 +21,7 @@ from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.ops.collectives import all_reduce
 from pag_ipu.ops.creation import cast, full
 from pag_ipu.ops.faults import FAULT, flag_fault
-from pag_ipu.ops.lookup import NO_ROW
+from pag_ipu.ops.lookup import NO_ROW, has_own_look_up
 from pag_ipu.ops.operands import as_tensor
 from pag_ipu.ops.random import SEED, split_seed
 from pag_ipu.ops.shape import reshape
@@ -50,8 +50,9 @@ def cond(pred: Any, then_fn: Callable[..., Any], else_fn: Callable[..., Any], *a
 
         def traced(fn: Callable[..., Any]) -> Body:
             def flat(inputs: list[Tensor]) -> list[Tensor]:
+                seen = [as_tensor(x) if has_own_look_up(x) else inner for x, inner in zip(arguments, inputs)]
                 with attributed(None):
-                    result = fn(*argument_structure.unflatten(inputs))
+                    result = fn(*argument_structure.unflatten(seen))
                 outputs, structure = trees.flatten(result)
                 structures.append(structure)
                 return outputs
@@ -119,7 +120,7 @@ def _bound(body: Body, arguments: Sequence[Tensor], state: Sequence[str]) -> tup
     for key in state:
         if key not in left:
             outer = read_state(key)
-            left[key] = body.record.new_input(*Spec.of(outer))
+            left[key] = Spec.of(outer).as_input(body.record)
             bound[left[key]] = outer._value
     return bound, [*body.results, *[left[key] for key in state]]
 

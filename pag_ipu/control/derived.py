@@ -23,8 +23,6 @@ Mask = Sequence[bool]
 
 # A gradient takes this many of a backward program's results.
 ABSENT, DENSE, ROWS = 0, 1, 2
-# Marks the record of a trace that is made only to see what the backward pass will read.
-REHEARSAL = "rehearsal"
 
 
 def awaiting(inputs: Sequence[Tensor]) -> list[bool]:
@@ -90,7 +88,7 @@ class _Joint:
     def __init__(self, program: Program, tracked: Mask, seeded: Mask, rehearsal: bool = False) -> None:
         def both(arguments: list[Tensor]) -> list[Tensor]:
             record = current_record()
-            record.cache[REHEARSAL] = rehearsal
+            record.is_rehearsal = rehearsal
             inputs, seeds = split(arguments, len(program.inputs))
             linear = Linearisation(program.run, inputs, tracked)
             self.inputs = [x._value for x in inputs]

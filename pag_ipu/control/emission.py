@@ -73,11 +73,11 @@ def ordered(*programs: Program, pinned: bool = False) -> Iterator[None]:
     A store and a load share no tensor, so nothing else would order them in a graph that is not `in_sequence`.
     """
     pinned = pinned or any(node.primitive.pinned for program in programs for node in program.all_nodes())
-    cache = current_record().cache
+    record = current_record()
     with restoring(popxl.in_sequence()):
-        if pinned and "last_remote" in cache:
+        if pinned and record.after_remote is not None:
             with placed(0):
-                popxl.ops.identity(cache["last_remote"])
+                popxl.ops.identity(record.after_remote)
         yield
         if pinned:
-            cache["last_remote"] = raw_zeros(Spec((), popxl.int32, 0))
+            record.after_remote = raw_zeros(Spec((), popxl.int32, 0))

@@ -10,7 +10,7 @@ from typing import Any, Callable, Iterable, List, Optional, Sequence, Tuple
 import numpy as np
 
 from pag_ipu.control import derived
-from pag_ipu.control.derived import DENSE, REHEARSAL, ROWS, Mask, Reversal
+from pag_ipu.control.derived import DENSE, ROWS, Mask, Reversal
 from pag_ipu.control.hoisting import Plan
 from pag_ipu.control.repeat import Loop, Style, Swap, emit_loop, sketch_loop
 from pag_ipu.control.swapping import differentiated_as, load_swapped
@@ -103,7 +103,7 @@ def _apply(loop: Loop, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     """Emit the op, with further outputs if a backward pass is expected."""
     awaiting = derived.awaiting(inputs)
     # A loop inside another body runs again before its backward pass, since a later run would overwrite its buffers.
-    deferred = loop.style.saves == "remote" and (loop.swaps or current_record().cache.get(REHEARSAL))
+    deferred = loop.style.saves == "remote" and (loop.swaps or current_record().is_rehearsal)
     if any(awaiting) and not deferred:
         loop = _saving(loop, _tracked(loop, awaiting))
     return (_swapping_scan if loop.swaps else _scan)(*inputs, **loop._asdict())

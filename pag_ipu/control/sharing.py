@@ -7,12 +7,12 @@ from typing import Any, Hashable
 import numpy as np
 
 from pag_ipu.core.program import Program
-from pag_ipu.core.record import current_record
+from pag_ipu.core.scope import current_scope
 
 
 def shared(program: Program) -> Program:
     """The first program of this graph that does the same."""
-    return current_record().root.cache.setdefault("programs", {}).setdefault(_signature(program), program)
+    return current_scope().bodies.setdefault(_signature(program), program)
 
 
 def _signature(program: Program) -> Hashable:

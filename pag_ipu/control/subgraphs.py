@@ -19,6 +19,7 @@ from pag_ipu.core.primitive import Call, Cotangent, Primitive, Tangent
 from pag_ipu.core.program import Program
 from pag_ipu.core.record import Node
 from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.lookup import has_own_look_up
 from pag_ipu.ops.operands import as_tensor, is_tensor
 
 # The kinds of call, which are also their graphs' names. The emulator keeps XLA from undoing the last.
@@ -46,6 +47,7 @@ def _as_call(fn: Callable[..., Any], kind: str) -> Callable[..., Any]:
         leaves, structure = optree.tree_flatten((args, kwargs))
         # One handle is one input, so that a write through it is seen wherever it was passed.
         given = {id(leaf): leaf for leaf in leaves if is_tensor(leaf) or isinstance(leaf, np.ndarray)}
+        given = {key: leaf for key, leaf in given.items() if not has_own_look_up(leaf)}
         returned: list[Any] = []
         written: list[Tensor] = []
 

@@ -2,35 +2,42 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any, Callable, Iterable, NamedTuple, Sequence, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Callable, Iterable, Sequence, TypeVar
 
 from pag_ipu.core.origin import placed, restoring
 from pag_ipu.core.program import Program
 from pag_ipu.core.record import Record, Value, current_record, record_of
+from pag_ipu.core.scope import current_scope
 from pag_ipu.core.state import read_state, write_state
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.core.tracking import detached
+from pag_ipu.core.variable import Variable
 from pag_ipu.ops.creation import zeros
 
 Item = TypeVar("Item")
 
 
-class Spec(NamedTuple):
+@dataclass(frozen=True)
+class Spec:
     shape: tuple[int, ...]
     dtype: Any
     ipu: int | None
+    variable: Variable | None = field(default=None, compare=False)
 
     @classmethod
     def of(cls, x: Tensor | Value) -> Spec:
         value = x._value if isinstance(x, Tensor) else x
-        return cls(value.shape, value.dtype, value.ipu)
+        return cls(value.shape, value.dtype, value.ipu, value.variable)
 
     def row(self) -> Spec:
-        return self._replace(shape=self.shape[1:])
+        return Spec(self.shape[1:], self.dtype, self.ipu)
 
     def stacked(self, *leading: int) -> Spec:
-        return self._replace(shape=(*leading, *self.shape))
+        return Spec((*leading, *self.shape), self.dtype, self.ipu)
+
+    def as_input(self, record: Record) -> Value:
+        return record.new_input(self.shape, self.dtype, self.ipu, self.variable)
 
     def zeros(self) -> Tensor:
         with placed(self.ipu):
@@ -74,10 +81,11 @@ class Body:
 def trace(function: Callable[[list[Tensor]], Sequence[Tensor]], specs: Iterable[Spec]) -> Body:
     parent = current_record()
     record = record_of(parent.graph.ir.create_empty_graph("scratch"))
-    record.parent, record.observer = parent, parent.root.cache.get("observer")
+    scope = current_scope()
+    record.parent, record.observer = parent, scope.observer if scope.in_reach else None
     # A `no_grad` around the body holds for the op that runs it, and must not follow its nodes elsewhere.
     with restoring(record.graph), detached(False):
-        arguments = [record.new_input(*spec) for spec in specs]
+        arguments = [spec.as_input(record) for spec in specs]
         results = [record.localise(result._value) for result in function(list(map(Tensor, arguments)))]
         _release(map(Tensor, results))
     state = sorted(record.state_inputs)

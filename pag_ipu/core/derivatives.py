@@ -6,10 +6,9 @@ from typing import Callable, Sequence
 
 from pag_ipu.core.forward import push_forward
 from pag_ipu.core.primitive import Cotangent, Tangent, alias
-from pag_ipu.core.record import current_record
+from pag_ipu.core.record import Tracker, current_record
 from pag_ipu.core.reverse import Gradient, ReversePass
 from pag_ipu.core.tensor import Tensor
-from pag_ipu.core.tracking import Tracker
 
 FlatFunction = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 

@@ -8,9 +8,8 @@ from pag_ipu.core.library import library
 from pag_ipu.core.origin import attributed, placed
 from pag_ipu.core.primitive import Call, Tangent
 from pag_ipu.core.program import ancestors
-from pag_ipu.core.record import Node, Value
+from pag_ipu.core.record import Node, Tracker, Value
 from pag_ipu.core.tensor import Tensor
-from pag_ipu.core.tracking import Tracker
 
 
 def push_forward(

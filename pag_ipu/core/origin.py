@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 import os
 import sys
-from typing import Any, Callable, Iterator, NamedTuple, TypeVar
+from types import FrameType
+from typing import Any, Callable, Iterator, NamedTuple, TypeVar, cast
 
 import optree
 
 from pag_ipu.backend import popxl
 
 Result = TypeVar("Result")
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _LIBRARY_FILES = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     os.path.dirname(optree.__file__) + os.sep,
+    os.path.dirname(popxl.__file__) + os.sep,
     contextlib.__file__,
 )
 
@@ -36,7 +40,11 @@ class Origin(NamedTuple):
         return f"{self.title} at {self.line}"
 
 
-_current: Origin | None = None
+_current: contextvars.ContextVar[Origin | None] = contextvars.ContextVar("origin", default=None)
+
+
+def is_library(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_LIBRARY_FILES)
 
 
 def user_line() -> str:
@@ -48,7 +56,34 @@ def user_line() -> str:
 
 def current_origin(op: str) -> Origin:
     """The origin in force, or else `op` at the user's line."""
-    return _current or Origin(op, user_line())
+    return _current.get() or Origin(op, user_line())
+
+
+def _hide_our_frames(error: BaseException | None) -> None:
+    """Leave in a traceback only the user's frames, and the one that is handling the error."""
+    seen = set()
+    while error is not None and id(error) not in seen and os.environ.get("PAG_IPU_FULL_TRACEBACK", "0") == "0":
+        seen.add(id(error))
+        entry = error.__traceback__
+        while entry is not None:
+            while entry.tb_next is not None and is_library(entry.tb_next.tb_frame):
+                entry.tb_next = entry.tb_next.tb_next
+            entry = entry.tb_next
+        error = error.__cause__ or error.__context__
+
+
+def entry_point(function: Function) -> Function:
+    """For what users call to run something: its errors show their frames and not ours."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except BaseException as error:
+            _hide_our_frames(error)
+            raise
+
+    return cast(Function, call)
 
 
 @contextlib.contextmanager
@@ -68,8 +103,7 @@ def placed(ipu: int | None) -> contextlib.AbstractContextManager[None]:
 @contextlib.contextmanager
 def attributed(origin: Origin | None) -> Iterator[None]:
     """Credit the ops in the block to `origin`, and name it in their errors. None hands back to the user's code."""
-    global _current
-    outer, _current = _current, origin
+    token = _current.set(origin)
     try:
         if origin is not None and origin.scope:
             with restoring(popxl.name_scope(origin.scope + "_grad" * origin.backward)):
@@ -81,9 +115,10 @@ def attributed(origin: Origin | None) -> Iterator[None]:
         if not vars(error).get("pag_located") and origin is not None and len(error.args) == 1:
             error.args = (f"{origin.title}: {error.args[0]} (at {origin.line})",)
         vars(error)["pag_located"] = True
+        _hide_our_frames(error)
         raise
     finally:
-        _current = outer
+        _current.reset(token)
 
 
 def op(function: Callable[..., Result]) -> Callable[..., Result]:
@@ -91,7 +126,7 @@ def op(function: Callable[..., Result]) -> Callable[..., Result]:
 
     @functools.wraps(function)
     def call(*args: Any, name: str | None = None, **kwargs: Any) -> Result:
-        if _current is not None and name is None:
+        if _current.get() is not None and name is None:
             return function(*args, **kwargs)
         with attributed(current_origin(function.__name__)._replace(scope=name or "")):
             return function(*args, **kwargs)

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
 from typing import Any, Callable, NamedTuple, Optional, Sequence, Union
 
+from pag_ipu.core import interrupts
+from pag_ipu.core.definition import Definition
 from pag_ipu.core.library import library
 from pag_ipu.core.origin import current_origin
 from pag_ipu.core.record import Node, Value, current_record
 from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.core.tracking import active_trackers, is_detached
+from pag_ipu.core.variable import passed_on
 
 Tangent = Optional[Tensor]
 Cotangent = Union[Tensor, Rows, None]
@@ -28,38 +30,12 @@ class Call(NamedTuple):
         return cls(tuple(map(Tensor, node.inputs)), tuple(map(Tensor, node.outputs)), node.params)
 
 
-@dataclass(frozen=True, eq=False)
-class Primitive:
-    """An op that the walks know. Calling it emits PopXL at once and records a node.
-
-    `emit(*popxl_tensors, **params)` gives a PopXL tensor or a sequence of them. It is run again on every replay.
-    `vjp(call, gradients, needed)` gives one entry per input, and `jvp(call, tangents)` one per output. None stands
-    for zero throughout. A result may still be broadcast, or float32 in place of float16: the walks see to both.
-    A primitive with no `vjp` has derivative zero.
-    """
-
-    name: str
-    emit: Callable[..., Any]
-    vjp: Callable[[Call, Sequence[Any], Sequence[bool]], Sequence[Cotangent]] | None = None
-    jvp: Callable[[Call, Sequence[Tangent]], Sequence[Tangent]] | None = None
-    constant_inputs: frozenset[int] = frozenset()
-    # Its `vjp` takes `Rows` as they are.
-    passes_rows: bool = False
-    # A loop saves its result instead of recomputing it.
-    costly: bool = False
-    # Every replica must run it, or none.
-    collective: bool = False
-    # It is ordered against others through its result, so it is never hoisted, and that result is never saved.
-    pinned: bool = False
-    # Stands in for `emit` in a scratch graph, where only the shapes matter.
-    sketch: Callable[..., Any] | None = None
-    # Stands in for the call itself on a replay, to save values if the inputs are now tracked. It may add outputs.
-    rebind: Callable[..., Sequence[Tensor]] | None = None
-
-    def differentiates(self, position: int) -> bool:
-        return self.vjp is not None and position not in self.constant_inputs
+class Primitive(Definition):
+    """An op that the walks know. Calling it emits PopXL at once and records a node."""
 
     def __call__(self, *inputs: Tensor, **params: Any) -> Any:
+        if interrupts.waiting:
+            interrupts.deliver()
         record = current_record()
         values = tuple([record.localise(tensor._value) for tensor in inputs])
         storages = {id(value.raw): value.storage for value in values if value.storage is not None}
@@ -78,6 +54,8 @@ class Primitive:
             output.storage = storages.get(id(output.raw))
             if output.dtype.is_floating_point:
                 output.trackers = trackers
+        if self.keeps_variable:
+            node.outputs[0].variable = passed_on(values[0].variable)
         for storage in storages.values():
             storage.readers.append(node)
         if record.observer is not None:
@@ -144,4 +122,5 @@ alias = Primitive(
     vjp=lambda call, gradients, needed: gradients,
     jvp=lambda call, tangents: tangents,
     passes_rows=True,
+    keeps_variable=True,
 )

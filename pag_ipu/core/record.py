@@ -2,15 +2,33 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Callable, Iterator, Protocol, Sequence
+from typing import Any, Callable, Iterator, Protocol, Sequence
 
 from pag_ipu.backend import ipu_of, popxl
+from pag_ipu.core.definition import Definition
 from pag_ipu.core.origin import Origin, placed
+from pag_ipu.core.variable import Variable, passed_on
 
-if TYPE_CHECKING:
-    from pag_ipu.core.primitive import Primitive
-    from pag_ipu.core.tracking import Tracker
+serials = itertools.count(1)
+
+
+class Tracker:
+    """One independent derivative. Every value that depends on its leaves carries it."""
+
+    def __init__(self, saves: bool = True) -> None:
+        self.serial = next(serials)
+        self.pauses = 0
+        self.closed = False
+        # Whether loops and subgraphs should keep values for a reverse walk. Without them it recomputes.
+        self.saves = saves
+        # The position of the first leaf in each record, before which no walk need look.
+        self.starts: dict[Record, int] = {}
+
+    def start_at(self, value: Value) -> None:
+        value.trackers |= {self}
+        self.starts.setdefault(value.record, value.position)
 
 
 @dataclass(eq=False)
@@ -33,7 +51,7 @@ class Storage:
 class Value:
     """One immutable result in a graph."""
 
-    __slots__ = ("raw", "shape", "dtype", "record", "node", "trackers", "hooks", "storage")
+    __slots__ = ("raw", "shape", "dtype", "record", "node", "trackers", "hooks", "storage", "variable")
 
     def __init__(self, raw: Any, record: Record, node: Node | None = None) -> None:
         self.raw = raw
@@ -44,6 +62,7 @@ class Value:
         self.trackers: frozenset[Tracker] = frozenset()
         self.hooks: tuple[Callable[..., Any], ...] = ()
         self.storage: Storage | None = None
+        self.variable: Variable | None = None
 
     @property
     def ipu(self) -> int | None:
@@ -61,7 +80,7 @@ class Value:
 class Node:
     """One application of a primitive. `detached` says that it was made under `no_grad`."""
 
-    primitive: Primitive
+    primitive: Definition
     inputs: tuple[Value, ...]
     params: dict[str, Any]
     origin: Origin
@@ -100,7 +119,10 @@ class Record:
         self.state: dict[str, Value] = {}
         self.state_inputs: dict[str, Value] = {}
         self.observer: Observer | None = None
-        self.cache: dict[Any, Any] = {}
+        # Whether it is traced only to learn what a backward pass will read.
+        self.is_rehearsal = False
+        # A PopXL tensor made after the latest use of a remote buffer, for the next use to follow.
+        self.after_remote: Any = None
 
     def lineage(self) -> Iterator[Record]:
         record: Record | None = self
@@ -112,12 +134,14 @@ class Record:
     def root(self) -> Record:
         return list(self.lineage())[-1]
 
-    def new_input(self, shape: Sequence[int], dtype: Any, ipu: int | None) -> Value:
+    def new_input(self, shape: Sequence[int], dtype: Any, ipu: int | None, variable: Variable | None = None) -> Value:
         with self.graph, placed(ipu):
             raw = popxl.graph_input(shape, dtype)
             if ipu is not None:
                 popxl.ops.identity(raw)  # PopXL puts an input where its first reader is.
-        return Value(raw, self)
+        value = Value(raw, self)
+        value.variable = passed_on(variable)
+        return value
 
     def external(self, raw: Any) -> Value:
         """The value of a PopXL tensor of this graph, or of the one around this body."""
@@ -141,7 +165,7 @@ class Record:
                 raise ValueError(f"a {value} tensor{made} has escaped from a body; return it from that body instead")
             raise ValueError(f"a {value} tensor{made} belongs to another graph; pass it in as an input of this one")
         if value not in self.captured:
-            self.captured[value] = self.new_input(value.shape, value.dtype, value.ipu)
+            self.captured[value] = self.new_input(value.shape, value.dtype, value.ipu, value.variable)
             self.captured[value].trackers = value.trackers
         return self.captured[value]
 

@@ -8,9 +8,8 @@ from pag_ipu.backend import popxl
 from pag_ipu.core.library import library
 from pag_ipu.core.origin import Origin, attributed, current_origin, placed
 from pag_ipu.core.primitive import Call
-from pag_ipu.core.record import Node, Record, Value
+from pag_ipu.core.record import Node, Record, Tracker, Value
 from pag_ipu.core.tensor import Rows, Tensor
-from pag_ipu.core.tracking import Tracker
 
 
 def check_like(what: str, derivative: Any, like: Value) -> None:

@@ -1,27 +1,19 @@
 """Hidden state, such as the seed: values that ops read and replace without the user passing them around.
 
-Whoever builds a whole program offers the state. A body takes it as an input on first use, and hands it back.
+A program's `Scope` offers the state. A body takes it as an input on first use, and hands it back.
 """
 
 from __future__ import annotations
 
-import contextlib
-from typing import Callable, Iterator
-
 from pag_ipu.core.origin import placed
 from pag_ipu.core.record import Record, current_record
+from pag_ipu.core.scope import current_scope
 from pag_ipu.core.tensor import Tensor
-
-_training = True
-
-
-def offer_state(key: str, make: Callable[[], Tensor]) -> None:
-    """Let ops in the current graph use the state `key`. `make` emits its first value, if one of them does."""
-    current_record().cache["state", key] = make
 
 
 def has_state(key: str) -> bool:
-    return ("state", key) in current_record().root.cache
+    scope = current_scope()
+    return key in scope.hidden and scope.in_reach
 
 
 def read_state(key: str, record: Record | None = None) -> Tensor:
@@ -29,7 +21,7 @@ def read_state(key: str, record: Record | None = None) -> Tensor:
     if key not in record.state:
         if record.parent is None:
             with record.graph, placed(0):
-                record.state[key] = record.cache["state", key]()._value
+                record.state[key] = current_scope().hidden[key]()._value
         else:
             outer = read_state(key, record.parent)
             record.state[key] = record.state_inputs[key] = record.new_input(outer.shape, outer.dtype, 0)
@@ -38,18 +30,3 @@ def read_state(key: str, record: Record | None = None) -> Tensor:
 
 def write_state(key: str, new: Tensor) -> None:
     current_record().state[key] = new._value
-
-
-def is_training() -> bool:
-    """False while `trainer.evaluate` or `trainer.compile` traces a function, and true otherwise."""
-    return _training
-
-
-@contextlib.contextmanager
-def training_mode(training: bool) -> Iterator[None]:
-    global _training
-    outer, _training = _training, training
-    try:
-        yield
-    finally:
-        _training = outer

@@ -9,10 +9,9 @@ from typing import Any, Callable, Iterator, Sequence
 from pag_ipu.core.library import library
 from pag_ipu.core.origin import attributed, current_origin, op
 from pag_ipu.core.primitive import alias, or_zeros
-from pag_ipu.core.record import Record, Value, current_record
+from pag_ipu.core.record import Record, Tracker, Value, current_record
 from pag_ipu.core.reverse import Gradient, ReversePass, check_like
 from pag_ipu.core.tensor import Rows, Tensor
-from pag_ipu.core.tracking import Tracker
 
 
 class Tape:

@@ -3,38 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
+import contextvars
 from typing import Iterator, Sequence
 
-from pag_ipu.core.record import Record, Value, current_record
+from pag_ipu.core.record import Tracker, Value, current_record, serials
 
-_serials = itertools.count(1)
-_paused_before = 0
-
-
-class Tracker:
-    """One independent derivative. Every value that depends on its leaves carries it."""
-
-    def __init__(self, saves: bool = True) -> None:
-        self.serial = next(_serials)
-        self.pauses = 0
-        self.closed = False
-        # Whether loops and subgraphs should keep values for a reverse walk. Without them it recomputes.
-        self.saves = saves
-        # The position of the first leaf in each record, before which no walk need look.
-        self.starts: dict[Record, int] = {}
-
-    @property
-    def active(self) -> bool:
-        return not self.pauses and not self.closed and self.serial > _paused_before
-
-    def start_at(self, value: Value) -> None:
-        value.trackers |= {self}
-        self.starts.setdefault(value.record, value.position)
+# Trackers with a lower serial number are paused.
+_paused_before = contextvars.ContextVar("paused_before", default=0)
 
 
 def active_trackers(values: Sequence[Value]) -> frozenset[Tracker]:
-    found = frozenset(tracker for value in values for tracker in value.trackers if tracker.active)
+    first = _paused_before.get()
+    found = frozenset(
+        tracker
+        for value in values
+        for tracker in value.trackers
+        if tracker.serial > first and not tracker.pauses and not tracker.closed
+    )
     # An input's own set if it is equal, so that a long chain holds one and not one for each op.
     return next((value.trackers for value in values if value.trackers == found), found)
 
@@ -46,17 +31,16 @@ def awaits_reverse(value: Value) -> bool:
 
 
 def is_detached() -> bool:
-    return _paused_before > 0
+    return _paused_before.get() > 0
 
 
 @contextlib.contextmanager
 def detached(on: bool) -> Iterator[None]:
-    global _paused_before
-    outer, _paused_before = _paused_before, next(_serials) if on else 0
+    token = _paused_before.set(next(serials) if on else 0)
     try:
         yield
     finally:
-        _paused_before = outer
+        _paused_before.reset(token)
 
 
 @contextlib.contextmanager

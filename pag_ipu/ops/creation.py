@@ -10,11 +10,12 @@ from pag_ipu.backend import popxl
 from pag_ipu.core.origin import op
 from pag_ipu.core.primitive import Primitive, linear
 from pag_ipu.core.tensor import Tensor
-from pag_ipu.ops.operands import as_dtype, as_shape, as_tensor, convert, is_tensor
+from pag_ipu.ops.off_chip import is_off_chip, row_by_row
+from pag_ipu.ops.operands import as_dtype, as_shape, as_tensor, convert, host_array, is_tensor
 
 _zeros = Primitive("zeros", lambda shape, dtype: popxl.ops.init(shape, dtype))
-_identity = linear("identity", lambda x: popxl.ops.identity(x), lambda g, x: g, passes_rows=True)
-_stop_gradient = Primitive("stop_gradient", lambda x: x)
+_identity = linear("identity", lambda x: popxl.ops.identity(x), lambda g, x: g, passes_rows=True, keeps_variable=True)
+_stop_gradient = Primitive("stop_gradient", lambda x: x, keeps_variable=True)
 
 
 def _emit_broadcast(x: Any, shape: tuple[int, ...]) -> Any:
@@ -81,11 +82,12 @@ def cast(x: Any, dtype: Any) -> Tensor:
     """`x` as NumPy's or PopXL's `dtype`. Floats become integers by dropping the fraction, and carry no gradient."""
     dtype = as_dtype(dtype)
     if not is_tensor(x):
-        data = np.asarray(x)
+        data = host_array(x)
         if dtype == popxl.bool:
             return as_tensor(data != 0)
         return as_tensor(data.astype(np.int64) if dtype.is_int and data.dtype.kind == "f" else data, dtype)
-    return convert(as_tensor(x), dtype)
+    x = as_tensor(x)
+    return row_by_row(x, dtype, lambda rows: convert(rows, dtype)) if is_off_chip(x) else convert(x, dtype)
 
 
 @op
@@ -98,4 +100,6 @@ def identity(x: Any) -> Tensor:
 def stop_gradient(x: Any) -> Tensor:
     """The value of `x` as a constant, for every tape and in both modes."""
     x = as_tensor(x)
+    if is_off_chip(x):
+        return row_by_row(x, x.dtype, _stop_gradient)
     return _stop_gradient(x if x._value.storage is None else _identity(x))

@@ -5,10 +5,8 @@ A program carries one int32 fault code. It is 0 until a check fails, and then ke
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from pag_ipu.core.origin import current_origin, placed
-from pag_ipu.core.record import Record, current_record
+from pag_ipu.core.scope import Fault, current_scope
 from pag_ipu.core.state import read_state, write_state
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.logic import where
@@ -18,20 +16,10 @@ from pag_ipu.ops.shape import sum
 FAULT = "fault"
 
 
-class Fault(NamedTuple):
-    kind: type[Exception]
-    message: str
-
-
-def faults_of(record: Record) -> list[Fault]:
-    """What the codes from 1 up mean."""
-    return record.root.cache.setdefault("faults", [])
-
-
 def flag_fault(bad: Tensor, kind: type[Exception], message: str) -> None:
     """Make the run raise `kind` if any of `bad` is true. Call it only if `has_state(FAULT)`."""
     origin = current_origin("check")
-    faults = faults_of(current_record())
+    faults = current_scope().faults
     fault = Fault(kind, f"{origin.title}: {message} (at {origin.line})")
     # One code for one message, so that equal bodies stay equal and can share a graph.
     if fault not in faults:

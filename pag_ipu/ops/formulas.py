@@ -8,7 +8,7 @@ import numpy as np
 
 from pag_ipu.backend import popxl
 from pag_ipu.core.tensor import Tensor
-from pag_ipu.ops.operands import as_float, broadcast_shape, convert, is_tensor, same_dtype, widen
+from pag_ipu.ops.operands import as_float, broadcast_shape, convert, host_array, is_tensor, same_dtype, widen
 
 
 def in_float32(function: Callable[..., Tensor], *operands: Any, **params: Any) -> Tensor:
@@ -27,7 +27,7 @@ def in_float32(function: Callable[..., Tensor], *operands: Any, **params: Any) -
 
 
 def _float_data(data: Any, dtype: Any = None) -> np.ndarray:
-    array = np.asarray(data)
+    array = host_array(data)
     return array.astype(np.float32) if array.dtype.kind in ("biuf" if dtype else "biu") else array
 
 

@@ -15,7 +15,7 @@ from pag_ipu.ops import shape as shapes
 from pag_ipu.ops.creation import arange, zeros
 from pag_ipu.ops.inplace import assign
 from pag_ipu.ops.logic import where
-from pag_ipu.ops.operands import as_tensor, broadcast_shape, is_tensor, known_data
+from pag_ipu.ops.operands import as_tensor, broadcast_shape, host_array, is_tensor, known_data
 from pag_ipu.ops.rearrange import flip, pad_axis, ravel, spread, subsample
 from pag_ipu.ops.scatter import combined_index, indices_into, merged_axes, take_checked
 from pag_ipu.ops.shape import concat, moveaxis, reshape
@@ -57,7 +57,7 @@ def _entry(item: Any) -> Any:
         return item
     if is_tensor(item) and known_data(as_tensor(item)) is None:
         return as_tensor(item)
-    array = np.asarray(known_data(as_tensor(item)) if is_tensor(item) else item)
+    array = host_array(known_data(as_tensor(item)) if is_tensor(item) else item)
     if (array.size and array.dtype.kind not in "biu") or (not array.ndim and array.dtype.kind == "b"):
         raise TypeError(f"an index holds integers, slices, None, ... and integer or bool arrays, but got {item!r}")
     return array if array.ndim else operator.index(array)

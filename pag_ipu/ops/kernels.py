@@ -11,6 +11,7 @@ from typing import Any, Callable, Sequence
 from pag_ipu.backend import popxl
 from pag_ipu.core.derivatives import Linearisation
 from pag_ipu.core.primitive import Call, Cotangent, Primitive, Tangent
+from pag_ipu.core.scope import current_scope
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.operands import as_tensor
 from pag_ipu.ops.placement import current_ipu
@@ -36,7 +37,7 @@ def kernel(name: str, body: Callable[..., Any]) -> Callable[..., Any]:
         title = f"pag_kernel_{name}.{spelled}" if options else f"pag_kernel_{name}"
         # A subgraph's ops stay on the IPU on which they were made.
         key = (title, current_ipu(), *[(t.shape, t.dtype.name) for t in tensors])
-        graphs = vars(ir.main_graph).setdefault("pag_kernels", {})
+        graphs = current_scope().kernels
         if key not in graphs:
             graph = ir.create_empty_graph(title)
             with graph:

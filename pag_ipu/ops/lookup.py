@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Callable, Sequence
+from typing import Any, Sequence
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.ops.creation import zeros
 from pag_ipu.ops.faults import FAULT, flag_fault
 from pag_ipu.ops.logic import where
-from pag_ipu.ops.operands import as_axis, as_tensor, convert, is_tensor, known_data, widen
+from pag_ipu.ops.operands import as_axis, as_tensor, convert, host_array, is_tensor, known_data, widen
 from pag_ipu.ops.shape import concat, moveaxis, reshape
 
 # The index in `Rows` that names no row.
@@ -53,16 +53,16 @@ _take_with_gaps = linear(
 )
 
 
-def stand_in(table: Tensor, look_up: Callable[[Tensor, bool], Tensor]) -> None:
-    """Have `look_up(indices, gaps)` give the rows of `table`, so that the table itself need never be made."""
-    table._value.record.cache["rows", table._value] = look_up
+def has_own_look_up(x: Any) -> bool:
+    """Such a table is not an input of a body. The body uses it from outside, so that it is never made whole."""
+    return isinstance(x, Tensor) and x._value.variable is not None and x._value.variable.look_up is not None
 
 
 def take(table: Tensor, indices: Tensor, axis: int, gaps: bool = False) -> Tensor:
     """With `gaps`, an index on axis 0 may be `NO_ROW`. That reads row 0, which the caller must replace by zeros."""
-    look_up = table._value.record.cache.get(("rows", table._value))
-    if look_up is not None and axis == 0:
-        return look_up(indices, gaps)
+    variable = table._value.variable
+    if variable is not None and variable.look_up is not None and axis == 0:
+        return variable.look_up(indices, gaps)
     return (_take_with_gaps if gaps else _take)(table, indices, axis=axis)
 
 
@@ -79,7 +79,7 @@ def checked_indices(indices: Any, size: int, what: str = "an index") -> Tensor:
 
     Constants are checked now. Under `compile` or a `Trainer`, a bad one is replaced by 0 and makes the run raise.
     """
-    data = known_data(as_tensor(indices)) if is_tensor(indices) else np.asarray(indices)
+    data = known_data(as_tensor(indices)) if is_tensor(indices) else host_array(indices)
     if data is not None:
         if data.size and data.dtype.kind not in "iu":
             raise TypeError(f"indices must be integers, but got {data.dtype}")

@@ -18,7 +18,9 @@ _NARROWED = {"float64": "float32", "int64": "int32", "uint64": "uint32"}
 _DEVICE_DTYPES = ("bool", "int8", "int16", "int32", "uint8", "uint16", "uint32", "float16", "float32")
 
 _constant = Primitive("constant", lambda data: popxl.constant(data, as_dtype(data.dtype)))
-_cast = linear("cast", lambda x, dtype: popxl.ops.cast(x, dtype), lambda g, x, dtype: convert(g, x.dtype))
+_cast = linear(
+    "cast", lambda x, dtype: popxl.ops.cast(x, dtype), lambda g, x, dtype: convert(g, x.dtype), keeps_variable=True
+)
 
 
 def as_dtype(dtype: Any) -> Any:
@@ -30,9 +32,15 @@ def as_dtype(dtype: Any) -> Any:
     return getattr(popxl, name)
 
 
+def host_array(data: Any) -> np.ndarray:
+    if isinstance(data, np.ma.MaskedArray) and np.ma.is_masked(data):
+        raise TypeError("a device has no masked arrays; pass array.filled(0), and array.mask as another argument")
+    return np.asarray(data)
+
+
 def device_array(data: Any, dtype: Any = None) -> np.ndarray:
     """`data` as an array of `dtype`, or of its own narrowed to 32 bits. It may share memory with `data`."""
-    array = np.asarray(data)
+    array = host_array(data)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"needs a tensor, an array or a number, but got {type(data).__name__} data of {array.dtype}")
     target = np.dtype(as_dtype(array.dtype if dtype is None else dtype).as_numpy())

@@ -9,7 +9,8 @@ import numpy as np
 from pag_ipu.backend import popxl
 from pag_ipu.core.origin import op, placed
 from pag_ipu.core.primitive import Primitive
-from pag_ipu.core.state import has_state, is_training, read_state, write_state
+from pag_ipu.core.scope import is_training
+from pag_ipu.core.state import has_state, read_state, write_state
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.creation import cast
 from pag_ipu.ops.logic import where

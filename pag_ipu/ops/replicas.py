@@ -11,12 +11,10 @@ from pag_ipu.backend import popxl
 from pag_ipu.core.origin import op
 from pag_ipu.core.primitive import Primitive
 from pag_ipu.core.record import current_record
+from pag_ipu.core.scope import current_scope
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.operands import as_tensor
 from pag_ipu.ops.placement import current_ipu
-
-# Set in the cache of a program that can have no replicas, to the reason.
-NO_REPLICAS = "no replicas"
 
 
 @dataclass(frozen=True)
@@ -56,8 +54,8 @@ class Grouping:
 
 def as_grouping(group: Any, replicas: int | None = None) -> Grouping:
     """Resolve None, a `Group` or PopXL's grouping, by default for the graph being built."""
-    if not replicas and NO_REPLICAS in current_record().root.cache:
-        raise NotImplementedError(current_record().root.cache[NO_REPLICAS])
+    if not replicas and current_scope().no_replicas:
+        raise NotImplementedError(current_scope().no_replicas)
     replicas = replicas or current_record().graph.ir.replication_factor
     if group is None:
         group = Group()
@@ -87,18 +85,16 @@ def per_replica(numbers: Sequence[int]) -> Tensor:
     data = np.array(numbers, np.int32)
     if len(set(numbers)) == 1:
         return as_tensor(data[0])
-    root = current_record().root
-    ir = root.graph.ir
-    # A subgraph sees a variable only if whoever calls it has offered to pass one in.
-    pass_in = root.cache.get("pass_in")
-    if root.graph != ir.main_graph and pass_in is None:
+    scope = current_scope()
+    # A raw subgraph cannot see the main graph's variables.
+    if not scope.in_reach:
         return _deal(as_tensor(data))
-    key = ("per_replica", tuple(numbers), current_ipu())
-    if key not in root.cache:
+    key, ir = (tuple(numbers), current_ipu()), scope.record.graph.ir
+    if key not in scope.replica_numbers:
         with ir.main_graph:
             variable = popxl.variable(data, name="replica", replica_grouping=ir.replica_grouping(group_size=1))
-        root.cache[key] = variable if pass_in is None else pass_in(variable)
-    return as_tensor(root.cache[key])
+        scope.replica_numbers[key] = variable if scope.pass_in is None else scope.pass_in(variable)
+    return as_tensor(scope.replica_numbers[key])
 
 
 @op

@@ -6,7 +6,7 @@ import operator
 from typing import Any
 
 from pag_ipu.core.origin import op
-from pag_ipu.core.record import Value
+from pag_ipu.core.scope import current_scope
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.collectives import all_gather, reduce_scatter
 from pag_ipu.ops.creation import cast, zeros
@@ -17,19 +17,15 @@ from pag_ipu.ops.replicas import Group, as_grouping, replica_index
 from pag_ipu.ops.shape import reshape
 
 
-def _layout_of(value: Value) -> Any:
-    """The layout of the parameter that `value` is, if it is one under another handle or dtype. Else None."""
-    while ("layout", value) not in value.record.cache:
-        if value.node is None:
-            outer = [outside for outside, inside in value.record.captured.items() if inside is value]
-            if not outer:
-                return None
-            value = outer[0]
-        elif value.node.primitive.name in ("alias", "cast", "identity", "stop_gradient"):
-            value = value.node.inputs[0]
-        else:
-            return None
-    return value.record.cache["layout", value]
+def _check_unambiguous(table: Tensor) -> None:
+    """What is computed from a parameter has no layout, and all the replicas may be the wrong guess."""
+    for name, variable in current_scope().parameters.items():
+        layout = variable.layout
+        if layout.grouping not in (None, as_grouping(None)) and layout.block_shape[layout.axis] == len(table):
+            raise ValueError(
+                f"the table is not a parameter as it was given, so its group is unknown, and {name!r} has blocks of "
+                f"its length over {layout.grouping}; pass group= and num_rows="
+            )
 
 
 @op
@@ -45,7 +41,9 @@ def sharded_gather(table: Any, indices: Any, *, group: Any = None, num_rows: int
     table = as_tensor(table)
     if not table.ndim:
         raise ValueError(f"the table must have rows, but is {table._value}")
-    block, layout = len(table), _layout_of(table._value)
+    block, layout = len(table), table._value.variable.layout if table._value.variable else None
+    if layout is None and group is None:
+        _check_unambiguous(table)
     if layout is not None and layout.axis != 0:
         raise ValueError(f"the table must be sharded on axis 0, not on axis {layout.axis}")
     if group is None and layout is not None and num_rows in (None, layout.shape[0]):

@@ -12,7 +12,7 @@ import torch
 
 from pag_ipu.core.origin import attributed, current_origin
 from pag_ipu.core.record import Value
-from pag_ipu.core.state import is_training
+from pag_ipu.core.scope import is_training
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.operands import as_tensor, is_tensor
 from pag_ipu.poptorch.bindings import example_of, to_numpy

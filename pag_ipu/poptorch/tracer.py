@@ -17,9 +17,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from pag_ipu import ops
 from pag_ipu.core.origin import Origin, attributed, placed
 from pag_ipu.core.primitive import alias
-from pag_ipu.core.record import Value, current_record
+from pag_ipu.core.record import Tracker, Value, current_record
 from pag_ipu.core.tensor import Tensor
-from pag_ipu.core.tracking import Tracker, no_grad
+from pag_ipu.core.tracking import no_grad
 from pag_ipu.ops.operands import as_tensor
 from pag_ipu.ops.placement import move
 from pag_ipu.poptorch.bindings import Bindings, dtype_of

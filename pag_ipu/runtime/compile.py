@@ -11,8 +11,6 @@ import optree
 
 from pag_ipu.core import trees
 from pag_ipu.core.origin import attributed, current_origin, user_line
-from pag_ipu.core.state import training_mode
-from pag_ipu.core.tracking import detached
 from pag_ipu.ops.operands import device_array, is_tensor
 from pag_ipu.runtime.executable import Executable, check_replicas, check_seed
 from pag_ipu.runtime.parameters import Parameters
@@ -135,7 +133,7 @@ class Compiled:
 
     def _trace(self, structure: trees.Structure, arrays: Sequence[np.ndarray], static: dict[int, Any]) -> Traced:
         executable = Executable(self._replicas or 1, self._weights, self._device)
-        with executable.building(self._debug_nans), training_mode(self._training), detached(False), attributed(None):
+        with executable.building(self._debug_nans, self._training):
             inputs = [executable.input(array.shape[executable.replicas > 1 :], array.dtype) for array in arrays]
             args, kwargs = structure.unflatten(inputs)
             args = [static.get(position, argument) for position, argument in enumerate(args)]

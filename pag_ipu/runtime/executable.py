@@ -11,10 +11,11 @@ import numpy as np
 from pag_ipu.backend import ipu_of, popxl
 from pag_ipu.core.origin import placed, restoring
 from pag_ipu.core.record import Value, record_of
-from pag_ipu.core.state import offer_state, read_state
+from pag_ipu.core.scope import Scope
+from pag_ipu.core.state import read_state
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.creation import zeros
-from pag_ipu.ops.faults import FAULT, faults_of
+from pag_ipu.ops.faults import FAULT
 from pag_ipu.ops.operands import as_dtype, as_tensor
 from pag_ipu.ops.random import SEED
 from pag_ipu.runtime.nans import NanWatch
@@ -78,18 +79,17 @@ class Executable:
         self._session: Any = None
 
     @contextlib.contextmanager
-    def building(self, debug_nans: bool = False) -> Iterator[None]:
-        with restoring(self.record.graph), restoring(popxl.in_sequence()), placed(0):
-            self.record.cache["pass_in"] = self.pass_in
-            offer_state(SEED, self._load_seed)
-            offer_state(FAULT, lambda: zeros((), np.int32))
-            if debug_nans:
-                self.record.observer = self.record.cache["observer"] = NanWatch()
+    def building(self, debug_nans: bool = False, training: bool = True) -> Iterator[None]:
+        hidden = {SEED: self._load_seed, FAULT: lambda: zeros((), np.int32)}
+        self.tables: Any = {}
+        self.scope = Scope(
+            self.record, training, hidden, observer=NanWatch() if debug_nans else None, pass_in=self.pass_in
+        )
+        with self.scope.entered():
             yield
             # PopXL refuses a program that does nothing.
-            if faults_of(self.record) or not any(port.stream is not None for port in self.outputs):
+            if self.scope.faults or not any(port.stream is not None for port in self.outputs):
                 self._fault_stream = self._store(read_state(FAULT), "fault").stream
-        del self.record.cache["pass_in"]
         if self.repeats > 1:
             with restoring(self.ir.main_graph), placed(0):
                 popxl.ops.repeat(self.record.graph, self.repeats, inputs_dict=self._passed_in)
@@ -184,5 +184,5 @@ class Executable:
         """The error for the replicas' fault codes."""
         # A fault spreads to other replicas through collectives, and checks are numbered in the order they were made.
         first = codes[codes > 0].min()
-        kind, message = faults_of(self.record)[first - 1]
+        kind, message = self.scope.faults[first - 1]
         return kind(message + (f" on replica {np.argmax(codes == first)}" if self.replicas > 1 else ""))

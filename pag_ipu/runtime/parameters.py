@@ -11,8 +11,9 @@ import optree
 
 from pag_ipu.core import trees
 from pag_ipu.core.origin import attributed, current_origin
-from pag_ipu.core.record import current_record
+from pag_ipu.core.scope import current_scope
 from pag_ipu.core.tensor import Tensor
+from pag_ipu.core.variable import Variable
 from pag_ipu.ops.creation import arange
 from pag_ipu.ops.operands import as_axis, device_array
 from pag_ipu.ops.replicas import Grouping, as_grouping, replica_index
@@ -145,12 +146,12 @@ class Parameters:
 
     def described(self, name: str, block: Tensor) -> Tensor:
         """Let `ops.sharded_gather` know which parameter `block` is of."""
-        block._value.record.cache["layout", block._value] = self.layouts[name]
+        block._value.variable = block._value.variable or Variable(name, self.layouts[name])
         return block
 
     def variables(self, executable: Executable) -> dict[str, Tensor]:
         """Every parameter's block, in the program being built."""
-        executable.record.cache["layouts"] = self.layouts
+        executable.scope.parameters = {name: Variable(name, x) for name, x in self.layouts.items()}
         return {name: self.variable(executable, name) for name in self.names}
 
     def arguments(self, executable: Executable, args: Sequence[Any]) -> list[Any]:
@@ -176,7 +177,7 @@ def _layout(name: str, array: np.ndarray, shard: Shard | None, replicas: int) ->
 
 def layout_of(name: str) -> Layout:
     """The layout of a parameter of the program being built."""
-    layouts = current_record().root.cache.get("layouts", {})
+    layouts = {name: x.layout for name, x in current_scope().parameters.items()}
     if name not in layouts:
         raise ValueError(f"there is no parameter {name!r}; the function being compiled has {list(layouts)}")
     return layouts[name]

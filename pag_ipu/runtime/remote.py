@@ -6,7 +6,6 @@ So an entry is one row while the variables stay few, and otherwise a page of sev
 
 from __future__ import annotations
 
-from types import SimpleNamespace
 from typing import Any, Callable
 
 import numpy as np
@@ -15,9 +14,10 @@ from pag_ipu.backend import popxl
 from pag_ipu.control.emission import inputs_like, new_graph, set_outputs
 from pag_ipu.core.origin import restoring
 from pag_ipu.core.primitive import Primitive
-from pag_ipu.core.record import Storage, Value, current_record
 from pag_ipu.core.tensor import Rows, Tensor
-from pag_ipu.ops.lookup import real_rows, stand_in
+from pag_ipu.core.variable import Variable
+from pag_ipu.ops.lookup import real_rows
+from pag_ipu.ops.off_chip import off_chip
 from pag_ipu.ops.operands import as_tensor, convert
 from pag_ipu.ops.shape import reshape
 from pag_ipu.runtime.executable import Executable
@@ -89,22 +89,11 @@ _load_rows = Primitive(
 _add_to_rows = Primitive("remote_add", _emit_add)
 
 
-class _OffChip(Storage):
-    def check_intact(self) -> None:
-        raise ValueError(
-            f"remote parameter {self.owner!r} is off the chip, so it can only be looked up by rows, as in "
-            "table[indices]; a body or subgraph must use it from outside, and not take it as an argument"
-        )
-
-
-def remote_tensor(name: str, anchor: Tensor, shape: tuple[int, ...], dtype: Any, table: Callable[[], Any]) -> Tensor:
-    """A tensor with no PopXL tensor behind it, whose rows come from `table()`."""
-    value = Value(SimpleNamespace(shape=shape, dtype=dtype, ipu=None), current_record())
-    value.storage = _OffChip(name)
+def remote_tensor(variable: Variable, anchor: Tensor, dtype: Any, table: Callable[[], Any]) -> Tensor:
+    shape = variable.layout.block_shape
 
     def look_up(indices: Tensor, gaps: bool) -> Tensor:
         rows = _load_rows(anchor, reshape(indices, np.prod(indices.shape, dtype=int)), table=table(), gaps=gaps)
         return convert(reshape(rows, indices.shape + shape[1:]), dtype)
 
-    stand_in(Tensor(value), look_up)
-    return Tensor(value)
+    return off_chip(variable.looked_up_by(look_up), dtype)

@@ -13,9 +13,9 @@ from pag_ipu import ops
 from pag_ipu.backend import popxl
 from pag_ipu.core import trees
 from pag_ipu.core.primitive import linear
-from pag_ipu.core.record import current_record
 from pag_ipu.core.tensor import Rows, Tensor
-from pag_ipu.ops.lookup import stand_in, take
+from pag_ipu.core.variable import Variable
+from pag_ipu.ops.lookup import take
 from pag_ipu.ops.operands import as_dtype, as_tensor, convert, device_array, widen
 from pag_ipu.runtime.executable import Executable
 from pag_ipu.runtime.parameters import Layout, Parameters, leaf_names, matching
@@ -130,12 +130,12 @@ class Model(Parameters):
     def variable(self, executable: Executable, name: str) -> Tensor:
         if name not in self.remote:
             return super().variable(executable, name)
-        executable.record.cache["remote table", name] = functools.partial(self.table, executable, f"params/{name}")
+        self.building = executable
         return as_tensor(0.0)
 
     def table(self, executable: Executable, path: str) -> RemoteTable:
         """An array of a remote parameter, in the program being built."""
-        cache = executable.record.cache
+        cache = executable.tables
         if ("remote", path) not in cache:
             cache["remote", path] = RemoteTable(executable, weight_key(path), self.arrays[path].variable_grouping())
         return cache["remote", path]
@@ -148,11 +148,15 @@ class Model(Parameters):
         seen = master
         if name in self.remote:
             dtype = popxl.float16 if name in self.halves else popxl.float32
-            table = current_record().root.cache["remote table", name]
-            seen = remote_tensor(name, master, self.layouts[name].block_shape, dtype, table)
+            table = functools.partial(self.table, self.building, f"params/{name}")
+            seen = remote_tensor(Variable(name, self.layouts[name]), master, dtype, table)
         elif name in self.halves and name in self.sparse:
             seen = _cast_table(master, dtype=popxl.float16)
-            stand_in(seen, lambda indices, gaps: convert(take(master, indices, 0, gaps), popxl.float16))
+            seen._value.variable = Variable(
+                name,
+                self.layouts[name],
+                look_up=lambda indices, gaps: convert(take(master, indices, 0, gaps), popxl.float16),
+            )
         elif name in self.halves:
             seen = convert(master, popxl.float16)
         return self.described(name, Tensor(seen._value))

@@ -13,7 +13,7 @@ from pag_ipu.core import trees
 from pag_ipu.core.origin import placed, restoring
 from pag_ipu.core.state import read_state
 from pag_ipu.core.tensor import Rows, Tensor
-from pag_ipu.ops.faults import FAULT, faults_of
+from pag_ipu.ops.faults import FAULT
 from pag_ipu.ops.lookup import NO_ROW
 from pag_ipu.ops.operands import as_tensor, convert, widen
 from pag_ipu.ops.placement import ipu_holding
@@ -119,7 +119,7 @@ class Program:
     def _reduced(self, sums: Sums, state: list[Tensor]) -> dict[Hashable, Tensor]:
         """Everything that is summed across replicas, in as few collectives as can be."""
         model, wanted, scattered = self._model, self._scalars(sums), {}
-        if faults_of(self.executable.record):
+        if self.executable.scope.faults:
             wanted["failed"] = self._everyone, ops.cast(read_state(FAULT), np.float32)
         for path, new in zip(model.state_paths, state):
             if new.dtype.is_floating_point:

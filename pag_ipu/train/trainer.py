@@ -11,8 +11,6 @@ import optree
 
 from pag_ipu import backend
 from pag_ipu.core.origin import attributed, current_origin
-from pag_ipu.core.state import training_mode
-from pag_ipu.core.tracking import detached
 from pag_ipu.ops.replicas import as_grouping
 from pag_ipu.runtime.compile import Compiled
 from pag_ipu.runtime.executable import Executable, check_replicas, check_seed
@@ -252,11 +250,12 @@ class Trainer:
         return program, [deal(array, part.divided) for array, part in zip(arrays, batch.parts)]
 
     def _build(self, caller: str, batch: Batch, steps: int, training: bool) -> Program:
-        with attributed(current_origin(caller)):
+        origin = current_origin(caller)
+        with attributed(origin):
             if training and self._first_batch is not None:
                 check_like_first(batch, self._first_batch)
             executable = Executable(self._replicas or 1, self._model.weights, self._device, steps)
-            with executable.building(self._debug_nans), training_mode(training), detached(False):
+            with executable.building(self._debug_nans, training), attributed(origin):
                 program = Program(self._recipe, executable, batch, Division(steps, self._accumulate, self._data))
                 if training:
                     program.emit_step()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import threading
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Callable, Dict, Iterator, Literal
 
@@ -29,8 +30,8 @@ class _Hooks(Dict[int, Callable[[Any], Any]]):
             raise ValueError(f"No op hook has the handle {handle}.")
 
 
-class Context(PublicOnly):
-    """There is one per process. Unlike the SDK's, it is restored when an exception leaves a `with` block."""
+class Context(PublicOnly, threading.local):
+    """Unlike the SDK's, it is each thread's own, and is restored when an exception leaves a `with` block."""
 
     def __init__(self) -> None:
         self._reset()

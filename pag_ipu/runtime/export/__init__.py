@@ -10,15 +10,15 @@ import optree
 from pag_ipu.backend import popxl
 from pag_ipu.control.tracing import Spec, trace
 from pag_ipu.core import trees
-from pag_ipu.core.origin import attributed, current_origin, placed, restoring
-from pag_ipu.core.record import current_record
-from pag_ipu.core.state import training_mode
+from pag_ipu.core.origin import attributed, current_origin, entry_point
+from pag_ipu.core.record import record_of
+from pag_ipu.core.scope import Scope
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.operands import as_dtype, device_array
-from pag_ipu.ops.replicas import NO_REPLICAS
 from pag_ipu.runtime.parameters import leaf_names
 
 
+@entry_point
 def export_onnx(fn: Callable[..., Any], args: Sequence[Any], path: str | os.PathLike[str]) -> None:
     """Write `fn`, for arguments of the shapes and dtypes of `args`, as an ONNX model. It needs the `onnx` package.
 
@@ -38,9 +38,8 @@ def export_onnx(fn: Callable[..., Any], args: Sequence[Any], path: str | os.Path
         results.append(result_structure)
         return outputs
 
-    ir = popxl.Ir()
-    with restoring(ir.main_graph), placed(0), training_mode(False):
-        current_record().cache[NO_REPLICAS] = "it works across replicas, and has no ONNX form"
+    no_replicas = "it works across replicas, and has no ONNX form"
+    with Scope(record_of(popxl.Ir().main_graph), training=False, no_replicas=no_replicas).entered():
         with attributed(current_origin("export_onnx")):
             specs = [Spec(array.shape, as_dtype(array.dtype), 0) for array in map(device_array, leaves)]
             body = trace(flat, specs)
