@@ -1,11 +1,6 @@
 """PopXL 3.4's public API. It builds and checks graphs with NumPy alone; a `Session` hands them to XLA."""
 
-# isort: off
-# Tensors and ops import each other, and this is the end from which the cycle resolves.
-from . import tensor  # noqa: F401
-
-# isort: on
-from . import dtypes, ops, transforms
+from . import dtypes, ops, tensor, transforms
 from .context import (
     gcg,
     get_current_graph,
@@ -62,6 +57,8 @@ from .tensor import (
     variable,
 )
 from .tensorlocation import ExecutionContext, ReplicatedTensorSharding, TensorLocation, TensorStorage, TileSet
+
+tensor.ops = ops
 
 __version__ = "3.4.0+emulator"
 

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from .context import gcg
 from .dtypes import dtype
 from .errors import PublicOnly
 
-if TYPE_CHECKING:
-    from .tensor import Tensor
+
+class _Entry(Protocol):
+    """A `Tensor`, as far as a buffer needs one."""
+
+    @property
+    def id(self) -> str: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> dtype: ...
 
 
 class RemoteBuffer(PublicOnly):
@@ -28,7 +36,7 @@ class RemoteBuffer(PublicOnly):
         self._dtype = tensor_dtype
         self._shape = tuple(int(size) for size in tensor_shape)
 
-    def validate_tensor_matches_buffer(self, t: Tensor, num_shards: int = 1) -> None:
+    def validate_tensor_matches_buffer(self, t: _Entry, num_shards: int = 1) -> None:
         shape = self._shape if num_shards == 1 else self._meta_shape
         if t.shape != shape or t.dtype is not self._dtype:
             raise ValueError(

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import math
 from functools import reduce
-from typing import TYPE_CHECKING, Sequence
+from typing import Protocol, Sequence
 
 from .errors import PublicOnly
 
-if TYPE_CHECKING:
-    from .ir import Ir
+
+class _Replicated(Protocol):
+    """An `Ir`, as far as a grouping needs one."""
+
+    @property
+    def replication_factor(self) -> int: ...
 
 
 class ReplicaGrouping(PublicOnly):
     """Made by `Ir.replica_grouping` or `Ir.replica_grouping_from_assignments`."""
 
-    _ir: Ir
+    _ir: _Replicated
     _stride: int | None
     _assignment: list[int]
     _members: list[list[int]]
@@ -27,7 +31,7 @@ class ReplicaGrouping(PublicOnly):
         raise RuntimeError("A popxl.ReplicaGrouping cannot be constructed; use `ir.replica_grouping`.")
 
     @classmethod
-    def _create(cls, ir: Ir, assignment: list[int], stride: int | None) -> ReplicaGrouping:
+    def _create(cls, ir: _Replicated, assignment: list[int], stride: int | None) -> ReplicaGrouping:
         self = object.__new__(cls)
         self._ir = ir
         self._stride = stride
@@ -40,7 +44,7 @@ class ReplicaGrouping(PublicOnly):
         return self
 
     @classmethod
-    def _from_params(cls, ir: Ir, stride: int = 1, group_size: int | None = None) -> ReplicaGrouping:
+    def _from_params(cls, ir: _Replicated, stride: int = 1, group_size: int | None = None) -> ReplicaGrouping:
         replicas = ir.replication_factor
         if stride < 1 or replicas % stride:
             raise ValueError(f"The stride, {stride}, must be a positive factor of the {replicas} replicas.")
@@ -53,7 +57,7 @@ class ReplicaGrouping(PublicOnly):
         return cls._create(ir, assignment, int(stride))
 
     @classmethod
-    def _from_assignment(cls, ir: Ir, assignment: Sequence[int]) -> ReplicaGrouping:
+    def _from_assignment(cls, ir: _Replicated, assignment: Sequence[int]) -> ReplicaGrouping:
         groups = [int(group) for group in assignment]
         if len(groups) != ir.replication_factor:
             raise ValueError(f"The assignment {groups} needs one entry for each of {ir.replication_factor} replicas.")

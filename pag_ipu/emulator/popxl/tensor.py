@@ -6,11 +6,12 @@ import math
 import operator
 import sys
 from collections import abc
-from typing import TYPE_CHECKING, Any, Iterable, Iterator, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Iterable, Iterator, Literal, NamedTuple, cast
 
 import numpy as np
 
 from . import dtypes
+from ._operators import Operators
 from .context import gcg
 from .errors import PublicOnly, UndefinedValue, left_out, refuse
 from .remote_buffer import RemoteBuffer
@@ -28,6 +29,9 @@ HostTensor = Any
 HostScalarTensor = Any
 TensorLike = Any
 RetrievalMode = Literal["one_per_group", "all_replicas"]
+
+# Set by the package, once the ops are defined.
+ops = cast("Operators[Tensor]", None)
 
 
 class TensorSpec(abc.Mapping):
@@ -539,5 +543,3 @@ if TYPE_CHECKING:
     TensorByRef = Tensor
 else:
     TensorByRef = NewAliasAnnotation("TensorByRef", Tensor)
-
-from . import ops  # noqa: E402 (the ops import this module)
