@@ -1,4 +1,4 @@
-"""The ops that the core calls but does not define. Importing `pag_ipu.ops` fills this in."""
+"""What a part calls but a later part defines. Importing `pag_ipu.ops` and `pag_ipu.control` fills this in."""
 
 from types import SimpleNamespace
 from typing import Any

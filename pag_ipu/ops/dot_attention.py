@@ -1,40 +1,127 @@
-"""Scaled dot-product attention."""
+"""Scaled dot-product attention.
+
+Short sequences take two products and a softmax. Long ones take the same three for one block of queries at a time, in a
+loop whose derivatives compute a block's weights again. A block sees every key, so its softmax is the plain one.
+"""
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
 import numpy as np
 
 from pag_ipu.backend import popxl
+from pag_ipu.core.library import library
 from pag_ipu.core.origin import op
+from pag_ipu.core.scope import is_training
 from pag_ipu.core.tensor import Tensor
-from pag_ipu.ops.creation import broadcast_to
+from pag_ipu.ops.creation import arange, broadcast_to
 from pag_ipu.ops.logic import where
-from pag_ipu.ops.operands import as_float, as_tensor, broadcast_shape, convert, is_tensor, same_dtype, widen
+from pag_ipu.ops.operands import as_float, as_tensor, convert, is_tensor, same_dtype, widen
 from pag_ipu.ops.probabilities import row_softmax
 from pag_ipu.ops.products import matmul
-from pag_ipu.ops.random import dropout
-from pag_ipu.ops.shape import reshape, swapaxes
+from pag_ipu.ops.random import as_probability, as_seed, derive_seed, dropout
+from pag_ipu.ops.rearrange import pad_axis
+from pag_ipu.ops.shape import concat, moveaxis, reshape, slice, split, swapaxes
+
+# The most queries that are worked at once, unless the keys are as few.
+BLOCK = 128
+_FEWEST_BLOCKS = 4
+_MOST_LOOPS = 4
 
 
 def _repeat_heads(x: Tensor, query: Tensor) -> Tensor:
-    if min(x.ndim, query.ndim) < 3 or not x.shape[-3] or query.shape[-3] % x.shape[-3]:
-        raise ValueError(f"with enable_gqa, the heads on axis -3 of {x._value} must divide those of {query._value}")
     *batch, heads, length, width = x.shape
     copies = query.shape[-3] // heads
     repeated = broadcast_to(reshape(x, (*batch, heads, 1, length, width)), (*batch, heads, copies, length, width))
     return reshape(repeated, (*batch, heads * copies, length, width))
 
 
-def _as_mask(attn_mask: Any, scores: Tensor) -> Tensor:
+def _grouped_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """Each head of `b` meets the rows of all its heads of `a` in one product, so it is never repeated."""
+    *batch, heads, rows, inner = a.shape
+    result = matmul(reshape(a, (*batch, b.shape[-3], -1, inner)), b)
+    return reshape(result, (*result.shape[:-3], heads, rows, b.shape[-1]))
+
+
+def _scores_shape(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> tuple[int, ...]:
+    found = f"{query._value}, {key._value} and {value._value}"
+    if min(query.ndim, key.ndim, value.ndim) < 2 or (query.shape[-1], value.shape[-2]) != key.shape[:-3:-1]:
+        raise ValueError(f"needs shapes (..., L, E), (..., S, E) and (..., S, V), but got {found}")
+    for x in (key, value) if grouped else ():
+        if min(x.ndim, query.ndim) < 3 or not x.shape[-3] or query.shape[-3] % x.shape[-3]:
+            raise ValueError(f"with enable_gqa, the heads on axis -3 of {x._value} must divide those of {query._value}")
+    of_key, of_value = ((*x.shape[:-3], 1) if grouped else x.shape[:-2] for x in (key, value))
+    try:
+        np.broadcast_shapes(query.shape[:-2], of_key, of_value)
+    except ValueError:
+        raise ValueError(f"the batch axes of {found} do not broadcast") from None
+    return (*np.broadcast_shapes(query.shape[:-2], of_key), query.shape[-2], key.shape[-2])
+
+
+def _as_mask(attn_mask: Any, scores: tuple[int, ...]) -> Tensor:
     mask = as_tensor(attn_mask, None if is_tensor(attn_mask) or np.asarray(attn_mask).dtype.kind != "f" else np.float32)
     if mask.dtype != popxl.bool and not mask.dtype.is_floating_point:
         raise TypeError(f"attn_mask must be bool, or floats to add to the scores, but is {mask._value}")
-    if broadcast_shape(scores, mask) != scores.shape:
-        raise ValueError(f"attn_mask {mask._value} does not broadcast to the scores, {scores._value}")
+    if mask.ndim > len(scores) or any(have not in (1, want) for have, want in zip(mask.shape[::-1], scores[::-1])):
+        raise ValueError(f"attn_mask {mask._value} does not broadcast to the scores, of shape {scores}")
     return mask
+
+
+def _masked(scores: Tensor, mask: Tensor) -> Tensor:
+    return where(mask, scores, -np.inf) if mask.dtype == popxl.bool else scores + widen(mask)
+
+
+def _as_blocks(x: Tensor, count: int, size: int) -> Tensor:
+    """`(..., L, E) -> (count, ..., size, E)`, with zeros for the rows that the last block lacks."""
+    padded = pad_axis(x, 0, count * size - x.shape[-2], x.ndim - 2)
+    return moveaxis(reshape(padded, (*x.shape[:-2], count, size, x.shape[-1])), -3, 0)
+
+
+def _in_blocks(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    seed: Tensor | None,
+    *,
+    dropout_p: float,
+    causal: bool,
+    scale: float,
+    grouped: bool,
+) -> Tensor:
+    length = query.shape[-2]
+    count = max(math.ceil(length / BLOCK), _FEWEST_BLOCKS)
+    size = math.ceil(length / count)
+    product = _grouped_matmul if grouped else matmul
+
+    def attend(seen: int, queries: Tensor, number: Tensor, mask: Tensor | None = mask) -> Tensor:
+        """One block of queries on the first `seen` keys. The loop takes out what is the same for every block."""
+        keys, values = (widen(slice(x, 0, seen, axis=-2)) for x in (key, value))
+        scores = product(widen(queries) * scale, swapaxes(keys, -1, -2))
+        if mask is not None:
+            scores = _masked(scores, slice(mask, 0, seen, axis=-1) if mask.ndim else mask)
+        if causal:
+            scores = where(arange(seen) > reshape(arange(size), (size, 1)) + number * size, -np.inf, scores)
+        weights = row_softmax(scores, scale=1.0, causal=False, masked=mask is not None)
+        if seed is not None:
+            weights = dropout(weights, dropout_p, seed=derive_seed(seed, number), training=True)
+        return convert(product(weights, values), value.dtype)
+
+    stacks = [_as_blocks(query, count, size), arange(count)]
+    if mask is not None and mask.shape[-2:-1] == (length,):
+        stacks.append(_as_blocks(mask, count, size))
+    # Early queries need no late keys. Each loop is more code, so a few of them skip most of that work.
+    loops = min(count // _FEWEST_BLOCKS, _MOST_LOOPS) if causal else 1
+    bounds = [count * loop // loops for loop in range(loops + 1)]
+    results = []
+    for stop, *parts in zip(bounds[1:], *[split(stack, np.diff(bounds)) for stack in stacks]):
+        seen = min(stop * size, length, key.shape[-2]) if causal else key.shape[-2]
+        results.append(library.map_blocks(functools.partial(attend, seen), parts))
+    blocks = moveaxis(concat(results), 0, -3)
+    return slice(reshape(blocks, (*blocks.shape[:-3], count * size, value.shape[-1])), 0, length, axis=-2)
 
 
 @op
@@ -54,23 +141,26 @@ def attention(
 
     A bool `attn_mask` is true where a query may look, and a float one is added to the scores. It combines with
     `is_causal`. A query that may look nowhere gives zeros. `dropout_p` and `seed` are those of `ops.dropout`.
+
+    With over 128 queries and over 128 keys, memory is linear in the length: only the arguments are kept, no more than
+    128 rows of the scores exist at once, and the backward pass repeats the first product and the softmax.
     """
     query, key, value = map(as_float, same_dtype(query, key, value))
-    if min(query.ndim, key.ndim, value.ndim) < 2 or (query.shape[-1], value.shape[-2]) != key.shape[:-3:-1]:
-        raise ValueError(
-            f"needs shapes (..., L, E), (..., S, E) and (..., S, V), but got {query._value}, {key._value} and "
-            f"{value._value}"
-        )
+    shape = _scores_shape(query, key, value, enable_gqa)
+    mask = None if attn_mask is None else _as_mask(attn_mask, shape)
+    scale = 1 / math.sqrt(query.shape[-1] or 1) if scale is None else float(scale)
+    if min(shape[-2:]) > BLOCK and query.size and key.size and value.size:
+        options = {"dropout_p": dropout_p, "causal": bool(is_causal), "scale": scale, "grouped": bool(enable_gqa)}
+        drops = as_probability(dropout_p) and is_training()
+        seed = as_seed(seed) if drops else None
+        return library.recomputed(functools.partial(_in_blocks, **options), query, key, value, mask, seed)
+
     if enable_gqa:
         key, value = _repeat_heads(key, query), _repeat_heads(value, query)
-    scale = 1 / math.sqrt(query.shape[-1] or 1) if scale is None else float(scale)
-
     # Scores, and the gradients of weights, can overflow float16 although the result is modest.
     scores = matmul(widen(query), swapaxes(widen(key), -1, -2))
-    if attn_mask is not None:
-        mask = _as_mask(attn_mask, scores)
-        scores, scale = scores * scale, 1.0
-        scores = where(mask, scores, -np.inf) if mask.dtype == popxl.bool else scores + widen(mask)
+    if mask is not None:
+        scores, scale = _masked(scores * scale, mask), 1.0
     if scores.size:
-        scores = row_softmax(scores, scale=scale, causal=bool(is_causal), masked=attn_mask is not None)
+        scores = row_softmax(scores, scale=scale, causal=bool(is_causal), masked=mask is not None)
     return convert(matmul(dropout(scores, dropout_p, seed=seed), widen(value)), value.dtype)

@@ -25,7 +25,7 @@ split_seed = Primitive("split_seed", lambda seed, count: popxl.ops.split_random_
 # Unlike PopXL's dropout, whose mask follows its input's tile layout, this depends on the seed and shape alone.
 uniform = Primitive("uniform", lambda seed, shape: popxl.ops.random_uniform(seed, shape), costly=True)
 
-_REPLICA_OFFSET = np.array([0x9E3779B9, 0x85EBCA6B], np.uint32)
+_STRIDE = np.array([0x9E3779B9, 0x85EBCA6B], np.uint32)
 
 
 @op
@@ -39,8 +39,28 @@ def next_seed(same_across: Any = None) -> Tensor:
         write_state(SEED, kept)
         owners = as_grouping(None).ranks if same_across is None else as_grouping(same_across).leaders
         if any(owners):
-            drawn = drawn + cast(per_replica(owners), np.uint32) * _REPLICA_OFFSET
+            drawn = drawn + cast(per_replica(owners), np.uint32) * _STRIDE
         return move(drawn, ipu, 0)
+
+
+def derive_seed(seed: Tensor, number: Tensor) -> Tensor:
+    """A seed for each value of the integer scalar `number`."""
+    # Split first, or number 1 of one replica would get the seed of number 0 of the next.
+    return split_seed(seed, count=1)[0] + cast(number, np.uint32) * _STRIDE
+
+
+def as_seed(seed: Any, same_across: Any = None) -> Tensor:
+    """The user's seed, or else a fresh one."""
+    seed = next_seed(same_across) if seed is None else as_tensor(seed, np.uint32)
+    if seed.shape != (2,) or seed.dtype != popxl.uint32:
+        raise TypeError(f"a seed is uint32[2], but got {seed._value}")
+    return seed
+
+
+def as_probability(p: float) -> float:
+    if not 0 <= p <= 1:
+        raise ValueError(f"p is a probability, but got {p}")
+    return p
 
 
 @op
@@ -49,14 +69,9 @@ def dropout(x: Any, p: float, *, seed: Any = None, same_across: Any = None, trai
 
     `seed` defaults to `pag.next_seed(same_across)`, and `training` to `pag.is_training()`.
     """
-    x = as_float(x)
-    if not 0 <= p <= 1:
-        raise ValueError(f"p is a probability, but got {p}")
+    x, p = as_float(x), as_probability(p)
     if p == 0 or not x.size or not (is_training() if training is None else training):
         return x
     if p == 1:
         return where(False, x, 0)
-    seed = next_seed(same_across) if seed is None else as_tensor(seed, np.uint32)
-    if seed.shape != (2,) or seed.dtype != popxl.uint32:
-        raise TypeError(f"a seed is uint32[2], but got {seed._value}")
-    return where(uniform(seed, shape=x.shape) < p, 0, x * (1 / (1 - p)))
+    return where(uniform(as_seed(seed, same_across), shape=x.shape) < p, 0, x * (1 / (1 - p)))
