@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Dict, Hashable, Sequence
+from typing import Any, Callable, Dict, Hashable, NamedTuple, Sequence
 
 import numpy as np
 
@@ -12,10 +12,11 @@ from pag_ipu.control.derived import Mask
 from pag_ipu.control.emission import distinct, inputs_like, new_graph, ordered, replay, set_outputs, sketch_of
 from pag_ipu.control.tracing import Body, Item, Spec, present, split, trace
 from pag_ipu.core import trees
+from pag_ipu.core.definition import Writer
 from pag_ipu.core.origin import attributed, current_origin, placed
 from pag_ipu.core.primitive import Call, Cotangent, Primitive, Tangent
 from pag_ipu.core.program import Program
-from pag_ipu.core.record import Value, current_record
+from pag_ipu.core.record import Node, Value, current_record
 from pag_ipu.core.state import has_state, read_state, write_state
 from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.ops.collectives import all_reduce
@@ -99,9 +100,7 @@ def branch(
     places = [place for place, result in enumerate(results) if result is None]
     programs, inputs = [], [pred]
     for body, (bound, outputs) in zip(bodies, sides):
-        program = Program(list(bound), body.program.nodes, [outputs[place] for place in places])
-        used = program.used()
-        program.inputs = [value for value in bound if value in used]
+        program = Program.lean(bound, body.program.nodes, [outputs[place] for place in places])
         programs.append(program)
         inputs += [Tensor(bound[value]) for value in program.inputs]
     if places:
@@ -116,7 +115,7 @@ def branch(
 def _bound(body: Body, arguments: Sequence[Tensor], state: Sequence[str]) -> tuple[dict[Value, Value], list[Value]]:
     """The outer value for each input of a branch, and its outputs, which end with all of `state`."""
     bound = {inner: x._value for inner, x in zip(body.program.inputs, body.operands(arguments))}
-    left = dict(zip(body.state, body.program.outputs[len(body.results) :]))
+    left = dict(zip(body.state, body.new_state))
     for key in state:
         if key not in left:
             outer = read_state(key)
@@ -141,12 +140,30 @@ def _agreed(pred: Tensor) -> Tensor:
         return votes == replicas
 
 
-def _by_branch(items: Sequence[Item], then: Program) -> list[list[Item]]:
-    """Of a list with an entry for each input of the op, each branch's part."""
-    return split(items, 1, len(then.inputs))[1:]
+class Side(NamedTuple):
+    """A branch, and where its inputs are among those of the op, whose first is the predicate."""
+
+    program: Program
+    places: range
+
+    def own(self, items: Sequence[Item]) -> list[Item]:
+        return [items[place] for place in self.places]
 
 
-def _emit(pred: Any, *inputs: Any, then: Program, otherwise: Program) -> Sequence[Any]:
+def sides_of(then: Program, otherwise: Program) -> tuple[Side, Side]:
+    middle = 1 + len(then.inputs)
+    return Side(then, range(1, middle)), Side(otherwise, range(middle, middle + len(otherwise.inputs)))
+
+
+def _write(g: Writer, node: Node, *inputs: str, **programs: Program) -> list[str]:
+    def graph(side: Side) -> Any:
+        return g.body([], lambda inner: inner.run(side.program, side.own(inputs)), side.program.outputs)
+
+    then, otherwise = map(graph, sides_of(**programs))
+    return g.node("If", inputs[:1], len(node.outputs), then_branch=then, else_branch=otherwise)
+
+
+def _emit(*inputs: Any, then: Program, otherwise: Program) -> Sequence[Any]:
     allow_conditionals(popxl.gir())
     graphs = []
     for program in (then, otherwise):
@@ -154,17 +171,15 @@ def _emit(pred: Any, *inputs: Any, then: Program, otherwise: Program) -> Sequenc
             set_outputs(replay(program, inputs_like(program.inputs)))
         graphs.append(graph)
     with ordered(then, otherwise):
-        then_inputs, else_inputs = map(distinct, split(inputs, len(then.inputs)))
-        return popxl.ops.conditional(pred, graphs[0], graphs[1], then_inputs, else_inputs)
+        then_inputs, else_inputs = (distinct(side.own(inputs)) for side in sides_of(then, otherwise))
+        return popxl.ops.conditional(inputs[0], graphs[0], graphs[1], then_inputs, else_inputs)
 
 
 def _apply(*inputs: Tensor, then: Program, otherwise: Program) -> Sequence[Tensor]:
     """Emit the op. If a backward pass is expected, each branch also gives what it saves, and zeros for the other's."""
-    count = len(then.outputs)
-    saving = [
-        derived.with_saves(program, tracked, derived.is_costly) if any(tracked) else program
-        for program, tracked in zip((then, otherwise), _by_branch(derived.awaiting(inputs), then))
-    ]
+    count, awaiting = len(then.outputs), derived.awaiting(inputs)
+    sides = sides_of(then, otherwise)
+    saving = [derived.with_saves(side.program, side.own(awaiting), derived.is_costly) for side in sides]
     then_saves, else_saves = (program.outputs[count:] for program in saving)
     if then_saves or else_saves:
         then = _with_zeros(saving[0], len(saving[0].outputs), else_saves)
@@ -180,19 +195,19 @@ def _with_zeros(program: Program, place: int, like: Sequence[Value]) -> Program:
     return trace(padded, map(Spec.of, program.inputs)).program
 
 
-def _merged(call: Call, functions: Sequence[Callable[[], Keyed]]) -> Keyed:
-    """Branch as `call` did between functions that may give different results. One that is not given is nothing."""
+def _merged(call: Call, function: Callable[[Side], Keyed]) -> Keyed:
+    """Branch as `call` did, to `function(side)`. The sides may give different results. One that is not given is nothing."""
     keys: list[list[Hashable]] = []
 
-    def traced(function: Callable[[], Keyed]) -> Body:
+    def traced(side: Side) -> Body:
         def flat(_: list[Tensor]) -> list[Tensor]:
-            results = function()
+            results = function(side)
             keys.append(list(results))
             return list(results.values())
 
         return trace(flat, [])
 
-    bodies = list(map(traced, functions))
+    bodies = list(map(traced, sides_of(**call.params)))
     specs = {key: Spec.of(value) for own, body in zip(keys, bodies) for key, value in zip(own, body.results)}
 
     def padded(body: Body, own: list[Hashable]) -> Body:
@@ -213,17 +228,11 @@ def _nothing(spec: Spec) -> Tensor:
 
 
 def _jvp(call: Call, tangents: Sequence[Tangent]) -> list[Tangent]:
-    def side(program: Program, inputs: list[Tensor], incoming: list[Tangent]) -> Callable[[], Keyed]:
-        def push() -> Keyed:
-            _, outgoing = derived.push_through(program, inputs, incoming)
-            return {place: tangent for place, tangent in enumerate(outgoing) if tangent is not None}
+    def push(side: Side) -> Keyed:
+        _, outgoing = derived.push_through(side.program, side.own(call.inputs), side.own(tangents))
+        return {place: tangent for place, tangent in enumerate(outgoing) if tangent is not None}
 
-        return push
-
-    then = call.params["then"]
-    found = _merged(
-        call, list(map(side, call.params.values(), _by_branch(call.inputs, then), _by_branch(tangents, then)))
-    )
+    found = _merged(call, push)
     return [found.get(place) for place in range(len(call.outputs))]
 
 
@@ -231,27 +240,22 @@ def _vjp(call: Call, gradients: Sequence[Tangent], needed: Mask) -> list[Cotange
     # Both branches' gradients of one tensor share a result, unless they are rows, whose numbers differ.
     first_place = {x._value: place for place, x in reversed(list(enumerate(call.inputs)))}
 
-    def side(program: Program, places: list[int]) -> Callable[[], Keyed]:
-        def pull() -> Keyed:
-            tracked, seeded = [needed[place] for place in places], [g is not None for g in gradients]
-            reversal = derived.reverse_of(program, tracked, seeded, [True] * len(seeded))
-            parts = reversal.run([*[call.inputs[place] for place in places], *call.outputs, *present(gradients)])
-            found: Keyed = {}
-            for place, part in zip(places, parts):
-                if isinstance(part, Rows):
-                    found[place, "indices"], found[place, "values"] = part
-                elif part is not None:
-                    shared = first_place[call.inputs[place]._value]
-                    with placed(part._value.ipu):
-                        found[shared] = found[shared] + part if shared in found else part
-            return found
+    def pull(side: Side) -> Keyed:
+        seeded = [g is not None for g in gradients]
+        reversal = derived.reverse_of(side.program, side.own(needed), seeded, [True] * len(seeded))
+        found: Keyed = {}
+        for place, part in zip(side.places, reversal.run([*side.own(call.inputs), *call.outputs, *present(gradients)])):
+            if isinstance(part, Rows):
+                found[place, "indices"], found[place, "values"] = part
+            elif part is not None:
+                shared = first_place[call.inputs[place]._value]
+                with placed(part._value.ipu):
+                    found[shared] = found[shared] + part if shared in found else part
+        return found
 
-        return pull
-
-    places = range(len(call.inputs))
-    found = _merged(call, list(map(side, call.params.values(), _by_branch(places, call.params["then"]))))
+    found = _merged(call, pull)
     parts: list[Cotangent] = []
-    for place in places:
+    for place in range(len(call.inputs)):
         rows = Rows(found[place, "indices"], found[place, "values"]) if (place, "values") in found else None
         if rows is not None and place in found:
             with placed(found[place]._value.ipu):
@@ -268,4 +272,5 @@ _cond = Primitive(
     costly=True,
     sketch=lambda *inputs, then, otherwise: sketch_of(then.outputs),
     rebind=_apply,
+    onnx=_write,
 )

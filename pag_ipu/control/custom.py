@@ -21,7 +21,6 @@ class _Rules:
 
     def __init__(self, forward: Callable[..., Any], vjps: Mapping[Any, Rule | None], jvp: Rule | None) -> None:
         self.name = getattr(forward, "__name__", type(forward).__name__)
-        # Loops, reports and export know our own primitives by name, so a user's "add" must not pass for one.
         self.label = f"custom op {self.name}"
         if not isinstance(vjps, Mapping):
             raise TypeError(f"vjps must be a dict from the positions of inputs to rules, not {vjps!r}")

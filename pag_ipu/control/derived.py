@@ -11,6 +11,7 @@ from collections import Counter
 from typing import Callable, NamedTuple, Sequence
 
 from pag_ipu.control.tracing import Body, Spec, split, spread, trace
+from pag_ipu.core.definition import Role
 from pag_ipu.core.derivatives import Linearisation
 from pag_ipu.core.primitive import Cotangent, Tangent
 from pag_ipu.core.program import Program
@@ -77,6 +78,9 @@ class Reversal(NamedTuple):
 
     body: Body
     kinds: list[int]
+    tracked: list[bool]
+    seeded: list[bool]
+    known: list[bool]
 
     def run(self, arguments: Sequence[Tensor | None]) -> list[Cotangent]:
         return unflatten_gradients(self.body.run(arguments), self.kinds)
@@ -110,7 +114,9 @@ def reverse_of(program: Program, tracked: Mask, seeded: Mask, known: Mask) -> Re
     whole = joint.body.program
     inputs, rest = split(whole.inputs, len(program.inputs))
     backward = Program([*inputs, *cut, *rest], whole.nodes, whole.outputs)
-    return Reversal(dataclasses.replace(joint.body, program=backward), joint.kinds)
+    return Reversal(
+        dataclasses.replace(joint.body, program=backward), joint.kinds, list(tracked), list(seeded), list(known)
+    )
 
 
 def is_costly(node: Node) -> bool:
@@ -124,22 +130,22 @@ def with_saves(
 
     That pass will have the inputs but for the first `carries`, and the outputs but for the first `unknown`.
     """
-    key = ("saves", tuple(tracked), worth_saving, carries, unknown)
-    if key not in program.cache:
+    key = (tuple(tracked), worth_saving, carries, unknown)
+    if key not in program.saving:
         seeded = tracked_outputs(program, tracked)
-        program.cache[key] = program
+        program.saving[key] = program
         if any(seeded):
             joint = _Joint(program, tracked, seeded, rehearsal=True)
             saved, read = _read_by_backward(joint, set(joint.outputs[unknown:]), worth_saving)
             kept = [place for place in range(carries) if joint.inputs[place] in read]
             if saved:
                 outputs = [*joint.outputs, *[joint.inputs[place] for place in kept], *saved]
-                program.cache[key] = Program(joint.inputs, joint.forward_nodes, outputs)
+                program.saving[key] = Program(joint.inputs, joint.forward_nodes, outputs)
             elif kept:
                 # From the original nodes, since the loops and calls in the replayed ones save values in vain.
-                program.cache[key] = also_giving(program, [program.inputs[place] for place in kept])
-            program.cache[key].cache.setdefault(key, program.cache[key])
-    return program.cache[key]
+                program.saving[key] = also_giving(program, [program.inputs[place] for place in kept])
+            program.saving[key].saving.setdefault(key, program.saving[key])
+    return program.saving[key]
 
 
 def also_giving(program: Program, values: Sequence[Value]) -> Program:
@@ -151,7 +157,7 @@ def _worth_saving(joint: _Joint, worth_saving: Callable[[Node], bool]) -> set[No
     readers = Counter(value for node in joint.body.program.nodes for value in node.inputs)
     found: set[Node] = set()
     for node in joint.forward_nodes:
-        absorbs = node.primitive.name == "add" and any(
+        absorbs = node.primitive.role is Role.SUM and any(
             x.node in found and readers[x] == 1 and x.shape == node.outputs[0].shape for x in node.inputs
         )
         if absorbs or (worth_saving(node) and not node.primitive.pinned):

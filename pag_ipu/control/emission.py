@@ -59,11 +59,11 @@ def set_outputs(outputs: Sequence[Any]) -> None:
 
 def graph_of(program: Program, name: str) -> Any:
     """The PopXL graph that runs a program. It is built once, however often it is called."""
-    if ("graph", name) not in program.cache:
+    if name not in program.graphs:
         with new_graph(name) as graph:
             set_outputs(replay(program, inputs_like(program.inputs)))
-        program.cache["graph", name] = graph
-    return program.cache["graph", name]
+        program.graphs[name] = graph
+    return program.graphs[name]
 
 
 @contextlib.contextmanager

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from typing import Callable, Iterable, Sequence
 
-from pag_ipu.control.repeat import Loop, Style
+from pag_ipu.control.repeat import Loop, Results, Style
+from pag_ipu.core.definition import Role
 from pag_ipu.core.origin import attributed, placed
-from pag_ipu.core.primitive import alias
 from pag_ipu.core.program import Program, ancestors
 from pag_ipu.core.record import Node, Value
 from pag_ipu.core.tensor import Tensor
@@ -38,9 +38,7 @@ class Plan:
         self._carries = {old: new for old, new in carries.items() if old.hooks or self._source(new) is not old}
         self._invariant = self._closure(set(bound) - set(self._carries) - self._rows)
 
-    def run(
-        self, carries: Sequence[Value], sums: Sequence[Value], ys: Sequence[Value]
-    ) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+    def run(self, carries: Sequence[Value], sums: Sequence[Value], ys: Sequence[Value]) -> Results:
         """Emit the last values of these carries, the sums of `sums` over the steps, and the stacks of `ys`."""
         outputs = [*[self._carries[old] for old in self._needed_carries([*carries, *sums, *ys])], *sums, *ys]
         self._nodes = ancestors(self._nodes, outputs, self._bound)
@@ -57,21 +55,21 @@ class Plan:
                 with attributed(node.origin), placed(node.ipu):
                     whole = product(transpose(_matrix(stacks[left])), _matrix(stacks[right]), **node.params)
                     totals[term] = cast(whole, term.dtype)
-        return (
+        return Results(
             [final.get(old, self._bound[old]) for old in carries],
             [functools.reduce(_add, [totals[term] for term in each]) for each in terms],
             [stacks[value] for value in ys],
         )
 
-    def _producer(self, value: Value, *names: str) -> Node | None:
-        """The node behind a value, if it is one of these primitives and nothing is lost by looking through it."""
+    def _producer(self, value: Value, *roles: Role) -> Node | None:
+        """The node behind a value, if it has one of these roles and nothing is lost by looking through it."""
         node = value.node
         if node is None or value in self._bound or value.hooks or node.detached:
             return None
-        return node if node.primitive.name in names else None
+        return node if node.primitive.role in roles else None
 
-    def _source(self, value: Value, *views: str) -> Value:
-        node = self._producer(value, alias.name, *views)
+    def _source(self, value: Value, *views: Role) -> Value:
+        node = self._producer(value, Role.SAME, *views)
         return value if node is None else self._source(node.inputs[0], *views)
 
     def _closure(self, start: set[Value]) -> set[Value]:
@@ -102,7 +100,7 @@ class Plan:
         for node in reversed(self._nodes):
             wanted = [output for output in node.outputs if output in needed]
             # Constants and broadcasts cost less to make again than to keep.
-            if node.inputs and node.primitive.name != "broadcast_to" and node.outputs[0] in self._invariant:
+            if node.inputs and node.primitive.role is not Role.BROADCAST and node.outputs[0] in self._invariant:
                 hoisted += wanted
             elif wanted:
                 needed.update(node.inputs)
@@ -112,7 +110,7 @@ class Plan:
         stepwise = self._closure(self._invariant | self._rows) - self._invariant
         for node in self._nodes:
             result = node.outputs[0]
-            if result in stepwise and self._producer(result, product.name):
+            if result in stepwise and self._producer(result, Role.PRODUCT):
                 left, right = node.inputs
                 if right in self._invariant and len(left.shape) == len(right.shape) == 2:
                     stack = self._loop([], [], [left])[2][left]
@@ -123,13 +121,13 @@ class Plan:
 
     def _terms(self, value: Value) -> list[Value]:
         """`value` as a sum, divided just enough to lay bare its products."""
-        node = self._producer(value, "add")
+        node = self._producer(value, Role.SUM)
         if node is None or not self._style.batches or any(x.shape != value.shape for x in node.inputs):
             return [value]
         terms, pending = [], list(node.inputs)
         while pending:
             term = pending.pop()
-            node = self._producer(term, "add")
+            node = self._producer(term, Role.SUM)
             if node is not None and all(x.shape == value.shape for x in node.inputs):
                 pending += node.inputs
             else:
@@ -138,16 +136,16 @@ class Plan:
 
     def _factors(self, term: Value) -> tuple[Node, Value, Value] | None:
         """If a term is `a.T @ b`, as a weight's gradient is, the product's node, `a` and `b`."""
-        node = self._producer(self._source(term, "cast"), product.name)
+        node = self._producer(self._source(term, Role.CAST), Role.PRODUCT)
         if node is None or not self._style.batches or any(len(x.shape) != 2 for x in node.inputs):
             return None
-        left = self._producer(node.inputs[0], "transpose")
+        left = self._producer(node.inputs[0], Role.TRANSPOSE)
         return None if left is None else (node, left.inputs[0], node.inputs[1])
 
     def _loop(
         self, carries: Sequence[Value], sums: Sequence[Value], ys: Sequence[Value]
     ) -> tuple[dict[Value, Tensor], dict[Value, Tensor], dict[Value, Tensor]]:
-        sources = {value: self._source(value, "reshape") for value in ys}
+        sources = {value: self._source(value, Role.RESHAPE) for value in ys}
         stacks = {value: self._stack_without_loop(value) for value in sources.values()}
         stacked = [value for value, stack in stacks.items() if stack is None]
         carried = self._needed_carries([*carries, *sums, *stacked])
@@ -159,13 +157,13 @@ class Plan:
             Program(inputs, self._nodes, outputs), self._length, len(carried), len(rows), len(sums), self._style
         )
         results = self._apply(loop, [self._bound[value] for value in inputs]) if outputs else []
-        final, totals, filled, _ = loop.split_outputs(results)
-        stacks.update(zip(stacked, filled))
+        given = loop.split_outputs(results)
+        stacks.update(zip(stacked, given.ys))
         shaped = {}
         for value, source in sources.items():
             with placed(value.ipu):
                 shaped[value] = reshape(stacks[source], (self._length, *value.shape))
-        return dict(zip(carried, final)), dict(zip(sums, totals)), shaped
+        return dict(zip(carried, given.carries)), dict(zip(sums, given.sums)), shaped
 
     def _stack_without_loop(self, value: Value) -> Tensor | None:
         if value in self._invariant:

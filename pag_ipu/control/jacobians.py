@@ -6,8 +6,7 @@ import functools
 from typing import Any, Callable, Sequence
 
 from pag_ipu.control.derived import densified
-from pag_ipu.control.looping import Results
-from pag_ipu.control.repeat import Style
+from pag_ipu.control.repeat import Results, Style
 from pag_ipu.control.scans import Memory, flat_scan
 from pag_ipu.core.origin import attributed, current_origin
 from pag_ipu.core.tensor import Tensor
@@ -49,13 +48,13 @@ def _rows(linear: TreeLinearisation, place: int) -> list[Tensor]:
         return [densified(gradient, x._value) for gradient, x in zip(gradients, linear.inputs)]
 
     def step(_: list[Tensor], rows: list[Tensor]) -> Results:
-        return [], [], pull_back(reshape(cast(elements == rows[0], output.dtype), output.shape))
+        return Results([], [], pull_back(reshape(cast(elements == rows[0], output.dtype), output.shape)))
 
     elements = arange(output.size)
     stacks = (
         pull_back(ones_like(output))
         if output.size == 1
-        else flat_scan(step, [], [elements], output.size, Style(), Memory())[2]
+        else flat_scan(step, [], [elements], output.size, Style(), Memory()).ys
     )
     return [reshape(stack, output.shape + x.shape) for stack, x in zip(stacks, linear.inputs)]
 

@@ -5,16 +5,16 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from typing import Any, Callable, Iterable, List, Optional, Sequence, Tuple
+from typing import Any, Callable, Iterable, List, Optional, Sequence
 
 import numpy as np
 
 from pag_ipu.control import derived
 from pag_ipu.control.derived import DENSE, ROWS, Mask, Reversal
 from pag_ipu.control.hoisting import Plan
-from pag_ipu.control.repeat import Loop, Style, Swap, emit_loop, sketch_loop
+from pag_ipu.control.repeat import Loop, Results, Style, Swap, emit_loop, sketch_loop, swapped_bytes, write_loop
 from pag_ipu.control.swapping import differentiated_as, load_swapped
-from pag_ipu.control.tracing import Spec, present, split, spread, trace
+from pag_ipu.control.tracing import Body, Spec, present, split, spread, trace
 from pag_ipu.core.origin import placed
 from pag_ipu.core.primitive import Call, Cotangent, Primitive, Tangent
 from pag_ipu.core.record import Node, Value, current_record
@@ -24,8 +24,6 @@ from pag_ipu.ops.creation import arange
 from pag_ipu.ops.operands import widen
 from pag_ipu.ops.shape import reshape
 
-# Carries, sums and stacked outputs.
-Results = Tuple[List[Tensor], List[Tensor], List[Tensor]]
 Step = Callable[[List[Tensor], List[Tensor]], Results]
 # Given the step's rows of the tensors that came with it, the values that the forward pass left for that step.
 Fetch = Callable[[List[Tensor]], List[Optional[Tensor]]]
@@ -40,25 +38,28 @@ def run_loop(
     wanted: Iterable[int] | None = None,
 ) -> Results:
     """Emit a loop of `step(carries, rows)`, for a `length` above 0. Only the `wanted` carries are returned."""
-    sum_counts = []
+    body, results = trace_step(step, init, xs)
+    old, rows = split(body.arguments, len(init))
+    bound = dict(zip(body.program.inputs, body.operands([*init, *xs])))
+    carries = dict(zip(old + body.old_state, results.carries + body.new_state))
+    plan = Plan(body.program.nodes, bound, carries, rows, length, style, _apply)
+    returned = old if wanted is None else [old[place] for place in wanted]
+    final, sums, stacks = plan.run(returned + body.old_state, results.sums, results.ys)
+    body.put_state(final[len(returned) :])
+    return Results(final[: len(returned)], sums, stacks)
+
+
+def trace_step(step: Step, init: Sequence[Tensor], xs: Sequence[Tensor]) -> tuple[Body, Results]:
+    """The step as a body, and that body's results by name."""
+    counts: list[int] = []
 
     def flat_step(arguments: list[Tensor]) -> list[Tensor]:
         carries, terms, ys = step(*split(arguments, len(init)))
-        sum_counts.append(len(terms))
+        counts.extend([len(carries), len(terms)])
         return [*carries, *terms, *ys]
 
     body = trace(flat_step, [*map(Spec.of, init), *[Spec.of(x).row() for x in xs]])
-    program = body.program
-    old, rows, old_state, _ = split(program.inputs, len(init), len(xs), len(body.state))
-    new, terms, ys, new_state = split(
-        program.outputs, len(init), *sum_counts, len(body.results) - len(init) - sum_counts[0]
-    )
-    bound = dict(zip(program.inputs, body.operands([*init, *xs])))
-    plan = Plan(program.nodes, bound, dict(zip(old + old_state, new + new_state)), rows, length, style, _apply)
-    returned = old if wanted is None else [old[place] for place in wanted]
-    final, sums, stacks = plan.run(returned + old_state, terms, ys)
-    body.put_state(final[len(returned) :])
-    return final[: len(returned)], sums, stacks
+    return body, Results(*split(body.results, *counts))
 
 
 def _tracked(loop: Loop, given: Mask) -> list[bool]:
@@ -113,21 +114,21 @@ def _jvp(call: Call, tangents: Sequence[Tangent]) -> list[Tangent]:
     loop = Loop(**call.params).without_swaps()
     tracked = _tracked(loop, [tangent is not None for tangent in tangents])
     init, xs, constants = loop.split_inputs(call.inputs)
-    init_tangents, xs_tangents, constant_tangents = loop.split_inputs(tangents)
-    carried, xs_tracked, _ = loop.split_inputs(tracked)
+    given, has = loop.split_inputs(tangents), loop.split_inputs(tracked)
     moved: list[bool] = []
 
     def step(carries: list[Tensor], rows: list[Tensor]) -> Results:
         (carries, carry_tangents), (rows, row_tangents) = split(carries, len(init)), split(rows, len(xs))
-        incoming = [*spread(carry_tangents, carried), *spread(row_tangents, xs_tracked), *constant_tangents]
+        incoming = [*spread(carry_tangents, has.carries), *spread(row_tangents, has.xs), *given.constants]
         outputs, outgoing = derived.push_through(loop.body, [*carries, *rows, *constants], incoming)
-        carry_tangents_out, terms, ys, _ = loop.split_outputs(outgoing)
-        moved.extend(tangent is not None for tangent in [*terms, *ys])
-        return outputs[: len(init)] + _filled(carry_tangents_out, init, carried), present(terms), present(ys)
+        new = loop.split_outputs(outgoing)
+        moved.extend(tangent is not None for tangent in [*new.sums, *new.ys])
+        carries = loop.split_outputs(outputs).carries + _filled(new.carries, init, has.carries)
+        return Results(carries, present(new.sums), present(new.ys))
 
-    start = init + _filled(init_tangents, init, carried)
-    results = run_loop(step, start, xs + present(xs_tangents), loop.length, loop.style, range(len(init), len(start)))
-    return spread(itertools.chain(*results), carried + moved)
+    start = init + _filled(given.carries, init, has.carries)
+    results = run_loop(step, start, xs + present(given.xs), loop.length, loop.style, range(len(init), len(start)))
+    return spread(itertools.chain(*results), has.carries + moved)
 
 
 def _filled(derivatives: Sequence[Cotangent], like: Sequence[Tensor], mask: Mask) -> list[Tensor]:
@@ -175,18 +176,18 @@ def _pull_back(
         # Fresh buffers, since an earlier run's may yet be read.
         loop = loop._replace(swaps=tuple(Swap(swap.spec, swap.entries) for swap in loop.swaps))
         outputs = _apply(loop, inputs)
-    _, _, stacks, rest = loop.split_outputs(outputs)
+    stacks, token = loop.split_outputs(outputs).ys, loop.swapped(outputs)
 
     def fetch(rows: list[Tensor]) -> list[Tensor | None]:
         xs_rows, saved = split(rows, loop.xs)
         if loop.swaps:
             *saved, index = saved
-            saved += [load_swapped(swap, index, rest[0]) for swap in loop.swaps]
+            saved += [load_swapped(swap, index, *token) for swap in loop.swaps]
         results, carries = split(saved, len(per_step))
         held = spread(carries, [place in lacking for place in range(loop.carries)])
         return [*held, *xs_rows, *inputs[loop.carries + loop.xs :], *results]
 
-    sources = [*loop.split_inputs(inputs)[1], *stacks, *([arange(loop.length)] if loop.swaps else [])]
+    sources = [*loop.split_inputs(inputs).xs, *stacks, *([arange(loop.length)] if loop.swaps else [])]
     return _backward_loop(loop, reversal, inputs, sources, fetch, gradients, seeded, needed)
 
 
@@ -201,27 +202,25 @@ def _backward_loop(
     needed: Mask,
 ) -> list[Cotangent]:
     """A carry's gradient is carried, a row's is stacked, and a constant's is summed, or stacked if it is rows."""
-    carry_gradients, sum_gradients, y_gradients = split(gradients, loop.carries, loop.sums)
-    carried = seeded[: loop.carries]
-    init = inputs[: loop.carries]
-    _, xs, constants = loop.split_inputs(range(len(inputs)))
-    stacked = [place for place in xs if reversal.kinds[place]]
-    summed = [place for place in constants if reversal.kinds[place] == DENSE]
-    sparse = [place for place in constants if reversal.kinds[place] == ROWS]
+    given, carried = loop.split_outputs(gradients), loop.split_outputs(seeded).carries
+    init, places = loop.split_inputs(inputs).carries, loop.split_inputs(range(len(inputs)))
+    stacked = [place for place in places.xs if reversal.kinds[place]]
+    summed = [place for place in places.constants if reversal.kinds[place] == DENSE]
+    sparse = [place for place in places.constants if reversal.kinds[place] == ROWS]
 
     def step(carries: list[Tensor], rows: list[Tensor]) -> Results:
         saved, row_gradients = split(rows, len(sources))
-        parts: list[Any] = reversal.run([*fetch(saved), *carries, *present(sum_gradients), *row_gradients])
+        parts: list[Any] = reversal.run([*fetch(saved), *carries, *present(given.sums), *row_gradients])
         ys = [derived.densified(parts[place], loop.body.inputs[place]) for place in stacked]
         terms = [_on_own_ipu(widen, parts[place]) for place in summed]
-        return _filled(parts, init, carried), terms, ys + [x for place in sparse for x in parts[place]]
+        return Results(_filled(parts, init, carried), terms, ys + [x for place in sparse for x in parts[place]])
 
     slots = [place for place in range(loop.carries) if carried[place]]
     wanted = [slot for slot, place in enumerate(slots) if needed[place]]
     saves = "carries" if loop.style.saves == "remote" else loop.style.saves
     style = loop.style._replace(reverse=not loop.style.reverse, saves=saves)
-    start = _filled(carry_gradients, init, carried)
-    final, totals, stacks = run_loop(step, start, sources + present(y_gradients), loop.length, style, wanted)
+    start = _filled(given.carries, init, carried)
+    final, totals, stacks = run_loop(step, start, sources + present(given.ys), loop.length, style, wanted)
 
     found: dict[int, Cotangent] = dict(
         zip([*[slots[slot] for slot in wanted], *summed, *stacked], final + totals + stacks)
@@ -244,5 +243,15 @@ def _rebind(*inputs: Tensor, **params: Any) -> Sequence[Tensor]:
     return _apply(Loop(**params), inputs)
 
 
-_scan = Primitive("scan", emit_loop, _vjp, _jvp, costly=True, sketch=sketch_loop, rebind=_rebind)
-_swapping_scan = dataclasses.replace(_scan, pinned=True)
+_scan = Primitive(
+    "scan",
+    emit_loop,
+    _vjp,
+    _jvp,
+    costly=True,
+    sketch=sketch_loop,
+    rebind=_rebind,
+    onnx=write_loop,
+    repeats=lambda node: node.params["length"],
+)
+_swapping_scan = dataclasses.replace(_scan, name="remote_store", pinned=True, moved=swapped_bytes)

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 import numpy as np
 import optree
 
 from pag_ipu.backend import popxl
 from pag_ipu.control.branches import as_predicate, branch
-from pag_ipu.control.looping import Results
-from pag_ipu.control.repeat import Style
+from pag_ipu.control.repeat import Results, Style
 from pag_ipu.control.scans import Memory, check_count, flat_scan, next_carry, summable, unpacked
 from pag_ipu.control.tracing import Body, Spec, split, trace
 from pag_ipu.core import trees
@@ -107,6 +106,17 @@ def _leaf_modes(modes: Any, outputs: Any) -> list[str]:
     return optree.broadcast_prefix(modes, outputs)
 
 
+class _Carried(NamedTuple):
+    going: Tensor
+    steps: Tensor
+    carries: list[Tensor]
+    lasts: list[Tensor]
+
+    @classmethod
+    def of(cls, flat: list[Tensor], carries: int) -> _Carried:
+        return cls(flat[0], flat[1], *split(flat[2:], carries))
+
+
 def _run(
     body: Body, going: Tensor, init: list[Tensor], modes: list[str], max_steps: int, memory: Memory
 ) -> tuple[list[Tensor], list[Tensor], Tensor, Tensor]:
@@ -116,20 +126,22 @@ def _run(
     start = [going, zeros((), np.int32), *init, *[specs[place].zeros() for place in last]]
 
     def taken(carried: list[Tensor]) -> list[Tensor]:
-        _, (steps,), carries, _ = split(carried, 1, 1, len(init))
-        (keep_going,), carries, outputs = split(body.run([steps, *carries]), 1, len(init))
-        return [keep_going, steps + 1, *carries, *[outputs[place] for place in last + summed + stacked]]
+        old = _Carried.of(carried, len(init))
+        (keep_going,), carries, outputs = split(body.run([old.steps, *old.carries]), 1, len(init))
+        return [keep_going, old.steps + 1, *carries, *[outputs[place] for place in last + summed + stacked]]
 
     def skipped(carried: list[Tensor]) -> list[Tensor]:
         return [*carried, *[specs[place].zeros() for place in summed + stacked]]
 
     def step(carried: list[Tensor], _: list[Tensor]) -> Results:
         bodies = [trace(function, map(Spec.of, carried)) for function in (taken, skipped)]
-        carried, terms, ys = split(branch(carried[0], bodies, carried), len(carried), len(summed))
-        return carried, list(map(summable, terms)), ys
+        carried, terms, ys = split(
+            branch(_Carried.of(carried, len(init)).going, bodies, carried), len(carried), len(summed)
+        )
+        return Results(carried, list(map(summable, terms)), ys)
 
     final, sums, ys = flat_scan(step, start, [], check_count("max_steps", max_steps, 0), Style(), memory)
-    (going, steps), carries, lasts = split(final, 2, len(init))
+    going, steps, carries, lasts = _Carried.of(final, len(init))
     outputs = dict(zip(last + summed + stacked, lasts + sums + ys))
     for place in summed:
         if specs[place].dtype.is_floating_point:

@@ -11,9 +11,13 @@ import numpy as np
 from pag_ipu.backend import ipu_of, popxl
 from pag_ipu.control.emission import distinct, inputs_like, new_graph, ordered, raw_zeros, replay, set_outputs
 from pag_ipu.control.tracing import Item, Spec, split
+from pag_ipu.core.definition import Writer
 from pag_ipu.core.origin import placed
+from pag_ipu.core.primitive import nbytes
 from pag_ipu.core.program import Program
+from pag_ipu.core.record import Node
 from pag_ipu.ops.placement import current_ipu
+from pag_ipu.ops.rearrange import write_flip
 
 
 class Style(NamedTuple):
@@ -37,9 +41,24 @@ class Swap:
         return popxl.remote_buffer(self.spec.shape, self.spec.dtype, self.entries)
 
 
+class Inputs(NamedTuple):
+    """What a loop takes. Its body takes a row of each of `xs`."""
+
+    carries: list[Any]
+    xs: list[Any]
+    constants: list[Any]
+
+
+class Results(NamedTuple):
+    """What a loop gives. Its body gives a term of each of `sums`, and a row of each of `ys`."""
+
+    carries: list[Any]
+    sums: list[Any]
+    ys: list[Any]
+
+
 class Loop(NamedTuple):
-    """The body takes carries, a row of each of `xs`, and constants. It gives carries, terms of sums, rows of
-    stacked outputs, and a value for each of `swaps`. In place of the last, the op gives one token for their order."""
+    """After its `Results`, the body gives a value for each of `swaps`, and the op one token for their order."""
 
     body: Program
     length: int
@@ -49,12 +68,19 @@ class Loop(NamedTuple):
     style: Style
     swaps: tuple[Swap, ...] = ()
 
-    def split_inputs(self, items: Sequence[Item]) -> list[list[Item]]:
-        return split(items, self.carries, self.xs)
+    def split_inputs(self, items: Sequence[Item]) -> Inputs:
+        return Inputs(*split(items, self.carries, self.xs))
 
-    def split_outputs(self, items: Sequence[Item]) -> list[list[Item]]:
-        stacked = len(self.body.outputs) - self.carries - self.sums - len(self.swaps)
-        return split(items, self.carries, self.sums, stacked)
+    def split_outputs(self, items: Sequence[Item]) -> Results:
+        return Results(*split(items[: len(self.body.outputs) - len(self.swaps)], self.carries, self.sums))
+
+    def swapped(self, items: Sequence[Item]) -> Sequence[Item]:
+        return items[len(self.body.outputs) - len(self.swaps) :]
+
+    @property
+    def specs(self) -> Results:
+        """Of one step's results."""
+        return self.split_outputs(list(map(Spec.of, self.body.outputs)))
 
     def without_swaps(self) -> Loop:
         outputs = self.body.outputs[: len(self.body.outputs) - len(self.swaps)]
@@ -63,22 +89,22 @@ class Loop(NamedTuple):
 
 def sketch_loop(*inputs: Any, **params: Any) -> list[Any]:
     loop = Loop(**params)
-    carries, sums, ys, _ = loop.split_outputs(list(map(Spec.of, loop.body.outputs)))
+    carries, sums, ys = loop.specs
     return [*map(raw_zeros, [*carries, *sums, *[y.stacked(loop.length) for y in ys]]), *_token(loop)]
 
 
 def emit_loop(*inputs: Any, **params: Any) -> list[Any]:
     loop = Loop(**params)
-    init, xs, constants = loop.split_inputs(inputs)
-    _, sums, ys, _ = loop.split_outputs(list(map(Spec.of, loop.body.outputs)))
+    (init, xs, constants), specs = loop.split_inputs(inputs), loop.specs
     with ordered(loop.body, pinned=bool(loop.swaps)):
         start = popxl.constant(np.array([loop.length - 1 if loop.style.reverse else 0], np.int32), popxl.int32)
-        carried = [start, *init, *map(raw_zeros, sums)]
-        stacks = [raw_zeros(y.stacked(loop.length, 1)) for y in ys]
+        carried = [start, *init, *map(raw_zeros, specs.sums)]
+        stacks = [raw_zeros(y.stacked(loop.length, 1)) for y in specs.ys]
         with new_graph("loop") as graph:
             _emit_step(loop, inputs_like(carried), inputs_like(stacks, by_ref=True), inputs_like([*xs, *constants]))
         final = popxl.ops.repeat(graph, loop.length, *distinct([*carried, *stacks, *xs, *constants]))
-        return [*final[1:], *[_filled(stack, y.stacked(loop.length)) for stack, y in zip(stacks, ys)], *_token(loop)]
+        filled = [_filled(stack, y.stacked(loop.length)) for stack, y in zip(stacks, specs.ys)]
+        return [*final[1:], *filled, *_token(loop)]
 
 
 def _emit_step(loop: Loop, carried: list[Any], stacks: list[Any], fixed: list[Any]) -> None:
@@ -92,22 +118,22 @@ def _emit_step(loop: Loop, carried: list[Any], stacks: list[Any], fixed: list[An
 
     xs, constants = split(fixed, loop.xs)
     rows = [_row(x, counter_on(value.ipu), Spec.of(value)) for x, value in zip(xs, loop.body.inputs[loop.carries :])]
-    carries, terms, ys, swapped = loop.split_outputs(replay(loop.body, [*carries, *rows, *constants]))
-    _, term_ipus, y_ipus, _ = loop.split_outputs([value.ipu for value in loop.body.outputs])
-    for place, (term, ipu) in enumerate(zip(terms, term_ipus)):
+    outputs = replay(loop.body, [*carries, *rows, *constants])
+    step, ipus = loop.split_outputs(outputs), loop.split_outputs([value.ipu for value in loop.body.outputs])
+    for place, (term, ipu) in enumerate(zip(step.sums, ipus.sums)):
         with placed(ipu):
             totals[place] = popxl.ops.add(totals[place], term)
-    for stack, y, ipu in zip(stacks, ys, y_ipus):
+    for stack, y, ipu in zip(stacks, step.ys, ipus.ys):
         if math.prod(y.shape):
             index = counter_on(ipu)
             with placed(ipu):
                 popxl.ops.dynamic_update_(stack, index, popxl.ops.reshape(y, (1, 1, *y.shape)), [0], [1], True)
-    for swap, value in zip(loop.swaps, swapped):
+    for swap, value in zip(loop.swaps, loop.swapped(outputs)):
         if math.prod(value.shape):
             index = counter_on(ipu_of(value))
             with placed(ipu_of(value)):
                 popxl.ops.remote_store(swap.buffer, popxl.ops.reshape(index, ()), value)
-    set_outputs([following, *carries, *totals])
+    set_outputs([following, *step.carries, *totals])
 
 
 def _row(x: Any, index: Any, spec: Spec) -> Any:
@@ -123,6 +149,31 @@ def _filled(stack: Any, spec: Spec) -> Any:
     # A view that is made after the loop, so that whatever reads it is ordered after the writes at no cost.
     with placed(spec.ipu):
         return popxl.ops.reshape_(stack, spec.shape)
+
+
+def write_loop(g: Writer, node: Node, *inputs: str, **params: Any) -> list[str]:
+    loop = Loop(**params)
+    if loop.swaps:
+        raise NotImplementedError("swap_interval needs remote buffers, which have no ONNX form; use checkpoint_every")
+    given, specs = loop.split_inputs(inputs), loop.specs
+
+    def step(inner: Writer, counter: str, going: str, *carried: str) -> list[str]:
+        index = inner.Sub(loop.length - 1, counter) if loop.style.reverse else counter
+        carries, totals = split(carried, loop.carries)
+        rows = [inner.Gather(x, index) for x in given.xs]
+        results = loop.split_outputs(inner.run(loop.body, [*carries, *rows, *given.constants]))
+        return [going, *results.carries, *map(inner.Add, totals, results.sums), *results.ys]
+
+    counter, going = np.int64(0), np.array(True)
+    body = g.body([counter, going, *specs.carries, *specs.sums], step, [going, *loop.body.outputs])
+    start = [loop.length, going, *given.carries, *[g.zeros(spec.shape, spec.dtype) for spec in specs.sums]]
+    carries, sums, ys = loop.split_outputs(g.node("Loop", start, len(loop.body.outputs), body=body))
+    return [*carries, *sums, *[write_flip(g, node, y, (0,)) if loop.style.reverse else y for y in ys]]
+
+
+def swapped_bytes(node: Node) -> int:
+    loop = Loop(**node.params)
+    return loop.length * sum(map(nbytes, loop.swapped(loop.body.outputs)))
 
 
 def _token(loop: Loop) -> list[Any]:

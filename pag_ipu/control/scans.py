@@ -9,9 +9,9 @@ from typing import Any, Callable, NamedTuple, Sequence
 import numpy as np
 
 from pag_ipu.backend import popxl
-from pag_ipu.control.looping import Results, Step, run_loop
-from pag_ipu.control.repeat import Style
-from pag_ipu.control.tracing import Spec, split, trace
+from pag_ipu.control.looping import Step, run_loop, trace_step
+from pag_ipu.control.repeat import Results, Style
+from pag_ipu.control.tracing import Spec, split
 from pag_ipu.core import trees
 from pag_ipu.core.origin import attributed, current_origin, placed
 from pag_ipu.core.tensor import Tensor
@@ -63,21 +63,13 @@ def flat_scan(step: Step, init: list[Tensor], xs: list[Tensor], length: int, sty
     sizes = [size if size is None else check_count(name, size, 1) for name, size in memory._asdict().items()]
     if length and not any(sizes):
         return run_loop(step, init, xs, length, style)
-    counts: list[int] = []
-
-    def flat_step(arguments: list[Tensor]) -> list[Tensor]:
-        carries, terms, ys = step(*split(arguments, len(init)))
-        counts.extend([len(carries), len(terms)])
-        return [*carries, *terms, *ys]
-
-    body = trace(flat_step, [*map(Spec.of, init), *[Spec.of(x).row() for x in xs]])
+    body, results = trace_step(step, init, xs)
     if not length:
-        _, terms, ys = split(list(map(Spec.of, body.results)), *counts)
-        return init, [term.zeros() for term in terms], [y.stacked(0).zeros() for y in ys]
+        sums, ys = [Spec.of(term).zeros() for term in results.sums], [Spec.of(y).stacked(0).zeros() for y in results.ys]
+        return Results(init, sums, ys)
 
     def replayed_step(carries: list[Tensor], rows: list[Tensor]) -> Results:
-        carries, terms, ys = split(body.run(carries + rows), *counts)
-        return carries, terms, ys
+        return Results(*split(body.run(carries + rows), len(carries), len(results.sums)))
 
     levels = [(size, saves) for size, saves in zip(sizes, ("carries", "remote")) if size]
     return _in_chunks(replayed_step, init, xs, length, style, levels)
@@ -99,7 +91,7 @@ def _in_chunks(
     carries, sums, ys = _in_chunks(chunk_step, init, chunked, chunks, Style(style.reverse, saves), outer_levels)
     ys = [_rows(y, 0, chunks, (chunks * size,), merged=2) for y in ys]
     if not left:
-        return carries, sums, ys
+        return Results(carries, sums, ys)
     rest = [_rows(x, 0 if style.reverse else length - left, left, (left,)) for x in xs]
     carries, last_sums, last_ys = run_loop(step, carries, rest, left, style)
     for place, (total, term) in enumerate(zip(sums, last_sums)):
@@ -108,7 +100,7 @@ def _in_chunks(
     for place, pair in enumerate(zip(ys, last_ys)):
         with placed(pair[0]._value.ipu):
             ys[place] = concat(pair[::-1] if style.reverse else pair)
-    return carries, sums, ys
+    return Results(carries, sums, ys)
 
 
 def _rows(x: Tensor, start: int, count: int, leading: tuple[int, ...], merged: int = 1) -> Tensor:
@@ -150,7 +142,7 @@ def scan_with_sums(
         carry, *others = unpacked(result, "carry", "terms", "ys")
         (terms, terms_structure), (ys, ys_structure) = map(trees.flatten, others)
         structures.extend([terms_structure, ys_structure])
-        return next_carry(carry, carry_structure, entered), list(map(summable, terms)), ys
+        return Results(next_carry(carry, carry_structure, entered), list(map(summable, terms)), ys)
 
     with attributed(current_origin("scan")):
         results = flat_scan(step, carries, stacks, _length(stacks, xs_structure, length), style, memory)

@@ -16,7 +16,7 @@ def shared(program: Program) -> Program:
 
 
 def _signature(program: Program) -> Hashable:
-    if "signature" not in program.cache:
+    if program.signature is None:
         numbers = {value: number for number, value in enumerate(program.inputs)}
         steps: list[Hashable] = [(value.shape, value.dtype.name, value.ipu, value.hooks) for value in program.inputs]
         for number, node in enumerate(program.nodes, len(steps)):
@@ -25,8 +25,8 @@ def _signature(program: Program) -> Hashable:
             steps.append((node.primitive, sources, _key(node.params), node.ipu, node.detached, hooks, node.origin[:2]))
             for place, output in enumerate(node.outputs):
                 numbers.setdefault(output, (number, place))  # type: ignore[arg-type]
-        program.cache["signature"] = (tuple(steps), tuple([numbers[value] for value in program.outputs]))
-    return program.cache["signature"]
+        program.signature = (tuple(steps), tuple([numbers[value] for value in program.outputs]))
+    return program.signature
 
 
 def _key(param: Any) -> Any:

@@ -24,7 +24,6 @@ from pag_ipu.ops.operands import as_tensor, is_tensor
 
 # The kinds of call, which are also their graphs' names. The emulator keeps XLA from undoing the last.
 SUBGRAPH, CHECKPOINT, RECOMPUTE = "subgraph", "checkpoint", "pag_recompute"
-_VIEWS = frozenset(["alias", "stop_gradient", "reshape", "transpose", "broadcast_to"])
 
 
 def subgraph(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -77,14 +76,9 @@ def _as_call(fn: Callable[..., Any], kind: str) -> Callable[..., Any]:
 def _call_body(body: Body, arguments: Sequence[Tensor], kind: str) -> list[Tensor]:
     bound = dict(zip(body.program.inputs, body.operands(arguments)))
     computed = [value for value in dict.fromkeys(body.program.outputs) if value not in bound or value.hooks]
-    if ("lean", kind) not in body.program.cache:
-        lean = Program(list(bound), body.program.nodes, computed)
-        used = lean.used()
-        lean.inputs = [value for value in bound if value in used]
-        body.program.cache["lean", kind] = lean.inputs, shared(lean)
-    inputs, program = body.program.cache["lean", kind]
     if computed:
-        bound.update(zip(computed, _apply(*[bound[value] for value in inputs], body=program, kind=kind)))
+        lean = body.lean = body.lean or Program.lean(bound, body.program.nodes, computed)
+        bound.update(zip(computed, _apply(*[bound[value] for value in lean.inputs], body=shared(lean), kind=kind)))
     return body.finish([as_tensor(bound[value]) for value in body.program.outputs])
 
 
@@ -95,7 +89,7 @@ def _emit(*inputs: Any, body: Program, kind: str) -> Sequence[Any]:
 
 
 def _is_computed(node: Node) -> bool:
-    return bool(node.inputs) and node.primitive.name not in _VIEWS
+    return bool(node.inputs) and not node.primitive.view
 
 
 def _apply(*inputs: Tensor, body: Program, kind: str) -> Sequence[Tensor]:
@@ -112,15 +106,15 @@ def _with_chained(body: Program, tracked: Mask) -> list[bool]:
 
 
 def _reversal(body: Program, needed: Mask, seeded: Mask, kind: str) -> Reversal:
-    earlier = body.cache.setdefault(("reversals", tuple(seeded), kind), [])
-    chained = _with_chained(body, needed)
-    for tracked, reversal in earlier:
-        if all(need <= track <= most for need, track, most in zip(needed, tracked, chained)):
+    chained, known = _with_chained(body, needed), [kind == SUBGRAPH] * len(seeded)
+    for reversal in body.reversals:
+        suffices = all(need <= track <= most for need, track, most in zip(needed, reversal.tracked, chained))
+        if suffices and (reversal.seeded, reversal.known) == (seeded, known):
             return reversal
-    reversal = derived.reverse_of(body, needed, seeded, [kind == SUBGRAPH] * len(seeded))
+    reversal = derived.reverse_of(body, needed, seeded, known)
     # A rule or hook that reads outer tensors may read others next time.
     if not reversal.body.captured:
-        earlier.append((list(needed), reversal))
+        body.reversals.append(reversal)
     return reversal
 
 
@@ -148,5 +142,12 @@ def _jvp(call: Call, tangents: Sequence[Tangent]) -> list[Tangent]:
 
 
 _call = Primitive(
-    "call", _emit, _vjp, _jvp, costly=True, sketch=lambda *inputs, body, kind: sketch_of(body.outputs), rebind=_apply
+    "call",
+    _emit,
+    _vjp,
+    _jvp,
+    costly=True,
+    sketch=lambda *inputs, body, kind: sketch_of(body.outputs),
+    rebind=_apply,
+    onnx=lambda g, node, *inputs, body, kind: g.run(body, inputs),
 )

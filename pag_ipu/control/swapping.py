@@ -10,7 +10,7 @@ from pag_ipu.control.repeat import Swap
 from pag_ipu.control.tracing import split
 from pag_ipu.core.derivatives import FlatFunction, Linearisation
 from pag_ipu.core.origin import placed
-from pag_ipu.core.primitive import Call, Cotangent, Primitive, Tangent
+from pag_ipu.core.primitive import Call, Cotangent, Primitive, Tangent, nbytes
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.placement import ipu_holding, move
 
@@ -19,6 +19,7 @@ _load = Primitive(
     lambda index, token, swap: popxl.ops.remote_load(swap.buffer, index),
     pinned=True,
     sketch=lambda index, token, swap: raw_zeros(swap.spec),
+    moved=lambda node: nbytes(node.outputs[0]),
 )
 
 

@@ -53,6 +53,20 @@ class Body:
     program: Program
     state: list[str]
     captured: list[Value]
+    # The program that a call runs, without the inputs that it does not use and the outputs that it only passes on.
+    lean: Program | None = field(default=None, init=False)
+
+    @property
+    def arguments(self) -> Sequence[Value]:
+        return self.program.inputs[: len(self.program.inputs) - len(self.state) - len(self.captured)]
+
+    @property
+    def old_state(self) -> list[Value]:
+        return list(self.program.inputs[len(self.arguments) :][: len(self.state)])
+
+    @property
+    def new_state(self) -> list[Value]:
+        return list(self.program.outputs[len(self.results) :])
 
     @property
     def results(self) -> Sequence[Value]:

@@ -2,13 +2,26 @@
 
 from __future__ import annotations
 
+import enum
 from dataclasses import dataclass
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Protocol, Sequence
+
+
+class Role(enum.Enum):
+    """The algebra by which a loop may take an op out of its body, or look through it."""
+
+    SAME = "its input, in value and derivatives"
+    CAST = "its input in another dtype"
+    RESHAPE = "its input's elements, in their order"
+    TRANSPOSE = "its input with the axes in another order"
+    BROADCAST = "its input repeated, which costs less to make again than to keep"
+    SUM = "the sum of its two inputs"
+    PRODUCT = "the matrix product of its two inputs"
 
 
 @dataclass(frozen=True, eq=False)
 class Definition:
-    """An op's PopXL calls, its derivatives and its traits. `Primitive` applies one.
+    """An op's PopXL calls, its derivatives, its cost, its ONNX form and its traits. `Primitive` applies one.
 
     `emit(*popxl_tensors, **params)` gives a PopXL tensor or a sequence of them. It is run again on every replay.
     `vjp(call, gradients, needed)` gives one entry per input, and `jvp(call, tangents)` one per output. None stands
@@ -21,6 +34,20 @@ class Definition:
     vjp: Callable[[Any, Sequence[Any], Sequence[bool]], Sequence[Any]] | None = None
     jvp: Callable[[Any, Sequence[Any]], Sequence[Any]] | None = None
     constant_inputs: frozenset[int] = frozenset()
+    # The same function in our other ops, `composite(*tensors, **params)`. It serves where there is no `onnx`.
+    composite: Callable[..., Any] | None = None
+    # The name of an ONNX op, or `onnx(writer, node, *names, **params)`, which gives a name or one for each output.
+    # float16 arrives as float32 and is rounded afterwards, unless the op is a view, keeps its variable or has bodies.
+    onnx: str | Callable[..., Any] | None = None
+    # Of a node: its arithmetic, with a multiply-add as two. Elementwise work is left out.
+    flops: Callable[[Any], int] = lambda node: 0
+    # Of a node: the bytes that a replica receives or swaps out. A report lists them under `name`.
+    moved: Callable[[Any], float] | None = None
+    # Of a node: how often it runs a program among its params.
+    repeats: Callable[[Any], int] = lambda node: 1
+    role: Role | None = None
+    # It computes nothing, so a subgraph saves its input and not its result.
+    view: bool = False
     # Its `vjp` takes `Rows` as they are.
     passes_rows: bool = False
     # Its result is its input under another handle or dtype, so it is the same `Variable`.
@@ -41,3 +68,25 @@ class Definition:
 
     def __call__(self, *inputs: Any, **params: Any) -> Any:
         raise NotImplementedError
+
+
+class Writer(Protocol):
+    """An ONNX graph, as a primitive's form sees it. Values are names, and data among the inputs becomes a constant."""
+
+    def __getattr__(self, op: str) -> Callable[..., str]:
+        """`writer.Add(a, b, **attributes)` adds that ONNX op, and gives its result."""
+
+    def node(self, op: str, inputs: Sequence[Any], count: int, **attributes: Any) -> list[str]:
+        """Add an op with `count` results."""
+
+    def constant(self, data: Any) -> str: ...
+
+    def cast(self, x: str, dtype: Any) -> str: ...
+
+    def zeros(self, shape: Sequence[int], dtype: Any) -> str: ...
+
+    def run(self, program: Any, arguments: Sequence[str]) -> list[str]:
+        """Write a program's nodes here, and give its outputs."""
+
+    def body(self, inputs: Sequence[Any], write: Callable[..., Sequence[str]], outputs: Sequence[Any]) -> Any:
+        """`write(writer, *names)` as a graph for an attribute. Its inputs and outputs have these shapes and dtypes."""

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any, Callable, NamedTuple, Optional, Sequence, Union
 
+import numpy as np
+
 from pag_ipu.core import interrupts
-from pag_ipu.core.definition import Definition
+from pag_ipu.core.definition import Definition, Role
 from pag_ipu.core.library import library
 from pag_ipu.core.origin import current_origin
 from pag_ipu.core.record import Node, Value, current_record
@@ -111,6 +114,14 @@ def jointly_linear(
     return primitive
 
 
+def size(value: Value) -> int:
+    return math.prod(value.shape)
+
+
+def nbytes(value: Value) -> int:
+    return size(value) * np.dtype(value.dtype.as_numpy()).itemsize
+
+
 def or_zeros(derivative: Tangent, like: Tensor | Value) -> Tensor:
     return library.zeros(like.shape, like.dtype) if derivative is None else derivative
 
@@ -123,4 +134,6 @@ alias = Primitive(
     jvp=lambda call, tangents: tangents,
     passes_rows=True,
     keeps_variable=True,
+    role=Role.SAME,
+    view=True,
 )

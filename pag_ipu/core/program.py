@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from dataclasses import dataclass, field
-from typing import Any, Container, Iterable, Iterator, Sequence
+from typing import Any, Container, Hashable, Iterable, Iterator, Sequence
 
 from pag_ipu.core.origin import attributed, placed
 from pag_ipu.core.primitive import alias
@@ -31,10 +31,23 @@ class Program:
     inputs: Sequence[Value]
     nodes: Sequence[Node]
     outputs: Sequence[Value]
-    cache: dict[Any, Any] = field(default_factory=dict, repr=False)
+    # What is derived from it once: what it shares with equal programs, its PopXL graph under each name, itself with
+    # what a backward pass reads as further outputs, and those backward passes.
+    signature: Hashable = field(default=None, init=False, repr=False)
+    graphs: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
+    saving: dict[Hashable, Program] = field(default_factory=dict, init=False, repr=False)
+    reversals: list[Any] = field(default_factory=list, init=False, repr=False)
 
     def __post_init__(self) -> None:
         self.nodes = ancestors(self.nodes, self.outputs, set(self.inputs))
+
+    @classmethod
+    def lean(cls, offered: Iterable[Value], nodes: Sequence[Node], outputs: Sequence[Value]) -> Program:
+        """The program that takes only those of the `offered` inputs that it uses."""
+        program = cls(list(offered), nodes, outputs)
+        used = program.used()
+        program.inputs = [value for value in program.inputs if value in used]
+        return program
 
     def used(self) -> set[Value]:
         return {value for node in self.nodes for value in node.inputs} | set(self.outputs)

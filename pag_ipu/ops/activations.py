@@ -40,6 +40,15 @@ def _silu_slope(out: Tensor, x: Tensor) -> Tensor:
     return gate + chain(gate * (1 - gate), x)
 
 
+def _gelu_in_ops(x: Tensor, approximate: str) -> Tensor:
+    wide = widen(x)
+    if approximate == "none":
+        gate = erf(wide * math.sqrt(0.5))
+    else:
+        gate = tanh((wide + wide * wide * wide * 0.044715) * math.sqrt(2 / math.pi))
+    return convert(wide * 0.5 * (gate + 1), x.dtype)
+
+
 def _gelu_grad(g: Tensor, x: Tensor, approximate: str) -> Tensor:
     # Past 12 the slope is 0 or 1 in float32, and the terms below could only overflow.
     x, wide = clip(widen(x), -12, 12), widen(g)
@@ -57,16 +66,17 @@ def _gelu_rule(call: Call, derivatives: Any, needed: Any = None) -> list[Tangent
     return [_gelu_backward(derivatives[0], *call.inputs, **call.params)]
 
 
-_relu = elementwise("relu", raw.relu, lambda out, x: out > 0)
-_sigmoid = elementwise("sigmoid", _emit_sigmoid, lambda out, x: out * (1 - out))
-_softplus = elementwise("softplus", _emit_softplus, lambda out, x: _sigmoid(x))
-_silu = elementwise("silu", raw.swish, _silu_slope, wide=True)
+_relu = elementwise("relu", raw.relu, lambda out, x: out > 0, onnx="Relu")
+_sigmoid = elementwise("sigmoid", _emit_sigmoid, lambda out, x: out * (1 - out), onnx="Sigmoid")
+_softplus = elementwise("softplus", _emit_softplus, lambda out, x: _sigmoid(x), onnx="Softplus")
+_silu = elementwise("silu", raw.swish, _silu_slope, wide=True, onnx=lambda g, node, x: g.Mul(x, g.Sigmoid(x)))
 _gelu_backward = fused("gelu_grad", _gelu_grad)
 _gelu = Primitive(
     "gelu",
     kernel("gelu", lambda x, approximate: raw.geluerf(x) if approximate == "none" else raw.gelu(x)),
     _gelu_rule,
     _gelu_rule,
+    composite=_gelu_in_ops,
 )
 
 

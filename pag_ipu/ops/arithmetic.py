@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from pag_ipu.backend import popxl
+from pag_ipu.core.definition import Role
 from pag_ipu.core.origin import op
 from pag_ipu.core.primitive import Primitive, linear
 from pag_ipu.core.tensor import Tensor
@@ -14,13 +15,20 @@ from pag_ipu.ops.elementwise import elementwise
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.operands import as_float, as_tensor, broadcastable, convert, is_tensor, widen
 
-_neg = linear("neg", popxl.ops.negate, lambda g, x: -g)
-_add = elementwise("add", popxl.ops.add, lambda out, a, b: 1, lambda out, a, b: 1)
-_sub = elementwise("sub", popxl.ops.sub, lambda out, a, b: 1, lambda out, a, b: -1)
-_mul = elementwise("mul", popxl.ops.mul, lambda out, a, b: b, lambda out, a, b: a)
-_div = elementwise("div", popxl.ops.div, lambda out, a, b: 1 / b, lambda out, a, b: -(a / b) / b, wide=True)
-_fmod = elementwise("fmod", popxl.ops.fmod, lambda out, a, b: 1, lambda out, a, b: -_quotient(a, b, out), wide=True)
-_floor = Primitive("floor", popxl.ops.floor)
+_neg = linear("neg", popxl.ops.negate, lambda g, x: -g, onnx="Neg")
+_add = elementwise("add", popxl.ops.add, lambda out, a, b: 1, lambda out, a, b: 1, onnx="Add", role=Role.SUM)
+_sub = elementwise("sub", popxl.ops.sub, lambda out, a, b: 1, lambda out, a, b: -1, onnx="Sub")
+_mul = elementwise("mul", popxl.ops.mul, lambda out, a, b: b, lambda out, a, b: a, onnx="Mul")
+_div = elementwise("div", popxl.ops.div, lambda out, a, b: 1 / b, lambda out, a, b: -(a / b) / b, wide=True, onnx="Div")
+_fmod = elementwise(
+    "fmod",
+    popxl.ops.fmod,
+    lambda out, a, b: 1,
+    lambda out, a, b: -_quotient(a, b, out),
+    wide=True,
+    onnx=lambda g, node, a, b: g.Mod(a, b, fmod=1),
+)
+_floor = Primitive("floor", popxl.ops.floor, onnx="Floor")
 
 
 def _numbers(a: Any, b: Any) -> list[Tensor]:

@@ -6,13 +6,15 @@ the elements that one replica receives, for N elements in `x` and G replicas in 
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import operator
 from typing import Any, Callable, Sequence
 
 from pag_ipu.backend import popxl
 from pag_ipu.core.origin import op
-from pag_ipu.core.primitive import Call, Primitive, Tangent, linear
+from pag_ipu.core.primitive import Call, Primitive, Tangent, linear, nbytes
+from pag_ipu.core.record import Node
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.creation import zeros
 from pag_ipu.ops.exchange import Rounds, as_rounds, emit_exchange
@@ -37,21 +39,34 @@ def _emit_scatter(rows: Any, reduction: str, group: Grouping) -> Any:
     return popxl.ops.collectives.replicated_reduce_scatter(rows, reduction, group.to_popxl())
 
 
-def _collective(name: str, emit: Callable[..., Any], transpose: Callable[..., Tensor]) -> Primitive:
-    return linear(name, emit, transpose, costly=True, collective=True)
+def _collective(name: str, emit: Callable[..., Any], transpose: Callable[..., Tensor], **traits: Any) -> Primitive:
+    return linear(name, emit, transpose, costly=True, collective=True, **traits)
+
+
+def _ring(node: Node) -> float:
+    return nbytes(node.inputs[0]) * (1 - 1 / node.params["group"].size)
 
 
 _gather: Primitive = _collective(
-    "all_gather", _emit_gather, lambda g, x, group: _scatter(g, reduction="add", group=group)
+    "all_gather",
+    _emit_gather,
+    lambda g, x, group: _scatter(g, reduction="add", group=group),
+    moved=lambda node: nbytes(node.outputs[0]) - nbytes(node.inputs[0]),
 )
-_reduce: Primitive = _collective("all_reduce", _emit_reduce, lambda g, x, **params: _reduce(g, **params))
+_reduce: Primitive = _collective(
+    "all_reduce", _emit_reduce, lambda g, x, **params: _reduce(g, **params), moved=lambda node: 2 * _ring(node)
+)
 _scatter: Primitive = _collective(
     "reduce_scatter",
     _emit_scatter,
     lambda g, rows, reduction, group: _gather(g / group.size if reduction == "mean" else g, group=group),
+    moved=_ring,
 )
 _exchange: Primitive = _collective(
-    "all_to_all", emit_exchange, lambda g, rows, rank, **params: _exchange(g, rank, **params)
+    "all_to_all",
+    emit_exchange,
+    lambda g, rows, rank, **params: _exchange(g, rank, **params),
+    moved=lambda node: nbytes(node.inputs[0]) * sum((p - 1) ** 2 / p for p in node.params["rounds"]),
 )
 
 
@@ -73,7 +88,7 @@ def _extreme(summing: Primitive) -> Primitive:
         won, ties = winners(call)
         return [summing(where(won, tangents[0], 0), reduction="add", group=call.params["group"]) / ties]
 
-    return Primitive(summing.name, summing.emit, vjp, jvp, costly=True, collective=True)
+    return dataclasses.replace(summing, vjp=vjp, jvp=jvp)
 
 
 _extremes = {summing: _extreme(summing) for summing in (_reduce, _scatter)}

@@ -6,11 +6,14 @@ transposes are the other two, so three primitives give every order.
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple, Sequence, Tuple
 
 from pag_ipu.backend import popxl
+from pag_ipu.core.definition import Writer
 from pag_ipu.core.origin import op
 from pag_ipu.core.primitive import Primitive, linear
+from pag_ipu.core.record import Node, Value
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.creation import zeros
 from pag_ipu.ops.operands import as_float, as_shape, same_dtype
@@ -95,12 +98,48 @@ def _emit_weight_grad(x: Any, y: Any, geometry: Geometry) -> Any:
     return raw.transpose(weight, (1, 0, *space))
 
 
+def onnx_window(geometry: Geometry) -> dict[str, Any]:
+    return {"strides": geometry.stride, "pads": geometry.before + geometry.after, "kernel_shape": geometry.kernel}
+
+
+def _write_window(g: Writer, x: str, start: Ints, lengths: Ints) -> str:
+    """A window of the spatial axes, with zeros past their end."""
+    rank, stop = len(lengths), [low + length for low, length in zip(start, lengths)]
+    return g.Slice(g.Pad(x, [0] * (rank + 4) + stop), start, stop, list(range(2, rank + 2)))
+
+
+def _write_conv(g: Writer, node: Node, x: str, weight: str, geometry: Geometry) -> str:
+    y = g.Conv(x, weight, dilations=geometry.dilation, group=geometry.groups, **onnx_window(geometry))
+    return _write_window(g, y, (0,) * len(geometry.size), geometry.positions)
+
+
+def _write_transposed(g: Writer, node: Node, y: str, weight: str, geometry: Geometry) -> str:
+    x = g.ConvTranspose(y, weight, strides=geometry.stride, dilations=geometry.dilation, group=geometry.groups)
+    return _write_window(g, x, geometry.before, geometry.size)
+
+
+def _write_weight_grad(g: Writer, node: Node, x: str, y: str, geometry: Geometry) -> str:
+    (batch, channels, *size), groups = node.inputs[0].shape, geometry.groups
+    space = list(range(2, len(size) + 2))
+    grouped = g.Transpose(g.Reshape(x, [batch, groups, -1, *size]), perm=[2, 1, 0, *[axis + 1 for axis in space]])
+    images, filters = g.Reshape(grouped, [channels // groups, -1, *size]), g.Transpose(y, perm=[1, 0, *space])
+    pads = geometry.before + geometry.after
+    weight = g.Conv(images, filters, strides=geometry.dilation, dilations=geometry.stride, pads=pads, group=groups)
+    return g.Transpose(_write_window(g, weight, (0,) * len(size), geometry.kernel), perm=[1, 0, *space])
+
+
+def _flops(y: Value, weight: Value) -> int:
+    return 2 * math.prod(y.shape + weight.shape[1:])
+
+
 _conv: Primitive = linear(
     "conv",
     _emit_conv,
     lambda g, x, weight, **params: transposed(g, weight, **params),
     lambda g, x, weight, **params: _weight_grad(x, g, **params),
     costly=True,
+    onnx=_write_conv,
+    flops=lambda node: _flops(node.outputs[0], node.inputs[1]),
 )
 transposed: Primitive = linear(
     "conv_transpose",
@@ -108,6 +147,8 @@ transposed: Primitive = linear(
     lambda g, y, weight, **params: _conv(g, weight, **params),
     lambda g, y, weight, **params: _weight_grad(g, y, **params),
     costly=True,
+    onnx=_write_transposed,
+    flops=lambda node: _flops(*node.inputs),
 )
 _weight_grad: Primitive = linear(
     "conv_weight_grad",
@@ -115,6 +156,8 @@ _weight_grad: Primitive = linear(
     lambda g, x, y, **params: transposed(y, g, **params),
     lambda g, x, y, **params: _conv(x, g, **params),
     costly=True,
+    onnx=_write_weight_grad,
+    flops=lambda node: _flops(node.inputs[1], node.outputs[0]),
 )
 
 

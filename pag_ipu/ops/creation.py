@@ -7,15 +7,20 @@ from typing import Any, Sequence
 import numpy as np
 
 from pag_ipu.backend import popxl
+from pag_ipu.core.definition import Role
 from pag_ipu.core.origin import op
 from pag_ipu.core.primitive import Primitive, linear
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.off_chip import is_off_chip, row_by_row
 from pag_ipu.ops.operands import as_dtype, as_shape, as_tensor, convert, host_array, is_tensor
 
-_zeros = Primitive("zeros", lambda shape, dtype: popxl.ops.init(shape, dtype))
-_identity = linear("identity", lambda x: popxl.ops.identity(x), lambda g, x: g, passes_rows=True, keeps_variable=True)
-_stop_gradient = Primitive("stop_gradient", lambda x: x, keeps_variable=True)
+_zeros = Primitive(
+    "zeros", lambda shape, dtype: popxl.ops.init(shape, dtype), onnx=lambda g, node, shape, dtype: g.zeros(shape, dtype)
+)
+_identity = linear(
+    "identity", lambda x: popxl.ops.identity(x), lambda g, x: g, passes_rows=True, keeps_variable=True, onnx="Identity"
+)
+_stop_gradient = Primitive("stop_gradient", lambda x: x, keeps_variable=True, view=True)
 
 
 def _emit_broadcast(x: Any, shape: tuple[int, ...]) -> Any:
@@ -24,7 +29,14 @@ def _emit_broadcast(x: Any, shape: tuple[int, ...]) -> Any:
     return combine(x, popxl.ops.init(shape, x.dtype))
 
 
-_broadcast = linear("broadcast_to", _emit_broadcast, lambda g, x, shape: g)
+_broadcast = linear(
+    "broadcast_to",
+    _emit_broadcast,
+    lambda g, x, shape: g,
+    onnx=lambda g, node, x, shape: g.Expand(x, shape),
+    role=Role.BROADCAST,
+    view=True,
+)
 
 
 @op

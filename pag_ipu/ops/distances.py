@@ -14,13 +14,17 @@ from typing import Any, Callable, Sequence
 
 from pag_ipu.backend import popxl
 from pag_ipu.core.origin import op
-from pag_ipu.core.primitive import Call, Primitive, Tangent, or_zeros
+from pag_ipu.core.primitive import Call, Primitive, Tangent, or_zeros, size
+from pag_ipu.core.record import Node
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.creation import zeros
 from pag_ipu.ops.elementwise import chain
+from pag_ipu.ops.formulas import above, choose
 from pag_ipu.ops.kernels import kernel, spell_wanted, spread
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.operands import as_float, convert, same_dtype, widen
+from pag_ipu.ops.powers import sqrt
+from pag_ipu.ops.shape import reshape
 
 raw = popxl.ops
 
@@ -48,8 +52,7 @@ def _over_columns(
 def _weighted(weight: Any, difference: Any, p: int) -> Any:
     if p == 2:
         return weight * difference
-    zero = popxl.constant(0, popxl.float32)
-    return raw.where(raw.greater(difference, zero), weight, raw.where(raw.greater(zero, difference), -weight, zero))
+    return choose(above(difference, 0), weight, choose(above(0, difference), -weight, 0))
 
 
 def _emit_distance(a: Any, b: Any, p: int) -> Any:
@@ -136,9 +139,57 @@ def _push_jvp(call: Call, tangents: Sequence[Tangent]) -> list[Tangent]:
     return [sum(terms[1:], terms[0]) if terms else None]
 
 
-_distance = Primitive("distance", kernel("distance", _emit_distance), _distance_vjp, _distance_jvp, costly=True)
-_pull_sums = Primitive("distance_pull", kernel("distance_pull", _emit_pull), _pull_vjp, _pull_jvp, costly=True)
-_push = Primitive("distance_push", kernel("distance_push", _emit_push), _push_vjp, _push_jvp, costly=True)
+# For export, which does hold M x N x K tensors.
+def _differences(a: Tensor, b: Tensor) -> Tensor:
+    return reshape(a, (len(a), 1, -1)) - b
+
+
+def _whole_distance(a: Tensor, b: Tensor, p: int) -> Tensor:
+    differences = _differences(a, b)
+    return abs(differences).sum(2) if p == 1 else sqrt((differences * differences).sum(2))
+
+
+def _whole_pull(w: Tensor, a: Tensor, b: Tensor, p: int, wanted: str) -> list[Tensor]:
+    terms = _weighted(reshape(w, (*w.shape, 1)), _differences(a, b), p)
+    return [total for total, letter in zip([terms.sum(1), -terms.sum(0)], wanted) if letter == "y"]
+
+
+def _whole_push(s: Tensor, t: Tensor, a: Tensor, b: Tensor, p: int) -> Tensor:
+    return _weighted(_differences(s, t), _differences(a, b), p).sum(2)
+
+
+def _pairs(node: Node) -> int:
+    a, b = node.inputs[-2:]
+    return size(a) * b.shape[0]
+
+
+_distance = Primitive(
+    "distance",
+    kernel("distance", _emit_distance),
+    _distance_vjp,
+    _distance_jvp,
+    costly=True,
+    composite=_whole_distance,
+    flops=lambda node: 3 * _pairs(node),
+)
+_pull_sums = Primitive(
+    "distance_pull",
+    kernel("distance_pull", _emit_pull),
+    _pull_vjp,
+    _pull_jvp,
+    costly=True,
+    composite=_whole_pull,
+    flops=lambda node: (2 + len(node.outputs)) * _pairs(node),
+)
+_push = Primitive(
+    "distance_push",
+    kernel("distance_push", _emit_push),
+    _push_vjp,
+    _push_jvp,
+    costly=True,
+    composite=_whole_push,
+    flops=lambda node: 4 * _pairs(node),
+)
 
 
 def _pairwise(a: Any, b: Any, p: int) -> Tensor:

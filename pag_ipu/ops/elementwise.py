@@ -10,17 +10,19 @@ import numpy as np
 from pag_ipu.backend import popxl
 from pag_ipu.core.primitive import Call, Primitive, Tangent
 from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.formulas import either
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.operands import convert, known_data, widen
 
 
 def elementwise(
-    name: str, emit: Callable[..., Any], *partials: Callable[..., Any] | None, wide: bool = False
+    name: str, emit: Callable[..., Any], *partials: Callable[..., Any] | None, wide: bool = False, **traits: Any
 ) -> Primitive:
     """A primitive whose derivative by input i is `partials[i](out, *inputs, **params)`, or zero if that is None.
 
     A partial is a tensor, a bool mask or a number. With `wide`, float16 rules are worked in float32: ask for it
     when a partial can overflow or vanish although its product with the gradient fits.
+    An `emit` that is written in operators and `formulas.either` needs no `onnx`.
     """
 
     def term(call: Call, position: int, derivative: Tensor) -> Tensor:
@@ -39,8 +41,14 @@ def elementwise(
         terms = [term(call, position, tangent) for position, tangent in enumerate(tangents) if tangent is not None]
         return [functools.reduce(lambda a, b: widen(a) + widen(b), terms)]
 
+    def composite(*inputs: Tensor, **params: Any) -> Tensor:
+        try:
+            return emit(*inputs, **params)
+        except (AttributeError, TypeError) as error:
+            raise NotImplementedError(f"'{name}' has no ONNX form; give it onnx=, or write it in `either`") from error
+
     constant = frozenset(position for position, partial in enumerate(partials) if partial is None)
-    return Primitive(name, emit, vjp, jvp, constant_inputs=constant)
+    return Primitive(name, emit, vjp, jvp, constant_inputs=constant, composite=composite, **traits)
 
 
 def chain(derivative: Tensor, partial: Tensor | float) -> Tensor:
@@ -57,11 +65,11 @@ def chain(derivative: Tensor, partial: Tensor | float) -> Tensor:
 
 
 def _emit_guarded_mul(a: Any, b: Any, both: bool) -> Any:
-    zero = popxl.constant(0, a.dtype)
-    vanishes = popxl.ops.equal(a, zero)
+    zero = 0 if isinstance(a, Tensor) else popxl.constant(0, a.dtype)
+    vanishes = either.equal(a, zero)
     if both:
-        vanishes = popxl.ops.logical_or(vanishes, popxl.ops.equal(b, zero))
-    return popxl.ops.where(vanishes, zero, popxl.ops.mul(a, b))
+        vanishes = either.logical_or(vanishes, either.equal(b, zero))
+    return either.where(vanishes, zero, either.mul(a, b))
 
 
 def _guarded_terms(call: Call, derivatives: Sequence[Tangent]) -> list[Tangent]:
@@ -83,4 +91,4 @@ def _guarded_jvp(call: Call, tangents: Sequence[Tangent]) -> list[Tangent]:
     return [functools.reduce(Tensor.__add__, terms)]
 
 
-_guarded_mul = Primitive("guarded_mul", _emit_guarded_mul, _guarded_vjp, _guarded_jvp)
+_guarded_mul = Primitive("guarded_mul", _emit_guarded_mul, _guarded_vjp, _guarded_jvp, composite=_emit_guarded_mul)

@@ -9,7 +9,7 @@ from pag_ipu.backend import popxl
 from pag_ipu.core.origin import op
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.elementwise import elementwise
-from pag_ipu.ops.formulas import above, choose, fitted, in_float32, polynomial, same
+from pag_ipu.ops.formulas import above, choose, either, fitted, in_float32, polynomial, same
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.operands import as_float
 from pag_ipu.ops.piecewise import isinf
@@ -22,14 +22,14 @@ _erfc_factor = fitted(lambda t: math.erfc(1 / t - 2) * math.exp((1 / t - 2) ** 2
 
 def emit_expm1(x: Any) -> Any:
     series = x * polynomial(x, [1 / math.factorial(n) for n in range(1, 9)])
-    return choose(above(0.5, popxl.ops.abs(x)), series, popxl.ops.exp(x) - 1)
+    return choose(above(0.5, either.abs(x)), series, either.exp(x) - 1)
 
 
 def emit_log1p(x: Any) -> Any:
     # log(1 + x) = 2 artanh(x / (2 + x)), whose series converges quickly.
     half = x / (x + 2)
     series = half * polynomial(half * half, [2 / n for n in range(1, 15, 2)])
-    return choose(above(0.5, popxl.ops.abs(x)), series, popxl.ops.log(x + 1))
+    return choose(above(0.5, either.abs(x)), series, either.log(x + 1))
 
 
 def _erf_near_zero(x: Any) -> Any:
@@ -38,23 +38,23 @@ def _erf_near_zero(x: Any) -> Any:
 
 def _erfc_tail(size: Any) -> Any:
     t = 1 / (size + 2)
-    return popxl.ops.exp(-(size * size)) * (t * _erfc_factor(t))
+    return either.exp(-(size * size)) * (t * _erfc_factor(t))
 
 
 def _emit_erf(x: Any) -> Any:
-    size = popxl.ops.abs(x)
-    return choose(above(1, size), _erf_near_zero(x), popxl.ops.sign(x) * (1 - _erfc_tail(size)))
+    size = either.abs(x)
+    return choose(above(1, size), _erf_near_zero(x), either.sign(x) * (1 - _erfc_tail(size)))
 
 
 def _emit_erfc(x: Any) -> Any:
-    size = popxl.ops.abs(x)
+    size = either.abs(x)
     tail = _erfc_tail(size)
     return choose(above(0.5, size), 1 - _erf_near_zero(x), choose(above(x, 0), tail, 2 - tail))
 
 
 def _emit_logaddexp(a: Any, b: Any) -> Any:
-    gap = choose(same(a, b), 0, popxl.ops.abs(a - b))
-    return choose(above(a, b), a, b) + emit_log1p(popxl.ops.exp(-gap))
+    gap = choose(same(a, b), 0, either.abs(a - b))
+    return choose(above(a, b), a, b) + emit_log1p(either.exp(-gap))
 
 
 def _share(own: Tensor, other: Tensor) -> Tensor:
@@ -62,11 +62,11 @@ def _share(own: Tensor, other: Tensor) -> Tensor:
     return exp(-logaddexp(where(isinf(own) & (own == other), 0, other - own), 0))
 
 
-_exp = elementwise("exp", popxl.ops.exp, lambda out, x: out)
-_log = elementwise("log", popxl.ops.log, lambda out, x: 1 / x, wide=True)
+_exp = elementwise("exp", popxl.ops.exp, lambda out, x: out, onnx="Exp")
+_log = elementwise("log", popxl.ops.log, lambda out, x: 1 / x, wide=True, onnx="Log")
 _expm1 = elementwise("expm1", emit_expm1, lambda out, x: exp(x))
 _log1p = elementwise("log1p", emit_log1p, lambda out, x: 1 / (x + 1))
-_erf = elementwise("erf", _emit_erf, lambda out, x: exp(-(x * x)) * _ERF_SLOPE)
+_erf = elementwise("erf", _emit_erf, lambda out, x: exp(-(x * x)) * _ERF_SLOPE, onnx="Erf")
 _erfc = elementwise("erfc", _emit_erfc, lambda out, x: exp(-(x * x)) * -_ERF_SLOPE)
 _logaddexp = elementwise("logaddexp", _emit_logaddexp, lambda out, a, b: _share(a, b), lambda out, a, b: _share(b, a))
 

@@ -1,4 +1,4 @@
-"""Tools for the functions that PopXL lacks, whose values are formulas in raw PopXL and whose rules are exact."""
+"""Tools for the functions that PopXL lacks, whose values are formulas and whose rules are exact."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any, Callable, Sequence
 import numpy as np
 
 from pag_ipu.backend import popxl
+from pag_ipu.core.library import library
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.operands import as_float, broadcast_shape, convert, host_array, is_tensor, same_dtype, widen
 
@@ -31,21 +32,21 @@ def _float_data(data: Any, dtype: Any = None) -> np.ndarray:
     return array.astype(np.float32) if array.dtype.kind in ("biuf" if dtype else "biu") else array
 
 
-def _lifted(*operands: Any) -> list[Any]:
-    return [x if isinstance(x, popxl.Tensor) else popxl.constant(x, popxl.float32) for x in operands]
+class _Either:
+    """The elementwise ops that have one name in PopXL and here. A formula in these can be emitted and exported."""
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        def apply(*operands: Any) -> Any:
+            if any(isinstance(x, Tensor) for x in operands):
+                return getattr(library, name)(*operands)
+            dtype = next((x.dtype for x in operands if is_tensor(x) and x.dtype != popxl.bool), popxl.float32)
+            return getattr(popxl.ops, name)(*[x if is_tensor(x) else popxl.constant(x, dtype) for x in operands])
+
+        return apply
 
 
-def above(a: Any, b: Any) -> Any:
-    """`a > b` for float32 PopXL tensors and numbers."""
-    return popxl.ops.greater(*_lifted(a, b))
-
-
-def same(a: Any, b: Any) -> Any:
-    return popxl.ops.equal(*_lifted(a, b))
-
-
-def choose(condition: Any, a: Any, b: Any) -> Any:
-    return popxl.ops.where(condition, *_lifted(a, b))
+either = _Either()
+above, same, choose = either.greater, either.equal, either.where
 
 
 def polynomial(x: Any, coefficients: Sequence[float]) -> Any:
@@ -57,7 +58,7 @@ def polynomial(x: Any, coefficients: Sequence[float]) -> Any:
 
 
 def fitted(function: Callable[[float], float], low: float, high: float, degree: int) -> Callable[[Any], Any]:
-    """The polynomial that meets a smooth `function` at the Chebyshev points of a range, for PopXL tensors."""
+    """The polynomial that meets a smooth `function` at the Chebyshev points of a range."""
     middle, radius = (high + low) / 2, (high - low) / 2
     series = np.polynomial.chebyshev.chebinterpolate(np.vectorize(lambda u: function(middle + radius * u)), degree)
     coefficients = np.polynomial.chebyshev.cheb2poly(series).tolist()

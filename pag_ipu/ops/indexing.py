@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pag_ipu.backend import popxl
+from pag_ipu.core.definition import Writer
 from pag_ipu.core.origin import op
 from pag_ipu.core.primitive import Primitive
+from pag_ipu.core.record import Node
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops import shape as shapes
 from pag_ipu.ops.creation import arange, zeros
@@ -20,8 +22,15 @@ from pag_ipu.ops.rearrange import flip, pad_axis, ravel, spread, subsample
 from pag_ipu.ops.scatter import combined_index, indices_into, merged_axes, take_checked
 from pag_ipu.ops.shape import concat, moveaxis, reshape
 
+
+def _write_largest(g: Writer, node: Node, values: str, indices: str, size: int) -> str:
+    return g.ScatterElements(g.zeros([size], popxl.int32), indices, values, reduction="max")
+
+
 _largest_by_index = Primitive(
-    "largest_by_index", lambda values, indices, size: popxl.ops.scatter_reduce(values, indices, "max", axis_size=size)
+    "largest_by_index",
+    lambda values, indices, size: popxl.ops.scatter_reduce(values, indices, "max", axis_size=size),
+    onnx=_write_largest,
 )
 
 

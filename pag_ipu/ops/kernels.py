@@ -16,9 +16,6 @@ from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.operands import as_tensor
 from pag_ipu.ops.placement import current_ipu
 
-# What each fused primitive computes, in our own ops.
-COMPOSITES: dict[str, Callable[..., Any]] = {}
-
 
 def _listed(results: Any) -> list[Any]:
     return list(results) if isinstance(results, (tuple, list)) else [results]
@@ -87,8 +84,7 @@ def fused(
             return backward(call, gradients[0], needed)
         return general_vjp(call, gradients, needed)
 
-    COMPOSITES[name] = composite
-    return Primitive(name, kernel(name, body), vjp, jvp, **traits)
+    return Primitive(name, kernel(name, body), vjp, jvp, composite=composite, **traits)
 
 
 def spell_wanted(needed: Sequence[bool]) -> str:

@@ -5,21 +5,31 @@ from __future__ import annotations
 from typing import Any
 
 from pag_ipu.backend import popxl
+from pag_ipu.core.definition import Writer
 from pag_ipu.core.origin import op
 from pag_ipu.core.primitive import Primitive, jointly_linear
+from pag_ipu.core.record import Node
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.creation import cast
 from pag_ipu.ops.operands import as_tensor, broadcast_shape, broadcastable, same_dtype
 
-_equal = Primitive("equal", popxl.ops.equal)
-_greater = Primitive("greater", popxl.ops.greater)
-_and = Primitive("logical_and", popxl.ops.logical_and)
-_or = Primitive("logical_or", popxl.ops.logical_or)
-_not = Primitive("logical_not", popxl.ops.logical_not)
+
+def _write_where(g: Writer, node: Node, condition: str, a: str, b: str) -> str:
+    if node.outputs[0].dtype == popxl.bool:  # ONNX Runtime selects no bools.
+        return g.Or(g.And(condition, a), g.And(g.Not(condition), b))
+    return g.Where(condition, a, b)
+
+
+_equal = Primitive("equal", popxl.ops.equal, onnx="Equal")
+_greater = Primitive("greater", popxl.ops.greater, onnx="Greater")
+_and = Primitive("logical_and", popxl.ops.logical_and, onnx="And")
+_or = Primitive("logical_or", popxl.ops.logical_or, onnx="Or")
+_not = Primitive("logical_not", popxl.ops.logical_not, onnx="Not")
 _where = jointly_linear(
     "where",
     popxl.ops.where,
     lambda g, position, condition, a, b: where(condition, g, 0) if position == 1 else where(condition, 0, g),
+    onnx=_write_where,
 )
 
 

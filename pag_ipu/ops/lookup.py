@@ -8,8 +8,10 @@ from typing import Any, Sequence
 import numpy as np
 
 from pag_ipu.backend import popxl
+from pag_ipu.core.definition import Writer
 from pag_ipu.core.origin import op
 from pag_ipu.core.primitive import jointly_linear, linear
+from pag_ipu.core.record import Node
 from pag_ipu.core.state import has_state
 from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.ops.creation import zeros
@@ -41,15 +43,30 @@ def _emit_index_add(table: Any, indices: Any, values: Any) -> Any:
     return popxl.ops.reshape(popxl.ops.scatter_reduce(flat_values, indices, "sum", flat_table, axis=0), table.shape)
 
 
+def _write_index_add(g: Writer, node: Node, table: str, indices: str, values: str) -> str:
+    # Not ScatterND, whose threads in ONNX Runtime race on a repeated index.
+    shape = node.inputs[2].shape
+    places = g.Expand(g.Reshape(indices, [-1] + [1] * (len(shape) - 1)), shape)
+    return g.ScatterElements(table, places, values, reduction="add")
+
+
 def real_rows(indices: Any) -> Any:
     """PopXL indices with row 0 in place of `NO_ROW`."""
     gaps = popxl.ops.equal(indices, popxl.constant(NO_ROW, popxl.int32))
     return popxl.ops.where(gaps, popxl.constant(0, popxl.int32), indices)
 
 
-_take = linear("take", popxl.ops.gather, _take_transpose)
+_take = linear(
+    "take",
+    popxl.ops.gather,
+    _take_transpose,
+    onnx=lambda g, node, table, indices, axis: g.Gather(table, indices, axis=axis),
+)
 _take_with_gaps = linear(
-    "take", lambda table, indices, axis: popxl.ops.gather(table, real_rows(indices), axis), _take_transpose
+    "take",
+    lambda table, indices, axis: popxl.ops.gather(table, real_rows(indices), axis),
+    _take_transpose,
+    composite=lambda table, indices, axis: _take(table, where(indices == NO_ROW, 0, indices), axis=axis),
 )
 
 
@@ -71,6 +88,7 @@ index_add = jointly_linear(
     "index_add",
     _emit_index_add,
     lambda g, position, table, indices, values: g if position == 0 else take(g, indices, axis=0),
+    onnx=_write_index_add,
 )
 
 

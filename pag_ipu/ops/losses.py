@@ -17,6 +17,7 @@ from pag_ipu.ops.creation import arange, zeros
 from pag_ipu.ops.elementwise import chain, elementwise
 from pag_ipu.ops.exponential import exp, log
 from pag_ipu.ops.faults import FAULT
+from pag_ipu.ops.formulas import either
 from pag_ipu.ops.kernels import fused
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.lookup import checked_indices, take
@@ -217,8 +218,8 @@ def smooth_l1_loss(input: Any, target: Any, reduction: str = "mean", beta: float
 
 
 def _emit_floored_log(x: Any) -> Any:
-    floor, logs = popxl.constant(-100, x.dtype), popxl.ops.log(x)
-    return popxl.ops.where(popxl.ops.greater(floor, logs), floor, logs)
+    logs = either.log(x)
+    return either.where(either.greater(-100, logs), -100, logs)
 
 
 # As in PyTorch, a probability of 0 gives a finite loss and a finite gradient that still points the right way.

@@ -8,6 +8,7 @@ from typing import Any, Iterable, Sequence
 import numpy as np
 
 from pag_ipu.backend import popxl
+from pag_ipu.core.definition import Role
 from pag_ipu.core.primitive import Primitive, linear
 from pag_ipu.core.record import current_record
 from pag_ipu.core.tensor import Tensor
@@ -17,9 +18,16 @@ Axes = Any  # None, an int, or a sequence of ints.
 _NARROWED = {"float64": "float32", "int64": "int32", "uint64": "uint32"}
 _DEVICE_DTYPES = ("bool", "int8", "int16", "int32", "uint8", "uint16", "uint32", "float16", "float32")
 
-_constant = Primitive("constant", lambda data: popxl.constant(data, as_dtype(data.dtype)))
+_constant = Primitive(
+    "constant", lambda data: popxl.constant(data, as_dtype(data.dtype)), onnx=lambda g, node, data: g.constant(data)
+)
 _cast = linear(
-    "cast", lambda x, dtype: popxl.ops.cast(x, dtype), lambda g, x, dtype: convert(g, x.dtype), keeps_variable=True
+    "cast",
+    lambda x, dtype: popxl.ops.cast(x, dtype),
+    lambda g, x, dtype: convert(g, x.dtype),
+    keeps_variable=True,
+    onnx=lambda g, node, x, dtype: g.cast(x, dtype),
+    role=Role.CAST,
 )
 
 

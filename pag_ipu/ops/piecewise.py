@@ -14,16 +14,17 @@ from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.arithmetic import fmod
 from pag_ipu.ops.creation import full, zeros
 from pag_ipu.ops.elementwise import elementwise
+from pag_ipu.ops.formulas import either
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.operands import as_tensor, broadcastable, convert, widen
 
-_abs = elementwise("abs", popxl.ops.abs, lambda out, x: sign(x))
-_sign = Primitive("sign", popxl.ops.sign)
-_floor = Primitive("floor", popxl.ops.floor)
-_ceil = Primitive("ceil", popxl.ops.ceil)
-_isnan = Primitive("isnan", popxl.ops.isnan)
-_isinf = Primitive("isinf", popxl.ops.isinf)
-_isfinite = Primitive("isfinite", popxl.ops.isfinite)
+_abs = elementwise("abs", popxl.ops.abs, lambda out, x: sign(x), onnx="Abs")
+_sign = Primitive("sign", popxl.ops.sign, onnx="Sign")
+_floor = Primitive("floor", popxl.ops.floor, onnx="Floor")
+_ceil = Primitive("ceil", popxl.ops.ceil, onnx="Ceil")
+_isnan = Primitive("isnan", popxl.ops.isnan, onnx="IsNaN")
+_isinf = Primitive("isinf", popxl.ops.isinf, onnx="IsInf")
+_isfinite = Primitive("isfinite", popxl.ops.isfinite, onnx=lambda g, node, x: g.Less(g.Abs(x), np.inf))
 
 
 @op
@@ -104,10 +105,10 @@ def round(x: Any, decimals: int = 0) -> Tensor:
 
 def _emit_extreme(a: Any, b: Any, largest: bool, tie_share: float) -> Any:
     # PopXL's own maximum does not broadcast, and it has no minimum.
-    wins = popxl.ops.greater(a, b) if largest else popxl.ops.greater(b, a)
+    wins = either.greater(a, b) if largest else either.greater(b, a)
     if a.dtype.is_floating_point:
-        wins = popxl.ops.logical_or(wins, popxl.ops.isnan(a))
-    return popxl.ops.where(wins, a, b)
+        wins = either.logical_or(wins, either.isnan(a))
+    return either.where(wins, a, b)
 
 
 def _extreme_terms(call: Call, derivatives: Sequence[Tangent]) -> list[Tangent]:
@@ -128,7 +129,7 @@ def _extreme_jvp(call: Call, tangents: Sequence[Tangent]) -> list[Tangent]:
     return [functools.reduce(Tensor.__add__, [term for term in _extreme_terms(call, tangents) if term is not None])]
 
 
-_extreme = Primitive("extreme", _emit_extreme, _extreme_vjp, _extreme_jvp)
+_extreme = Primitive("extreme", _emit_extreme, _extreme_vjp, _extreme_jvp, composite=_emit_extreme)
 
 
 def _pairwise_extreme(a: Any, b: Any, largest: bool, ties: str) -> Tensor:

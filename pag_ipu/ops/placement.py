@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 from pag_ipu.backend import popxl
-from pag_ipu.core.primitive import linear
+from pag_ipu.core.primitive import linear, nbytes
 from pag_ipu.core.tensor import Tensor
 
-_ipu_copy = linear("ipu_copy", popxl.ops.ipu_copy, lambda g, x, destination, source: move(g, source, destination))
+_ipu_copy = linear(
+    "ipu_copy",
+    popxl.ops.ipu_copy,
+    lambda g, x, destination, source: move(g, source, destination),
+    onnx=lambda g, node, x, **ipus: x,
+    moved=lambda node: nbytes(node.inputs[0]),
+)
 
 
 def current_ipu() -> int:

@@ -9,15 +9,17 @@ from typing import Any
 import numpy as np
 
 from pag_ipu.backend import popxl
+from pag_ipu.core.definition import Writer
 from pag_ipu.core.origin import op
 from pag_ipu.core.primitive import Primitive, linear
+from pag_ipu.core.record import Node
 from pag_ipu.core.tensor import Tensor
-from pag_ipu.ops.convolution import Geometry, per_axis, spans, transposed
+from pag_ipu.ops.convolution import Geometry, onnx_window, per_axis, spans, transposed
 from pag_ipu.ops.creation import full, zeros
 from pag_ipu.ops.kernels import rules_of
 from pag_ipu.ops.lookup import gather
 from pag_ipu.ops.operands import as_float, as_shape, convert, widen
-from pag_ipu.ops.reductions import max
+from pag_ipu.ops.reductions import max, only_nans
 from pag_ipu.ops.shape import concat, reshape, resized, slice
 
 
@@ -37,16 +39,23 @@ def _spread_evenly(g: Tensor, x: Tensor, geometry: Geometry) -> Tensor:
     return reshape(transposed(reshape(widen(g), (-1, 1, *geometry.positions)), shares, geometry=geometry), x.shape)
 
 
+def _write_max_pool(g: Writer, node: Node, x: str, geometry: Geometry) -> str:
+    window = onnx_window(geometry)
+    return g.Sub(g.MaxPool(x, **window), g.AveragePool(only_nans(g, x), **window))
+
+
 # Both take an input that is already padded, and cropped to the last window.
 _max_pool = Primitive(
     "max_pool",
     lambda x, geometry: popxl.ops.max_pool(x, geometry.kernel, geometry.stride, geometry.before + geometry.after),
     *rules_of(_max_of_windows),
+    onnx=_write_max_pool,
 )
 _avg_pool = linear(
     "avg_pool",
     lambda x, geometry: popxl.ops.average_pool(x, geometry.kernel, geometry.stride, geometry.before + geometry.after),
     _spread_evenly,
+    onnx=lambda g, node, x, geometry: g.AveragePool(x, **onnx_window(geometry)),
 )
 
 

@@ -12,7 +12,7 @@ from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.arithmetic import div
 from pag_ipu.ops.elementwise import chain, elementwise
 from pag_ipu.ops.exponential import log
-from pag_ipu.ops.formulas import above, choose, in_float32, same
+from pag_ipu.ops.formulas import above, choose, either, in_float32, same
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.operands import as_float, as_tensor, convert, is_tensor
 
@@ -28,18 +28,18 @@ def _emit_whole_power(x: Any, exponent: int) -> Any:
 
 
 def _emit_cbrt(x: Any) -> Any:
-    size = popxl.ops.abs(x)
-    guess = popxl.ops.pow(size, popxl.constant(1 / 3, popxl.float32))
+    size = either.abs(x)
+    guess = either.pow(size, 1 / 3)
     # One step of Newton's method makes up for the rounding of 1/3.
     step = (size / (guess * guess) - guess) / 3
-    return popxl.ops.sign(x) * choose(popxl.ops.isfinite(step), guess + step, guess)
+    return either.sign(x) * choose(either.isfinite(step), guess + step, guess)
 
 
 def _emit_hypot(a: Any, b: Any) -> Any:
-    a, b = popxl.ops.abs(a), popxl.ops.abs(b)
+    a, b = either.abs(a), either.abs(b)
     larger, smaller = choose(above(a, b), a, b), choose(above(a, b), b, a)
     ratio = choose(same(a, b), 1, smaller / larger)
-    return larger * popxl.ops.sqrt(ratio * ratio + 1)
+    return larger * either.sqrt(ratio * ratio + 1)
 
 
 _whole_power = elementwise(
@@ -50,9 +50,10 @@ _pow = elementwise(
     popxl.ops.pow,
     lambda out, a, b: chain(b, _pow(a, b - 1)),
     lambda out, a, b: out * log(where((a == 0) & (b >= 0), 1, a)),
+    onnx="Pow",
 )
-_sqrt = elementwise("sqrt", popxl.ops.sqrt, lambda out, x: 0.5 / out, wide=True)
-_rsqrt = elementwise("rsqrt", lambda x: 1 / popxl.ops.sqrt(x), lambda out, x: out / x * -0.5, wide=True)
+_sqrt = elementwise("sqrt", popxl.ops.sqrt, lambda out, x: 0.5 / out, wide=True, onnx="Sqrt")
+_rsqrt = elementwise("rsqrt", lambda x: 1 / either.sqrt(x), lambda out, x: out / x * -0.5, wide=True)
 _cbrt = elementwise("cbrt", _emit_cbrt, lambda out, x: (1 / 3) / (out * out))
 _hypot = elementwise(
     "hypot", _emit_hypot, lambda out, a, b: where(out == 0, 0, a / out), lambda out, a, b: where(out == 0, 0, b / out)

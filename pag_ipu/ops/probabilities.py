@@ -7,8 +7,10 @@ from typing import Any, Sequence
 import numpy as np
 
 from pag_ipu.backend import popxl
+from pag_ipu.core.definition import Writer
 from pag_ipu.core.origin import op
 from pag_ipu.core.primitive import Call, Primitive, Tangent
+from pag_ipu.core.record import Node
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.creation import full, stop_gradient
 from pag_ipu.ops.elementwise import chain
@@ -39,6 +41,17 @@ def _emit_softmax(x: Any, scale: float, causal: bool, masked: bool) -> Any:
     return weights if x.dtype == popxl.float32 else raw.cast(weights, x.dtype)
 
 
+def _write_softmax(g: Writer, node: Node, x: str, scale: float, causal: bool, masked: bool) -> str:
+    x = g.Mul(x, scale)
+    if causal:
+        queries, keys = node.inputs[0].shape[-2:]
+        x = g.Where(g.Greater(np.arange(keys), np.arange(queries)[:, None]), -np.inf, x)
+    weights = g.Softmax(x, axis=-1)
+    if not masked:
+        return weights
+    return g.Where(g.Equal(g.ReduceMin(g.cast(g.Equal(x, -np.inf), np.float32), [-1]), 1.0), 0.0, weights)
+
+
 def _softmax_grad(g: Tensor, y: Tensor, scale: float) -> Tensor:
     weighted = chain(widen(g), widen(y))
     gradient = weighted - chain(sum(weighted, -1, keepdims=True), widen(y))
@@ -53,7 +66,7 @@ def _softmax_rule(call: Call, derivatives: Sequence[Any], needed: Any = None) ->
 _softmax_backward = fused("softmax_grad", _softmax_grad)
 # The softmax of `scale * x` on the last axis. With `causal`, row i of each matrix sees only the columns up to i.
 # With `masked`, a row of nothing but -inf gives zeros.
-row_softmax = Primitive("softmax", kernel("softmax", _emit_softmax), _softmax_rule, _softmax_rule)
+row_softmax = Primitive("softmax", kernel("softmax", _emit_softmax), _softmax_rule, _softmax_rule, onnx=_write_softmax)
 
 
 def shifted(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:

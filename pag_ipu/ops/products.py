@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from pag_ipu.backend import popxl
+from pag_ipu.core.definition import Role
 from pag_ipu.core.origin import op
-from pag_ipu.core.primitive import linear
+from pag_ipu.core.primitive import linear, size
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.creation import zeros
 from pag_ipu.ops.operands import as_float, same_dtype, widen
@@ -29,6 +30,9 @@ product = linear(
     lambda g, a, b, **options: _product_for(a, g, swapaxes(b, -1, -2), options),
     lambda g, a, b, **options: _product_for(b, swapaxes(a, -1, -2), g, options),
     costly=True,
+    onnx="MatMul",
+    flops=lambda node: 2 * size(node.outputs[0]) * node.inputs[0].shape[-1],
+    role=Role.PRODUCT,
 )
 
 

@@ -8,8 +8,10 @@ from typing import Any, Sequence
 import numpy as np
 
 from pag_ipu.backend import popxl
+from pag_ipu.core.definition import Writer
 from pag_ipu.core.origin import op
 from pag_ipu.core.primitive import linear
+from pag_ipu.core.record import Node
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.creation import arange, broadcast_to, cast
 from pag_ipu.ops.logic import where
@@ -24,11 +26,16 @@ def _emit_flip(x: Any, axes: tuple[int, ...]) -> Any:
     return popxl.ops.slice(x, step=[-1] * len(axes), axis=list(axes))
 
 
-_flip = linear("flip", _emit_flip, lambda g, x, axes: flip(g, axes))
+def write_flip(g: Writer, node: Node, x: str, axes: tuple[int, ...]) -> str:
+    return g.Slice(x, [-1] * len(axes), [-(2**62)] * len(axes), axes, [-1] * len(axes))
+
+
+_flip = linear("flip", _emit_flip, lambda g, x, axes: flip(g, axes), onnx=write_flip)
 _subsample = linear(
     "subsample",
     lambda x, step, axis: popxl.ops.subsample(x, list(resized((1,) * x.rank, axis, step))),
     lambda g, x, step, axis: slice(spread(g, step, axis), 0, x.shape[axis], axis=axis),
+    onnx=lambda g, node, x, step, axis: g.Slice(x, [0], [2**62], [axis], [step]),
 )
 
 

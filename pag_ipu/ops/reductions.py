@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any, Callable, Sequence
 
 from pag_ipu.backend import popxl
+from pag_ipu.core.definition import Writer
 from pag_ipu.core.origin import op
 from pag_ipu.core.primitive import Call, Primitive, Tangent
+from pag_ipu.core.record import Node
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.arithmetic import add, mul
 from pag_ipu.ops.creation import cast, ones, stop_gradient, zeros
@@ -49,10 +52,41 @@ def _extreme_jvp(call: Call, tangents: Sequence[Any]) -> list[Tangent]:
     return [sum(where(hits, widen(tangents[0]), 0), call.params["axes"], keepdims=True) / count]
 
 
-_max = Primitive("max", lambda x, axes: popxl.ops.max(x, list(axes), keepdims=True), _extreme_vjp, _extreme_jvp)
-_min = Primitive("min", lambda x, axes: popxl.ops.min(x, list(axes), keepdims=True), _extreme_vjp, _extreme_jvp)
-_argmax = Primitive("argmax", popxl.ops.argmax)
-_argmin = Primitive("argmin", popxl.ops.argmin)
+def _write_extreme(op: str, g: Writer, node: Node, x: str, axes: tuple[int, ...]) -> str:
+    extreme = g.node(op, [x, axes], 1)[0]
+    # ONNX Runtime's reductions and pools may skip a NaN, but its sums do not.
+    return g.Sub(extreme, g.ReduceSum(only_nans(g, x), axes)) if node.inputs[0].dtype.is_floating_point else extreme
+
+
+def only_nans(g: Writer, x: str) -> str:
+    return g.Where(g.IsNaN(x), x, 0.0)
+
+
+def _write_position(op: str, g: Writer, node: Node, x: str, dim: int) -> str:
+    place = g.node(op, [x], 1, axis=dim, keepdims=0)[0]
+    if node.inputs[0].dtype.is_floating_point:
+        nans = g.cast(g.IsNaN(x), popxl.int32)
+        found = g.cast(g.ReduceMax(nans, [dim], keepdims=0), popxl.bool)
+        place = g.Where(found, g.ArgMax(nans, axis=dim, keepdims=0), place)
+    return g.cast(place, popxl.int32)
+
+
+_max = Primitive(
+    "max",
+    lambda x, axes: popxl.ops.max(x, list(axes), keepdims=True),
+    _extreme_vjp,
+    _extreme_jvp,
+    onnx=partial(_write_extreme, "ReduceMax"),
+)
+_min = Primitive(
+    "min",
+    lambda x, axes: popxl.ops.min(x, list(axes), keepdims=True),
+    _extreme_vjp,
+    _extreme_jvp,
+    onnx=partial(_write_extreme, "ReduceMin"),
+)
+_argmax = Primitive("argmax", popxl.ops.argmax, onnx=partial(_write_position, "ArgMax"))
+_argmin = Primitive("argmin", popxl.ops.argmin, onnx=partial(_write_position, "ArgMin"))
 
 
 def _require_elements(x: Tensor, axis: Axes) -> None:

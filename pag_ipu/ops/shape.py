@@ -11,6 +11,7 @@ from typing import Any, Sequence
 import numpy as np
 
 from pag_ipu.backend import popxl
+from pag_ipu.core.definition import Role
 from pag_ipu.core.origin import op
 from pag_ipu.core.primitive import Call, Primitive, Tangent, jointly_linear, linear, or_zeros
 from pag_ipu.core.tensor import Tensor
@@ -42,18 +43,48 @@ def _sum_transpose(g: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
     return broadcast_to(reshape(g, kept_shape(x.shape, axes)), x.shape)
 
 
-_reshape = linear("reshape", popxl.ops.reshape, lambda g, x, shape: reshape(g, x.shape))
-_transpose = linear("transpose", popxl.ops.transpose, lambda g, x, permutation: transpose(g, np.argsort(permutation)))
-_slice = linear("slice", popxl.ops.slice, _slice_transpose)
-_concat = jointly_linear("concat", lambda *parts, axis: popxl.ops.concat(list(parts), axis), _concat_transpose)
+_reshape = linear(
+    "reshape",
+    popxl.ops.reshape,
+    lambda g, x, shape: reshape(g, x.shape),
+    onnx=lambda g, node, x, shape: g.Reshape(x, shape),
+    role=Role.RESHAPE,
+    view=True,
+)
+_transpose = linear(
+    "transpose",
+    popxl.ops.transpose,
+    lambda g, x, permutation: transpose(g, np.argsort(permutation)),
+    onnx=lambda g, node, x, permutation: g.Transpose(x, perm=permutation),
+    role=Role.TRANSPOSE,
+    view=True,
+)
+_slice = linear(
+    "slice",
+    popxl.ops.slice,
+    _slice_transpose,
+    onnx=lambda g, node, x, start, stop, axis: g.Slice(x, [start], [stop], [axis]),
+)
+_concat = jointly_linear(
+    "concat",
+    lambda *parts, axis: popxl.ops.concat(list(parts), axis),
+    _concat_transpose,
+    onnx=lambda g, node, *parts, axis: g.Concat(*parts, axis=axis),
+)
 # Not composed from slices, whose gradients would each be padded to the whole and then summed.
 _split = Primitive(
     "split",
     lambda x, sizes, axis: popxl.ops.split(x, list(sizes), axis),
     _split_vjp,
     lambda call, tangents: _split(tangents[0], **call.params),
+    onnx=lambda g, node, x, sizes, axis: g.node("Split", [x, sizes], len(sizes), axis=axis),
 )
-_sum = linear("sum", lambda x, axes: popxl.ops.sum(x, list(axes)), _sum_transpose)
+_sum = linear(
+    "sum",
+    lambda x, axes: popxl.ops.sum(x, list(axes)),
+    _sum_transpose,
+    onnx=lambda g, node, x, axes: g.ReduceSum(x, axes, keepdims=0),
+)
 
 
 @op

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from pag_ipu.backend import popxl
+from pag_ipu.core.definition import Writer
 from pag_ipu.core.origin import op
 from pag_ipu.core.primitive import Primitive
+from pag_ipu.core.record import Node
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.creation import zeros
 from pag_ipu.ops.operands import as_axis, as_tensor, widen
@@ -19,8 +21,16 @@ from pag_ipu.ops.reductions import full_width
 from pag_ipu.ops.scatter import flat_places, take_checked
 from pag_ipu.ops.shape import resized
 
+
+def _write_top(g: Writer, node: Node, x: str, k: int, axis: int, largest: bool) -> str:
+    return g.cast(g.node("TopK", [x, [k]], 2, axis=axis, largest=int(largest))[1], np.int32)
+
+
 _top_indices = Primitive(
-    "topk", lambda x, k, axis, largest: popxl.ops.topk(x, k, axis, largest, sorted=True)[1], costly=True
+    "topk",
+    lambda x, k, axis, largest: popxl.ops.topk(x, k, axis, largest, sorted=True)[1],
+    costly=True,
+    onnx=_write_top,
 )
 
 

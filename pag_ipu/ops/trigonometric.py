@@ -10,7 +10,7 @@ from pag_ipu.core.origin import op
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.elementwise import elementwise
 from pag_ipu.ops.exponential import emit_expm1, emit_log1p
-from pag_ipu.ops.formulas import above, choose, fitted, in_float32, same
+from pag_ipu.ops.formulas import above, choose, either, fitted, in_float32, same
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.operands import as_float
 from pag_ipu.ops.powers import hypot, rsqrt
@@ -26,9 +26,9 @@ def _is_negative(x: Any) -> Any:
 
 
 def _emit_arctan2(y: Any, x: Any) -> Any:
-    rise, run = popxl.ops.abs(y), popxl.ops.abs(x)
+    rise, run = either.abs(y), either.abs(x)
     steep = above(rise, run)
-    slope = choose(same(rise, run), popxl.ops.sign(rise), choose(steep, run, rise) / choose(steep, rise, run))
+    slope = choose(same(rise, run), either.sign(rise), choose(steep, run, rise) / choose(steep, rise, run))
     angle = slope * _arctan_factor(slope * slope)
     angle = choose(steep, math.pi / 2 - angle, angle)
     angle = choose(_is_negative(x), math.pi - angle, angle)
@@ -36,18 +36,18 @@ def _emit_arctan2(y: Any, x: Any) -> Any:
 
 
 def _other_leg(x: Any) -> Any:
-    return popxl.ops.sqrt((1 - x) * (1 + x))
+    return either.sqrt((1 - x) * (1 + x))
 
 
 def _emit_arcsinh(x: Any) -> Any:
-    size = popxl.ops.abs(x)
-    moderate = emit_log1p(size + size * size / (popxl.ops.sqrt(size * size + 1) + 1))
-    return popxl.ops.sign(x) * choose(above(size, _LARGE), popxl.ops.log(size) + math.log(2), moderate)
+    size = either.abs(x)
+    moderate = emit_log1p(size + size * size / (either.sqrt(size * size + 1) + 1))
+    return either.sign(x) * choose(above(size, _LARGE), either.log(size) + math.log(2), moderate)
 
 
 def _emit_arccosh(x: Any) -> Any:
-    moderate = emit_log1p(popxl.ops.sqrt(x - 1) * popxl.ops.sqrt(x + 1) + (x - 1))
-    return choose(above(x, _LARGE), popxl.ops.log(x) + math.log(2), moderate)
+    moderate = emit_log1p(either.sqrt(x - 1) * either.sqrt(x + 1) + (x - 1))
+    return choose(above(x, _LARGE), either.log(x) + math.log(2), moderate)
 
 
 def _over_squared_radius(leg: Tensor, other: Tensor) -> Tensor:
@@ -55,13 +55,17 @@ def _over_squared_radius(leg: Tensor, other: Tensor) -> Tensor:
     return where(radius == 0, 0, leg / radius / radius)
 
 
-_sin = elementwise("sin", popxl.ops.sin, lambda out, x: cos(x))
-_cos = elementwise("cos", popxl.ops.cos, lambda out, x: -sin(x))
-_tan = elementwise("tan", lambda x: popxl.ops.sin(x) / popxl.ops.cos(x), lambda out, x: out * out + 1)
-_arcsin = elementwise("arcsin", lambda x: _emit_arctan2(x, _other_leg(x)), lambda out, x: rsqrt((1 - x) * (1 + x)))
-_arccos = elementwise("arccos", lambda x: _emit_arctan2(_other_leg(x), x), lambda out, x: -rsqrt((1 - x) * (1 + x)))
+_sin = elementwise("sin", popxl.ops.sin, lambda out, x: cos(x), onnx="Sin")
+_cos = elementwise("cos", popxl.ops.cos, lambda out, x: -sin(x), onnx="Cos")
+_tan = elementwise("tan", lambda x: popxl.ops.sin(x) / popxl.ops.cos(x), lambda out, x: out * out + 1, onnx="Tan")
+_arcsin = elementwise(
+    "arcsin", lambda x: _emit_arctan2(x, _other_leg(x)), lambda out, x: rsqrt((1 - x) * (1 + x)), onnx="Asin"
+)
+_arccos = elementwise(
+    "arccos", lambda x: _emit_arctan2(_other_leg(x), x), lambda out, x: -rsqrt((1 - x) * (1 + x)), onnx="Acos"
+)
 _arctan = elementwise(
-    "arctan", lambda x: _emit_arctan2(x, popxl.constant(1, popxl.float32)), lambda out, x: 1 / (x * x + 1)
+    "arctan", lambda x: _emit_arctan2(x, popxl.constant(1, popxl.float32)), lambda out, x: 1 / (x * x + 1), onnx="Atan"
 )
 _arctan2 = elementwise(
     "arctan2",
@@ -69,13 +73,13 @@ _arctan2 = elementwise(
     lambda out, y, x: _over_squared_radius(x, y),
     lambda out, y, x: -_over_squared_radius(y, x),
 )
-_sinh = elementwise("sinh", lambda x: (emit_expm1(x) - emit_expm1(-x)) * 0.5, lambda out, x: cosh(x))
-_cosh = elementwise("cosh", lambda x: (popxl.ops.exp(x) + popxl.ops.exp(-x)) * 0.5, lambda out, x: sinh(x))
-_tanh = elementwise("tanh", popxl.ops.tanh, lambda out, x: 1 - out * out, wide=True)
-_arcsinh = elementwise("arcsinh", _emit_arcsinh, lambda out, x: 1 / hypot(x, 1))
-_arccosh = elementwise("arccosh", _emit_arccosh, lambda out, x: rsqrt(x - 1) * rsqrt(x + 1))
+_sinh = elementwise("sinh", lambda x: (emit_expm1(x) - emit_expm1(-x)) * 0.5, lambda out, x: cosh(x), onnx="Sinh")
+_cosh = elementwise("cosh", lambda x: (popxl.ops.exp(x) + popxl.ops.exp(-x)) * 0.5, lambda out, x: sinh(x), onnx="Cosh")
+_tanh = elementwise("tanh", popxl.ops.tanh, lambda out, x: 1 - out * out, wide=True, onnx="Tanh")
+_arcsinh = elementwise("arcsinh", _emit_arcsinh, lambda out, x: 1 / hypot(x, 1), onnx="Asinh")
+_arccosh = elementwise("arccosh", _emit_arccosh, lambda out, x: rsqrt(x - 1) * rsqrt(x + 1), onnx="Acosh")
 _arctanh = elementwise(
-    "arctanh", lambda x: (emit_log1p(x) - emit_log1p(-x)) * 0.5, lambda out, x: 1 / ((1 - x) * (1 + x))
+    "arctanh", lambda x: (emit_log1p(x) - emit_log1p(-x)) * 0.5, lambda out, x: 1 / ((1 - x) * (1 + x)), onnx="Atanh"
 )
 
 
