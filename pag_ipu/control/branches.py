@@ -196,7 +196,7 @@ def _with_zeros(program: Program, place: int, like: Sequence[Value]) -> Program:
 
 
 def _merged(call: Call, function: Callable[[Side], Keyed]) -> Keyed:
-    """Branch as `call` did, to `function(side)`. The sides may give different results. One that is not given is nothing."""
+    """Branch as `call` did, to `function(side)`. A result that only one side gives is nothing on the other."""
     keys: list[list[Hashable]] = []
 
     def traced(side: Side) -> Body:

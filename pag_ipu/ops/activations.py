@@ -82,11 +82,13 @@ _gelu = Primitive(
 
 @op
 def relu(x: Any) -> Tensor:
+    """`x` above 0, and 0 elsewhere. The gradient at 0 is 0."""
     return _relu(as_float(x))
 
 
 @op
 def leaky_relu(x: Any, negative_slope: float = 0.01) -> Tensor:
+    """`x` above 0, and `negative_slope * x` elsewhere. The slope at 0 is `negative_slope`."""
     x = as_float(x)
     return where(x > 0, x, x * negative_slope)
 
@@ -102,6 +104,7 @@ def prelu(x: Any, weight: Any) -> Tensor:
 
 @op
 def hardtanh(x: Any, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
+    """`x` limited to two numbers. Unlike that of `clip`, the gradient exactly at a bound is 0."""
     x = as_float(x)
     if min_val > max_val:
         raise ValueError(f"min_val {min_val} is greater than max_val {max_val}")
@@ -110,26 +113,31 @@ def hardtanh(x: Any, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
 
 @op
 def relu6(x: Any) -> Tensor:
+    """`x` limited to [0, 6]. The gradient at either bound is 0."""
     return hardtanh(x, 0, 6)
 
 
 @op
 def hardsigmoid(x: Any) -> Tensor:
+    """`x / 6 + 0.5`, limited to [0, 1]. The gradient at ±3 is 0."""
     return in_float32(lambda x: hardtanh(x, -3, 3) / 6 + 0.5, x)
 
 
 @op
 def hardswish(x: Any) -> Tensor:
+    """`x * hardsigmoid(x)`. The gradient is 0 at -3, and 1 at 3."""
     return in_float32(lambda x: x * hardsigmoid(x), x)
 
 
 @op
 def elu(x: Any, alpha: float = 1.0) -> Tensor:
+    """`x` above 0, and `alpha * expm1(x)` elsewhere. The slope at 0 is `alpha`."""
     return in_float32(lambda x: where(x > 0, x, expm1(x) * alpha), x)
 
 
 @op
 def celu(x: Any, alpha: float = 1.0) -> Tensor:
+    """`x` above 0, and `alpha * expm1(x / alpha)` elsewhere. The slope at 0 is 1."""
     if alpha == 0:
         raise ValueError("alpha cannot be 0")
     return in_float32(lambda x: where(x > 0, x, expm1(x / alpha) * alpha), x)
@@ -137,16 +145,19 @@ def celu(x: Any, alpha: float = 1.0) -> Tensor:
 
 @op
 def selu(x: Any) -> Tensor:
+    """`elu` with the fixed `alpha` and scale that keep a mean of 0 and a variance of 1."""
     return in_float32(lambda x: elu(x, 1.6732632423543772) * 1.0507009873554805, x)
 
 
 @op
 def sigmoid(x: Any) -> Tensor:
+    """`1 / (1 + exp(-x))`, without overflow. float16 is worked in float32."""
     return in_float32(_sigmoid, x)
 
 
 @op
 def log_sigmoid(x: Any) -> Tensor:
+    """`log(sigmoid(x))`, finite for every finite `x`."""
     return in_float32(lambda x: -_softplus(-x), x)
 
 
@@ -165,21 +176,25 @@ def softplus(x: Any, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
 
 @op
 def softsign(x: Any) -> Tensor:
+    """`x / (1 + abs(x))`. float16 is worked in float32."""
     return in_float32(lambda x: x / (1 + abs(x)), x)
 
 
 @op
 def silu(x: Any) -> Tensor:
+    """`x * sigmoid(x)`, also called swish."""
     return _silu(as_float(x))
 
 
 @op
 def mish(x: Any) -> Tensor:
+    """`x * tanh(softplus(x))`. float16 is worked in float32."""
     return in_float32(lambda x: x * tanh(_softplus(x)), x)
 
 
 @op
 def gelu(x: Any, approximate: str = "none") -> Tensor:
+    """`x` times the normal distribution function of `x`; with `approximate="tanh"`, the usual approximation."""
     x = as_float(x)
     if approximate not in ("none", "tanh"):
         raise ValueError(f"approximate must be 'none' or 'tanh', but is {approximate!r}")

@@ -52,16 +52,19 @@ def _scaled(primitive: Primitive, a: Any, b: Any) -> Tensor:
 
 @op
 def add(a: Any, b: Any) -> Tensor:
+    """`a + b`, broadcast. Tensors must have one dtype, which numbers and arrays take. Two bools add as int32."""
     return _add(*_numbers(a, b))
 
 
 @op
 def sub(a: Any, b: Any) -> Tensor:
+    """`a - b`, with the broadcasting and dtypes of `add`."""
     return _sub(*_numbers(a, b))
 
 
 @op
 def mul(a: Any, b: Any) -> Tensor:
+    """`a * b`, as in `add`. A number that float16 cannot hold meets a float16 tensor in float32."""
     return _scaled(_mul, a, b)
 
 
@@ -78,6 +81,7 @@ def div(a: Any, b: Any) -> Tensor:
 
 @op
 def neg(x: Any) -> Tensor:
+    """`-x`. Unsigned integers wrap around, and bool becomes int32."""
     x = as_tensor(x)
     return _neg(x) if x.dtype.is_signed and x.dtype != popxl.bool else sub(0, x)
 
@@ -98,6 +102,7 @@ def mod(a: Any, b: Any) -> Tensor:
 
 @op
 def floor_divide(a: Any, b: Any) -> Tensor:
+    """`a // b`, rounded towards minus infinity, as in Python. The gradient is 0."""
     a, b = _numbers(a, b)
     remainder = _fmod(a, b)
     quotient = _quotient(widen(a), widen(b), widen(remainder))

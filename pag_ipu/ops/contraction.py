@@ -93,6 +93,7 @@ def einsum(subscripts: str, *operands: Any) -> Tensor:
 
 @op
 def tensordot(a: Any, b: Any, axes: int | Sequence[Any] = 2) -> Tensor:
+    """The sum of products over the last `axes` axes of `a` and the first of `b`, or over a pair of lists of axes."""
     a, b = map(as_float, same_dtype(a, b))
     of_a, of_b = (range(-axes, 0), range(axes)) if isinstance(axes, int) else axes
     of_a, of_b = as_axes(of_a, a.ndim), as_axes(of_b, b.ndim)
@@ -105,11 +106,13 @@ def tensordot(a: Any, b: Any, axes: int | Sequence[Any] = 2) -> Tensor:
 
 @op
 def dot(a: Any, b: Any) -> Tensor:
+    """`np.dot`: the sum over the last axis of `a` and the last but one of `b`. With a scalar it is `a * b`."""
     a, b = same_dtype(a, b)
     return tensordot(a, b, (-1, max(b.ndim - 2, 0))) if a.ndim and b.ndim else a * b
 
 
 @op
 def outer(a: Any, b: Any) -> Tensor:
+    """The product of each element of `a` with each of `b`, of shape `(a.size, b.size)`."""
     a, b = same_dtype(a, b)
     return expand_dims(ravel(a), 1) * ravel(b)

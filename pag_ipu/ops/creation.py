@@ -50,6 +50,7 @@ def broadcast_to(x: Any, shape: int | Sequence[int]) -> Tensor:
 
 @op
 def zeros(shape: int | Sequence[int], dtype: Any = np.float32) -> Tensor:
+    """A tensor of zeros, in NumPy's or PopXL's `dtype`. No constant of that size is stored in the program."""
     shape = as_shape(shape)
     if any(size < 0 for size in shape):
         raise ValueError(f"shape {shape} has a negative size")
@@ -58,33 +59,39 @@ def zeros(shape: int | Sequence[int], dtype: Any = np.float32) -> Tensor:
 
 @op
 def full(shape: int | Sequence[int], fill_value: Any, dtype: Any = None) -> Tensor:
+    """`fill_value` broadcast to `shape`, by default in its own dtype. If it is a tensor, it gets a gradient."""
     return broadcast_to(fill_value if dtype is None else cast(fill_value, dtype), shape)
 
 
 @op
 def ones(shape: int | Sequence[int], dtype: Any = np.float32) -> Tensor:
+    """A tensor of ones, in NumPy's or PopXL's `dtype`."""
     return full(shape, 1, dtype)
 
 
 @op
 def zeros_like(x: Any, dtype: Any = None) -> Tensor:
+    """Zeros with the shape of `x`, and by default its dtype. No gradient reaches `x`."""
     x = as_tensor(x)
     return zeros(x.shape, x.dtype if dtype is None else dtype)
 
 
 @op
 def ones_like(x: Any, dtype: Any = None) -> Tensor:
+    """Ones with the shape of `x`, and by default its dtype. No gradient reaches `x`."""
     return full_like(x, 1, dtype)
 
 
 @op
 def full_like(x: Any, fill_value: Any, dtype: Any = None) -> Tensor:
+    """`full` with the shape of `x`, and by default its dtype. No gradient reaches `x`."""
     x = as_tensor(x)
     return full(x.shape, fill_value, x.dtype if dtype is None else dtype)
 
 
 @op
 def arange(start: float, stop: float | None = None, step: float = 1, dtype: Any = None) -> Tensor:
+    """`np.arange`, as a constant of 32 bits unless `dtype` is given. The bounds are numbers, not tensors."""
     values = np.arange(0, start, step) if stop is None else np.arange(start, stop, step)
     return as_tensor(values, dtype)
 

@@ -73,6 +73,7 @@ _logaddexp = elementwise("logaddexp", _emit_logaddexp, lambda out, a, b: _share(
 
 @op
 def exp(x: Any) -> Tensor:
+    """`e ** x`. In float16 it overflows from about 11.09 on."""
     return _exp(as_float(x))
 
 
@@ -84,16 +85,19 @@ def expm1(x: Any) -> Tensor:
 
 @op
 def log(x: Any) -> Tensor:
+    """The natural logarithm: -inf at 0, and NaN below. A gradient of zero that arrives there stays zero."""
     return _log(as_float(x))
 
 
 @op
 def log2(x: Any) -> Tensor:
+    """The logarithm to base 2, with the conventions of `log`."""
     return in_float32(lambda x: _log(x) / math.log(2), x)
 
 
 @op
 def log10(x: Any) -> Tensor:
+    """The logarithm to base 10, with the conventions of `log`."""
     return in_float32(lambda x: _log(x) / math.log(10), x)
 
 
@@ -111,6 +115,7 @@ def logaddexp(a: Any, b: Any) -> Tensor:
 
 @op
 def erf(x: Any) -> Tensor:
+    """The error function, accurate near 0. float16 is worked in float32."""
     return in_float32(_erf, x)
 
 

@@ -43,27 +43,32 @@ def where(condition: Any, a: Any, b: Any) -> Tensor:
 
 @op
 def equal(a: Any, b: Any) -> Tensor:
+    """`a == b` as bools, broadcast. NaN equals nothing, and -0.0 equals 0.0."""
     return _equal(*broadcastable(a, b))
 
 
 @op
 def not_equal(a: Any, b: Any) -> Tensor:
+    """`a != b` as bools, broadcast. It is true if either is NaN."""
     return _not(equal(a, b))
 
 
 @op
 def greater(a: Any, b: Any) -> Tensor:
+    """`a > b` as bools, broadcast. It is false if either is NaN."""
     a, b = broadcastable(a, b)
     return _and(a, _not(b)) if a.dtype == popxl.bool else _greater(a, b)
 
 
 @op
 def less(a: Any, b: Any) -> Tensor:
+    """`a < b` as bools, broadcast. It is false if either is NaN."""
     return greater(*broadcastable(a, b)[::-1])
 
 
 @op
 def greater_equal(a: Any, b: Any) -> Tensor:
+    """`a >= b` as bools, broadcast. It is false if either is NaN."""
     a, b = broadcastable(a, b)
     # NaN is neither less than anything nor at least it.
     return _or(_greater(a, b), _equal(a, b)) if a.dtype.is_floating_point else _not(greater(b, a))
@@ -71,26 +76,31 @@ def greater_equal(a: Any, b: Any) -> Tensor:
 
 @op
 def less_equal(a: Any, b: Any) -> Tensor:
+    """`a <= b` as bools, broadcast. It is false if either is NaN."""
     return greater_equal(*broadcastable(a, b)[::-1])
 
 
 @op
 def logical_and(a: Any, b: Any) -> Tensor:
+    """Where both are nonzero, broadcast. Unlike `&`, it takes any dtypes."""
     return _and(*broadcastable(cast(a, bool), cast(b, bool)))
 
 
 @op
 def logical_or(a: Any, b: Any) -> Tensor:
+    """Where either is nonzero, broadcast. Unlike `|`, it takes any dtypes."""
     return _or(*broadcastable(cast(a, bool), cast(b, bool)))
 
 
 @op
 def logical_xor(a: Any, b: Any) -> Tensor:
+    """Where just one is nonzero, broadcast. Unlike `^`, it takes any dtypes."""
     return not_equal(cast(a, bool), cast(b, bool))
 
 
 @op
 def logical_not(x: Any) -> Tensor:
+    """Where `x` is zero. Unlike `~`, it takes any dtype."""
     return _not(cast(x, bool))
 
 

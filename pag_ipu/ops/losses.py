@@ -187,12 +187,14 @@ def _weighted(losses: Tensor, weight: Any, what: str = "weight") -> Tensor:
 
 @op
 def mse_loss(input: Any, target: Any, reduction: str = "mean") -> Tensor:
+    """The squared error. `target` may broadcast to `input`, but not the reverse."""
     x, y, dtype = _pair(input, target)
     return _reduce(square(x - y), reduction, dtype)
 
 
 @op
 def l1_loss(input: Any, target: Any, reduction: str = "mean") -> Tensor:
+    """The absolute error, whose gradient at 0 is 0. `target` may broadcast to `input`, but not the reverse."""
     x, y, dtype = _pair(input, target)
     return _reduce(abs(x - y), reduction, dtype)
 
@@ -203,6 +205,7 @@ def _huber(error: Tensor, delta: float) -> Tensor:
 
 @op
 def huber_loss(input: Any, target: Any, reduction: str = "mean", delta: float = 1.0) -> Tensor:
+    """Half the squared error within `delta` of the target, and `delta * (abs(error) - delta / 2)` beyond."""
     x, y, dtype = _pair(input, target)
     if delta <= 0:
         raise ValueError(f"delta must be positive, but is {delta}")
@@ -211,6 +214,7 @@ def huber_loss(input: Any, target: Any, reduction: str = "mean", delta: float = 
 
 @op
 def smooth_l1_loss(input: Any, target: Any, reduction: str = "mean", beta: float = 1.0) -> Tensor:
+    """`huber_loss` with `delta=beta`, divided by `beta`. With `beta=0` it is `l1_loss`."""
     x, y, dtype = _pair(input, target)
     if beta < 0:
         raise ValueError(f"beta cannot be negative, but is {beta}")
@@ -237,6 +241,7 @@ def binary_cross_entropy(input: Any, target: Any, weight: Any = None, reduction:
 def binary_cross_entropy_with_logits(
     input: Any, target: Any, weight: Any = None, reduction: str = "mean", pos_weight: Any = None
 ) -> Tensor:
+    """The loss of the logits `input`, without overflow. `pos_weight` scales the term of the positive class."""
     x, y, dtype = _pair(input, target)
     losses = chain(1 - y, softplus(x)) + _weighted(chain(y, softplus(-x)), pos_weight, "pos_weight")
     return _reduce(_weighted(losses, weight), reduction, dtype)

@@ -29,18 +29,21 @@ _isfinite = Primitive("isfinite", popxl.ops.isfinite, onnx=lambda g, node, x: g.
 
 @op
 def isnan(x: Any) -> Tensor:
+    """Where `x` is NaN: nowhere, for integers."""
     x = as_tensor(x)
     return _isnan(x) if x.dtype.is_floating_point else zeros(x.shape, bool)
 
 
 @op
 def isinf(x: Any) -> Tensor:
+    """Where `x` is plus or minus infinity: nowhere, for integers."""
     x = as_tensor(x)
     return _isinf(x) if x.dtype.is_floating_point else zeros(x.shape, bool)
 
 
 @op
 def isfinite(x: Any) -> Tensor:
+    """Where `x` is neither infinite nor NaN: everywhere, for integers."""
     x = as_tensor(x)
     return _isfinite(x) if x.dtype.is_floating_point else full(x.shape, True)
 
@@ -66,24 +69,28 @@ def abs(x: Any) -> Tensor:
 
 @op
 def sign(x: Any) -> Tensor:
+    """-1, 0 or 1, in the dtype of `x`. The gradient is 0."""
     x = as_tensor(x)
     return _sign(x) if x.dtype.is_signed and x.dtype != popxl.bool else convert(x != 0, x.dtype)
 
 
 @op
 def floor(x: Any) -> Tensor:
+    """The greatest whole number that is at most `x`, in its dtype. The gradient is 0."""
     x = as_tensor(x)
     return _floor(x) if x.dtype.is_floating_point else x
 
 
 @op
 def ceil(x: Any) -> Tensor:
+    """The least whole number that is at least `x`, in its dtype. The gradient is 0."""
     x = as_tensor(x)
     return _ceil(x) if x.dtype.is_floating_point else x
 
 
 @op
 def trunc(x: Any) -> Tensor:
+    """`x` rounded towards zero, in its dtype. The gradient is 0."""
     x = as_tensor(x)
     return where(x < 0, _ceil(x), _floor(x)) if x.dtype.is_floating_point else x
 

@@ -86,16 +86,19 @@ def _multiplied_out(x: Tensor, exponent: int) -> Tensor:
 
 @op
 def square(x: Any) -> Tensor:
+    """`x * x`, for floats and integers."""
     return pow(x, 2)
 
 
 @op
 def exp2(x: Any) -> Tensor:
+    """`2 ** x`. float16 is worked in float32."""
     return in_float32(_pow, 2.0, x)
 
 
 @op
 def reciprocal(x: Any) -> Tensor:
+    """`1 / x`. An integer tensor raises."""
     return div(1, as_float(x))
 
 

@@ -78,6 +78,7 @@ def shifted(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
 
 @op
 def softmax(x: Any, axis: int = -1) -> Tensor:
+    """`exp(x)` scaled to sum to 1 along `axis`, in float32 and without overflow. A row of only -inf gives NaN."""
     x = as_float(x)
     rows = moveaxis(reshape(x, x.shape or 1), as_axis(axis, x.ndim or 1), -1)
     weights = row_softmax(rows, scale=1.0, causal=False, masked=False) if x.size else rows
@@ -86,6 +87,7 @@ def softmax(x: Any, axis: int = -1) -> Tensor:
 
 @op
 def log_softmax(x: Any, axis: int = -1) -> Tensor:
+    """`x - logsumexp(x)` along `axis`, worked in float32. A logit of -inf stays -inf."""
     x = as_float(x)
     axis = as_axis(axis, x.ndim or 1)
     if not x.size:
@@ -96,6 +98,7 @@ def log_softmax(x: Any, axis: int = -1) -> Tensor:
 
 @op
 def logsumexp(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """`log(sum(exp(x)))` along `axis`, in float32 and without overflow. Of no elements it is -inf."""
     x = as_float(x)
     axes = as_axes(axis, x.ndim)
     shape = kept_shape(x.shape, axes) if keepdims else [size for i, size in enumerate(x.shape) if i not in axes]

@@ -63,12 +63,14 @@ def pad_axis(x: Tensor, before: int, after: int, axis: int, values: Sequence[Any
 
 @op
 def ravel(x: Any) -> Tensor:
+    """The elements of `x` as a vector, with the last axis changing fastest."""
     x = as_tensor(x)
     return reshape(x, x.size)
 
 
 @op
 def squeeze(x: Any, axis: Axes = None) -> Tensor:
+    """`x` without the axes `axis`, which must have length 1; by default, without all of that length."""
     x = as_tensor(x)
     dropped = [i for i, size in enumerate(x.shape) if size == 1] if axis is None else as_axes(axis, x.ndim)
     if any(x.shape[i] != 1 for i in dropped):
@@ -78,6 +80,7 @@ def squeeze(x: Any, axis: Axes = None) -> Tensor:
 
 @op
 def expand_dims(x: Any, axis: int | Sequence[int]) -> Tensor:
+    """`x` with new axes of length 1, whose places `axis` counts in the result."""
     x = as_tensor(x)
     ndim = x.ndim + len(as_shape(axis))
     added, sizes = as_axes(axis, ndim), iter(x.shape)
@@ -86,6 +89,7 @@ def expand_dims(x: Any, axis: int | Sequence[int]) -> Tensor:
 
 @op
 def stack(xs: Sequence[Any], axis: int = 0) -> Tensor:
+    """Join tensors of one shape and dtype along a new axis, whose place `axis` counts in the result."""
     parts = same_dtype(*xs)
     for part in parts:
         if part.shape != parts[0].shape:
@@ -95,6 +99,7 @@ def stack(xs: Sequence[Any], axis: int = 0) -> Tensor:
 
 @op
 def flip(x: Any, axis: Axes = None) -> Tensor:
+    """`x` in reverse order along `axis`, by default along all."""
     x = as_tensor(x)
     axes = tuple(sorted(i for i in as_axes(axis, x.ndim) if x.shape[i] > 1))
     return _flip(x, axes=axes) if axes and x.size else x
@@ -102,6 +107,7 @@ def flip(x: Any, axis: Axes = None) -> Tensor:
 
 @op
 def roll(x: Any, shift: int | Sequence[int], axis: Axes = None) -> Tensor:
+    """`x` shifted cyclically towards higher indices, along `axis` or else as `ravel(x)`. Shifts are ints."""
     x = as_tensor(x)
     if axis is None:
         return reshape(roll(ravel(x), shift, 0), x.shape)
@@ -125,6 +131,7 @@ def _repeated(x: Tensor, count: int, axis: int, together: bool) -> Tensor:
 
 @op
 def tile(x: Any, reps: int | Sequence[int]) -> Tensor:
+    """`np.tile`: the whole of `x`, `reps` times along each of the last axes. The copies' gradients add up."""
     x, counts = as_tensor(x), as_shape(reps)
     x = reshape(x, (1,) * (len(counts) - x.ndim) + x.shape)
     for axis, count in enumerate(counts, x.ndim - len(counts)):
@@ -185,18 +192,21 @@ def _matrices(x: Any) -> Tensor:
 
 @op
 def tril(x: Any, k: int = 0) -> Tensor:
+    """`x` with zeros above diagonal `k` of its last two axes. A NaN there is dropped too."""
     x = _matrices(x)
     return where(_diagonal_numbers(*x.shape[-2:]) > operator.index(k), False, x)
 
 
 @op
 def triu(x: Any, k: int = 0) -> Tensor:
+    """`x` with zeros below diagonal `k` of its last two axes. A NaN there is dropped too."""
     x = _matrices(x)
     return where(_diagonal_numbers(*x.shape[-2:]) < operator.index(k), False, x)
 
 
 @op
 def eye(n: int, m: int | None = None, k: int = 0, dtype: Any = np.float32) -> Tensor:
+    """An `(n, m)` matrix with ones on diagonal `k`, which counts up from the main one. `m` defaults to `n`."""
     return cast(_diagonal_numbers(n, n if m is None else m) == operator.index(k), dtype)
 
 

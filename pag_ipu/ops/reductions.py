@@ -127,26 +127,31 @@ def _position(primitive: Primitive, x: Any, axis: int | None, keepdims: bool) ->
 
 @op
 def argmax(x: Any, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """The int32 place of the largest element along `axis`, or in `ravel(x)`. An IPU may pick any of a tie."""
     return _position(_argmax, x, axis, keepdims)
 
 
 @op
 def argmin(x: Any, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """The int32 place of the smallest element along `axis`, or in `ravel(x)`. An IPU may pick any of a tie."""
     return _position(_argmin, x, axis, keepdims)
 
 
 @op
 def any(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Whether some element along `axis` is nonzero. NaN counts as nonzero."""
     return sum(cast(x, bool), axis, keepdims) > 0
 
 
 @op
 def all(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Whether every element along `axis` is nonzero. It is true of none."""
     return sum(~cast(x, bool), axis, keepdims) == 0
 
 
 @op
 def mean(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """float16 is summed in float32 and rounded once. An integer tensor raises. Of no elements it is NaN."""
     x = as_float(x)
     return convert(sum(widen(x), axis, keepdims) / _count(x, axis), x.dtype)
 
@@ -218,6 +223,7 @@ def _running(combine: Callable[..., Tensor], neutral: int, x: Any, axis: int | N
 
 @op
 def cumsum(x: Any, axis: int | None = None) -> Tensor:
+    """Running sums along `axis`, or of `ravel(x)`, in log2(n) steps. A NaN reaches only the sums from its place on."""
     return _running(add, 0, x, axis)
 
 
@@ -229,4 +235,5 @@ def cumprod(x: Any, axis: int | None = None) -> Tensor:
 
 @op
 def trace(x: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+    """The sum of `diagonal(x, offset, axis1, axis2)`. As in NumPy, the axes default to the first two."""
     return sum(diagonal(x, offset, axis1, axis2), -1)

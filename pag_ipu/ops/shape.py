@@ -89,6 +89,7 @@ _sum = linear(
 
 @op
 def reshape(x: Any, shape: int | Sequence[int]) -> Tensor:
+    """The elements of `x`, with the last axis changing fastest, in `shape`. One size may be -1, for what is left."""
     x, asked = as_tensor(x), as_shape(shape)
     known = math.prod(size for size in asked if size != -1)
     shape = tuple(x.size // known if size == -1 and known else size for size in asked)
@@ -102,6 +103,7 @@ def reshape(x: Any, shape: int | Sequence[int]) -> Tensor:
 
 @op
 def transpose(x: Any, axes: Sequence[int] | None = None) -> Tensor:
+    """`x` with axis `axes[i]` in place `i`. By default the axes are reversed."""
     x = as_tensor(x)
     permutation = tuple(reversed(range(x.ndim))) if axes is None else as_axes(axes, x.ndim)
     if len(permutation) != x.ndim:
@@ -111,6 +113,7 @@ def transpose(x: Any, axes: Sequence[int] | None = None) -> Tensor:
 
 @op
 def swapaxes(x: Any, axis1: int, axis2: int) -> Tensor:
+    """`x` with two axes exchanged."""
     x = as_tensor(x)
     axis1, axis2 = as_axis(axis1, x.ndim), as_axis(axis2, x.ndim)
     return transpose(x, [{axis1: axis2, axis2: axis1}.get(axis, axis) for axis in range(x.ndim)])
@@ -118,6 +121,7 @@ def swapaxes(x: Any, axis1: int, axis2: int) -> Tensor:
 
 @op
 def moveaxis(x: Any, source: Axes, destination: Axes) -> Tensor:
+    """`x` with the axes `source` moved to the places `destination`. The others keep their order."""
     x = as_tensor(x)
     sources, destinations = as_axes(source, x.ndim), as_axes(destination, x.ndim)
     if len(sources) != len(destinations):
@@ -140,6 +144,7 @@ def slice(x: Any, start: int | None, stop: int | None, *, axis: int = 0) -> Tens
 
 @op
 def concat(xs: Sequence[Any], axis: int = 0) -> Tensor:
+    """Join tensors of one dtype along an axis that they have. Their other axes must be equal."""
     parts = same_dtype(*xs)
     if not parts:
         raise ValueError("needs at least one tensor")

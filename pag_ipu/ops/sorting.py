@@ -55,6 +55,7 @@ def topk(x: Any, k: int, axis: int = -1, largest: bool = True) -> tuple[Tensor, 
 
 @op
 def sort(x: Any, axis: int | None = -1, *, descending: bool = False) -> Tensor:
+    """The values in order along `axis`, with NaN as the largest. The gradient follows each to its place."""
     x = ravel(x) if axis is None else as_tensor(x)
     axis = as_axis(axis or 0, x.ndim)
     return topk(x, x.shape[axis], axis, largest=descending)[0]

@@ -85,31 +85,37 @@ _arctanh = elementwise(
 
 @op
 def sin(x: Any) -> Tensor:
+    """The sine of `x` in radians."""
     return _sin(as_float(x))
 
 
 @op
 def cos(x: Any) -> Tensor:
+    """The cosine of `x` in radians."""
     return _cos(as_float(x))
 
 
 @op
 def tan(x: Any) -> Tensor:
+    """The tangent of `x` in radians. float16 is worked in float32."""
     return in_float32(_tan, x)
 
 
 @op
 def arcsin(x: Any) -> Tensor:
+    """The angle within ±pi/2 whose sine is `x`. It is NaN outside [-1, 1], and infinitely steep at the ends."""
     return in_float32(_arcsin, x)
 
 
 @op
 def arccos(x: Any) -> Tensor:
+    """The angle from 0 to pi whose cosine is `x`. It is NaN outside [-1, 1], and infinitely steep at the ends."""
     return in_float32(_arccos, x)
 
 
 @op
 def arctan(x: Any) -> Tensor:
+    """The angle within ±pi/2 whose tangent is `x`."""
     return in_float32(_arctan, x)
 
 
@@ -121,29 +127,35 @@ def arctan2(y: Any, x: Any) -> Tensor:
 
 @op
 def sinh(x: Any) -> Tensor:
+    """The hyperbolic sine, accurate near 0. float16 is worked in float32."""
     return in_float32(_sinh, x)
 
 
 @op
 def cosh(x: Any) -> Tensor:
+    """The hyperbolic cosine. float16 is worked in float32."""
     return in_float32(_cosh, x)
 
 
 @op
 def tanh(x: Any) -> Tensor:
+    """The hyperbolic tangent. Its gradient comes from the result, and so is 0 once that rounds to ±1."""
     return _tanh(as_float(x))
 
 
 @op
 def arcsinh(x: Any) -> Tensor:
+    """The inverse of `sinh`, accurate near 0 and without overflow for large `x`."""
     return in_float32(_arcsinh, x)
 
 
 @op
 def arccosh(x: Any) -> Tensor:
+    """The inverse of `cosh`, from 0 up. It is NaN below 1, and infinitely steep at 1."""
     return in_float32(_arccosh, x)
 
 
 @op
 def arctanh(x: Any) -> Tensor:
+    """The inverse of `tanh`. It is infinite at ±1, and NaN beyond."""
     return in_float32(_arctanh, x)

@@ -48,6 +48,10 @@ def test_every_public_op_has_a_row_or_a_named_test():
     assert sorted(set(ops.__all__) - {row.name for row in ROWS} - set(ELSEWHERE)) == []
 
 
+def test_every_public_op_has_a_docstring():
+    assert [name for name in ops.__all__ if not getattr(ops, name).__doc__] == []
+
+
 @pytest.mark.parametrize("name", ELSEWHERE)
 def test_the_named_test_exists_and_its_file_uses_the_op(name):
     path, test = ELSEWHERE[name].split("::")
