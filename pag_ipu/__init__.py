@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
+from pag_ipu import compat as compat
 from pag_ipu import ops, parallel
 from pag_ipu.backend import popxl
 from pag_ipu.control.branches import cond

@@ -27,8 +27,6 @@ UNEXPORTED = {
     "utils": "to_numpy table_to_string",
     "fp8_utils": "host_pow2scale_cast_to_fp8 host_pow2scale_cast_from_fp8 host_fp8_mse_scale",
 }
-# Only `transforms.autodiff`, which is left out, could make these, so their members are not compared.
-NEVER_MADE = ("ExpectedConnection", "GradGraphInfo")
 # Hooks that no user of PopXL calls.
 UNCALLED = ("__del__", "__init_subclass__")
 
@@ -111,7 +109,7 @@ def compare(path: str, node: ast.AST | None, found: Any) -> Iterator[tuple[str, 
         yield path, "is missing"
     elif isinstance(node, ast.FunctionDef):
         yield compare_function(path, node, found)
-    elif isinstance(node, ast.ClassDef) and node.name not in NEVER_MADE:
+    elif isinstance(node, ast.ClassDef):
         for member in node.body:
             name = getattr(member, "name", "_")
             if not name.startswith("_") or (name.endswith("__") and name not in UNCALLED):

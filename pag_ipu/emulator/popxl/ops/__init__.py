@@ -1,6 +1,6 @@
 """PopXL's ops. Each adds to the current graph, and takes only tensors of that graph."""
 
-from . import _paths, collectives, utils, var_updates
+from . import _paths, _transfer, collectives, utils, var_updates
 from ._control import CallSiteInfo, call, call_with_info, conditional, conditional_with_info, repeat, repeat_with_info
 from ._elementwise import (
     abs,
@@ -89,6 +89,7 @@ from ._reduce import (
     sumsquare,
     topk,
 )
+from ._resampling import interpolate, roi_align
 from ._shape import (
     concat,
     concat_,
@@ -116,22 +117,22 @@ from ._spatial import (
     conv_pow2scaled,
     conv_transpose,
     conv_transpose_pow2scaled,
-    interpolate,
     max_pool,
-    roi_align,
 )
 from ._transfer import (
     host_load,
     host_store,
     io_tile_copy,
     ipu_copy,
-    print_tensor,
     remote_code_load,
     remote_load,
     remote_load_,
     remote_store,
 )
 from .utils import cast, pow2scale_cast_from_fp8, pow2scale_cast_to_fp8
+
+# What it does with a gradient is for `autodiff` to read.
+print_tensor = utils._keeping_arguments(_transfer.print_tensor)
 
 _paths.register()
 

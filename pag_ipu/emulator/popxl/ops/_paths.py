@@ -5,7 +5,19 @@ from __future__ import annotations
 import sys
 from types import ModuleType
 
-from . import _control, _elementwise, _indexing, _network, _random, _reduce, _shape, _spatial, _transfer, utils
+from . import (
+    _control,
+    _elementwise,
+    _indexing,
+    _network,
+    _random,
+    _reduce,
+    _resampling,
+    _shape,
+    _spatial,
+    _transfer,
+    utils,
+)
 from . import collectives as _collectives
 from . import var_updates as _var_updates
 
@@ -18,7 +30,8 @@ _FAMILIES = {
     _random: "dropout random random_seed shaped_dropout",
     _reduce: "argminmax cumsum histogram l1 l2 lamb logsum logsumexp max mean median min prod sum sumsquare topk",
     _shape: "concat detach identity init reshape slice split squeeze subsample transpose",
-    _spatial: "conv interpolate pool roialign",
+    _resampling: "interpolate roialign",
+    _spatial: "conv pool",
     _transfer: "code_copy host_load host_store io_tile_copy ipu_copy print_tensor remote_load remote_store",
     utils: "cast",
     _collectives: "collectives.all_reduce collectives.collectives collectives.replicated_all_gather "

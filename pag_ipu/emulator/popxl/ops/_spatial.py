@@ -218,19 +218,3 @@ def conv_transpose_pow2scaled(
     enable_conv_dithering: list[int] | None = None,
 ) -> Tensor:
     left_out("float8 (conv_transpose_pow2scaled)")
-
-
-def interpolate(
-    t: Tensor,
-    scale_factor: Sequence[float] = (1.0, 1.0, 1.0, 1.0),
-    mode: str = "nearest",
-    nearest_mode: str = "round_prefer_floor",
-    coordinate_transformation_mode: str = "half_pixel",
-) -> Tensor:
-    left_out("interpolate")
-
-
-def roi_align(
-    t: Tensor, rois: Tensor, batch_index: Tensor, output_size: Sequence[int], spatial_scale: float, sampling_ratio: int
-) -> Tensor:
-    left_out("roi_align")

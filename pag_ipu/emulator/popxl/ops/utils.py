@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import operator
-from typing import TYPE_CHECKING, Iterable
+from typing import TYPE_CHECKING, Any, Callable, Iterable
 
 import numpy as np
 
@@ -72,6 +74,20 @@ def pow2scale_cast_to_fp8(t: Tensor, log2_scale: Tensor, data_type: dtypes.dtype
 
 def pow2scale_cast_from_fp8(t: Tensor, log2_scale: Tensor, data_type: dtypes.dtype) -> Tensor:
     left_out("float8 (pow2scale_cast_from_fp8)")
+
+
+def _keeping_arguments(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """The op, with its arguments by name left on its result as `_made_with`."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Tensor:
+        result = function(*args, **kwargs)
+        bound = inspect.signature(function).bind(*args, **kwargs)
+        bound.apply_defaults()
+        vars(result)["_made_with"] = bound.arguments
+        return result
+
+    return call
 
 
 def _at_user_line() -> str:

@@ -1,32 +1,146 @@
-"""PopXL's own differentiation, which the emulator leaves out."""
+"""The interface of PopXL's own differentiation. The emulator knows no derivative, so it is handed a differentiator."""
 
 from __future__ import annotations
 
 from enum import Enum
-from typing import Any, Iterable, Mapping, NoReturn
+from typing import Any, Callable, Iterable, Mapping, Sequence
 
-from ..errors import left_out
+from ..errors import PublicOnly, left_out, refuse
 from ..graph import Graph
+from ..ops import CallSiteInfo
 from ..tensor import Tensor
 
 
-def _refuse() -> NoReturn:
-    left_out("transforms.autodiff. Differentiate with the tape instead: see pag_ipu.Tape")
-
-
 class ExpectedConnectionType(Enum):
+    """Whether a gradient graph's input or output is a forward tensor, or the gradient of one."""
+
     Fwd = "Fwd"
     FwdGrad = "FwdGrad"
 
 
-class ExpectedConnection:
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        _refuse()
+class ExpectedConnection(PublicOnly):
+    """What one input or output of a gradient graph stands for."""
+
+    _tensor: Tensor
+    _type: ExpectedConnectionType
+
+    def __init__(self) -> None:
+        raise TypeError("An ExpectedConnection cannot be constructed; `autodiff` makes them.")
+
+    @classmethod
+    def _create(cls, tensor: Tensor, type_: ExpectedConnectionType) -> ExpectedConnection:
+        self = object.__new__(cls)
+        self._tensor, self._type = tensor, type_
+        return self
+
+    @property
+    def fwd_tensor(self) -> Tensor:
+        return self._tensor
+
+    @property
+    def connection_type(self) -> ExpectedConnectionType:
+        return self._type
+
+    def __repr__(self) -> str:
+        return f"({self._type}, {self._tensor})"
 
 
-class GradGraphInfo:
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        _refuse()
+class GradGraphInfo(PublicOnly):
+    """A gradient graph. It takes the provided gradients and then forward tensors, and gives the required gradients."""
+
+    _graph: Graph
+    _forward_graph: Graph
+    _provided: tuple[Tensor, ...]
+    _expected_inputs: tuple[ExpectedConnection, ...]
+    _expected_outputs: tuple[ExpectedConnection, ...]
+    # It is a callee's, with whichever gradients could be had, and nobody has checked that they are complete.
+    _implicit: bool
+
+    def __init__(self) -> None:
+        raise TypeError("A GradGraphInfo cannot be constructed; `autodiff` makes them.")
+
+    @classmethod
+    def _create(
+        cls,
+        graph: Graph,
+        forward_graph: Graph,
+        provided: Sequence[Tensor],
+        saved: Sequence[Tensor],
+        required: Sequence[Tensor],
+        implicit: bool,
+    ) -> GradGraphInfo:
+        connect, value, gradient = ExpectedConnection._create, *ExpectedConnectionType
+        self = object.__new__(cls)
+        self._graph, self._forward_graph = graph, forward_graph
+        self._provided, self._implicit = tuple(provided), implicit
+        self._expected_inputs = (*[connect(t, gradient) for t in provided], *[connect(t, value) for t in saved])
+        self._expected_outputs = tuple(connect(t, gradient) for t in required)
+        return self
+
+    @property
+    def graph(self) -> Graph:
+        return self._graph
+
+    @property
+    def forward_graph(self) -> Graph:
+        return self._forward_graph
+
+    @property
+    def expected_inputs(self) -> tuple[ExpectedConnection, ...]:
+        return self._expected_inputs
+
+    @property
+    def expected_outputs(self) -> tuple[ExpectedConnection, ...]:
+        return self._expected_outputs
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        """The forward tensor behind each input of the gradient graph."""
+        return tuple(connection.fwd_tensor for connection in self._expected_inputs)
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        """The forward tensor behind each output of the gradient graph."""
+        return tuple(connection.fwd_tensor for connection in self._expected_outputs)
+
+    def inputs_dict(self, fwd_call_info: CallSiteInfo) -> dict[Tensor, Tensor]:
+        """Bind the saved tensors to those of one forward call. The gradients are left to the caller."""
+        if fwd_call_info.called_graph != self._forward_graph:
+            raise TypeError("The called graph does not match the graph that was differentiated.")
+        saved = list(zip(self._graph.inputs, self.inputs))[len(self._provided) :]
+        return {inner: fwd_call_info.graph_to_parent(t) for inner, t in saved}
+
+    def fwd_graph_ins_to_grad_parent_outs(self, grad_call_info: CallSiteInfo) -> dict[Tensor, Tensor]:
+        """The gradient that a call of the gradient graph gives for each tensor of the forward graph."""
+        return dict(zip(self.outputs, map(grad_call_info.graph_to_parent, self._graph.outputs)))
+
+    def fwd_parent_ins_to_grad_parent_outs(
+        self, fwd_call_info: CallSiteInfo, grad_call_info: CallSiteInfo
+    ) -> dict[Tensor, Tensor]:
+        """The same, by the tensors that the forward call was given. One given twice keeps only its last gradient."""
+        gradients = self.fwd_graph_ins_to_grad_parent_outs(grad_call_info)
+        return {fwd_call_info.graph_to_parent(t): gradient for t, gradient in gradients.items()}
+
+    def __repr__(self) -> str:
+        lines = ["GradGraphInfo[", f"  graph={self._graph.id}"]
+        for role, connections in (("inputs", self._expected_inputs), ("outputs", self._expected_outputs)):
+            lines += [f"  expected_{role}=[", *[f"    {connection}" for connection in connections], "  ]"]
+        return "\n".join([*lines, "]"])
+
+
+# `differentiate(graph, provided, required, infos)` adds to `infos` the graph and the callees that it lacks.
+_differentiators: list[Callable[[Graph, list[Tensor], list[Tensor], dict[Graph, GradGraphInfo]], None]] = []
+
+
+def _tensors_of(graph: Graph, role: str, given: Iterable[Tensor]) -> list[Tensor]:
+    tensors: dict[Tensor, None] = {}
+    for t in given:
+        if t not in graph:
+            refuse("autodiff", f"`{role}` holds {t}, which is not a tensor of {graph}. Pass the graph's own tensors.")
+        if t in tensors:
+            refuse("autodiff", f"`{role}` holds {t} twice.")
+        tensors[t] = None
+    return list(tensors)
 
 
 def autodiff(
@@ -35,5 +149,25 @@ def autodiff(
     grads_required: Iterable[Tensor] | None = None,
     called_graphs_grad_info: Mapping[Graph, GradGraphInfo] | None = None,
     return_all_grad_graphs: bool = False,
-) -> NoReturn:
-    _refuse()
+) -> Any:
+    """Make the graph that turns gradients of `grads_provided` into those of `grads_required`.
+
+    They default to all the outputs and all the inputs. What the gradient graph reads is appended to the outputs of
+    `graph`, and of the calls already made to it. Callees are differentiated too, unless `called_graphs_grad_info`
+    has them.
+
+    Returns:
+        A `GradGraphInfo`, or with `return_all_grad_graphs` a dict of them by forward graph.
+    """
+    if not _differentiators:
+        left_out("transforms.autodiff while pag_ipu is on the SDK. Set PAG_IPU_BACKEND=emulator")
+    if graph.ir._compiled:
+        refuse("autodiff", "this Ir already has a Session, so it can take no more graphs.")
+    provided = _tensors_of(graph, "grads_provided", graph.outputs if grads_provided is None else grads_provided)
+    required = _tensors_of(graph, "grads_required", graph.inputs if grads_required is None else grads_required)
+    infos = dict(called_graphs_grad_info or {})
+    for callee, info in infos.items():
+        if info.forward_graph != callee:
+            refuse("autodiff", f"`called_graphs_grad_info` gives {callee} the gradient graph of {info.forward_graph}.")
+    _differentiators[-1](graph, provided, required, infos)
+    return infos if return_all_grad_graphs else infos[graph]

@@ -1,6 +1,6 @@
 """How each kind of op is computed, for one replica."""
 
-from . import collectives, elementwise, indexing, network, random, reductions, shapes, updates
+from . import collectives, elementwise, indexing, network, random, reductions, resampling, shapes, updates
 from .registry import RULES, Rule
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "network",
     "random",
     "reductions",
+    "resampling",
     "shapes",
     "updates",
 ]
