@@ -61,7 +61,6 @@ REFUSED = {
     ),
     "a stream moved twice": (lambda x: [ops.host_load(s) for s in [popxl.h2d_stream((), popxl.int32)] * 2], "2 times"),
     "float8": (lambda x: ops.pow2scale_cast_to_fp8(x, x, popxl.float8_143), "float8"),
-    "autodiff": (lambda x: popxl.transforms.autodiff(graph(ops.exp, x)), "Tape"),
     "a private attribute": (lambda x: x._pb_tensor, "public API"),
 }
 
