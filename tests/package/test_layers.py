@@ -19,6 +19,7 @@ MAY_IMPORT = {
     "emulator.popxl": {"emulator.popxl", "numpy", "typing_extensions"},
     "emulator.xla": {"emulator.xla", "emulator.popxl", "numpy", "jax", "jaxlib", "llvmlite"},
 }
+MAY_IMPORT["compat"] = {*MAY_IMPORT["control"], "compat", "emulator", "emulator.popxl"}
 MAY_IMPORT["runtime"].add("onnx")
 MAY_IMPORT["poptorch"].add("torch")
 # A session is where a finished graph is handed over to be compiled, and `dtype.as_torch` is in PopXL's API.
