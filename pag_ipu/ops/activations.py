@@ -66,7 +66,8 @@ def _gelu_rule(call: Call, derivatives: Any, needed: Any = None) -> list[Tangent
     return [_gelu_backward(derivatives[0], *call.inputs, **call.params)]
 
 
-_relu = elementwise("relu", raw.relu, lambda out, x: out > 0, onnx="Relu")
+# ONNX Runtime's Relu keeps the sign of -0.0.
+_relu = elementwise("relu", raw.relu, lambda out, x: out > 0, onnx=lambda g, node, x: g.Abs(g.Relu(x)))
 _sigmoid = elementwise("sigmoid", _emit_sigmoid, lambda out, x: out * (1 - out), onnx="Sigmoid")
 _softplus = elementwise("softplus", _emit_softplus, lambda out, x: _sigmoid(x), onnx="Softplus")
 _silu = elementwise("silu", raw.swish, _silu_slope, wide=True, onnx=lambda g, node, x: g.Mul(x, g.Sigmoid(x)))

@@ -114,7 +114,12 @@ def _write_conv(g: Writer, node: Node, x: str, weight: str, geometry: Geometry) 
 
 
 def _write_transposed(g: Writer, node: Node, y: str, weight: str, geometry: Geometry) -> str:
-    x = g.ConvTranspose(y, weight, strides=geometry.stride, dilations=geometry.dilation, group=geometry.groups)
+    # Dilated by zeros as for PopXL, since those carry a NaN further.
+    for axis, (length, step) in enumerate(zip(geometry.kernel, geometry.dilation), 2):
+        if step > 1:
+            places = [length if place % step else place // step for place in range((length - 1) * step + 1)]
+            weight = g.Gather(g.Pad(weight, [0, 1], "", [axis]), places, axis=axis)
+    x = g.ConvTranspose(y, weight, strides=geometry.stride, group=geometry.groups)
     return _write_window(g, x, geometry.before, geometry.size)
 
 

@@ -4,20 +4,33 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from pag_ipu.backend import popxl
 from pag_ipu.core.definition import Writer
 from pag_ipu.core.origin import op
 from pag_ipu.core.primitive import Primitive, jointly_linear
-from pag_ipu.core.record import Node
+from pag_ipu.core.record import Node, Value
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.creation import cast
-from pag_ipu.ops.operands import as_tensor, broadcast_shape, broadcastable, same_dtype
+from pag_ipu.ops.operands import as_tensor, broadcast_shape, broadcastable, known_data, same_dtype
 
 
 def _write_where(g: Writer, node: Node, condition: str, a: str, b: str) -> str:
     if node.outputs[0].dtype == popxl.bool:  # ONNX Runtime selects no bools.
         return g.Or(g.And(condition, a), g.And(g.Not(condition), b))
-    return g.Where(condition, a, b)
+    if not _may_be_minus_zero(node.inputs[1]):
+        return g.Where(condition, a, b)
+    # It turns -0.0 into 0.0 on the first side alone, and would swap the sides back after a Not.
+    opposite = g.Xor(condition, np.array(True))
+    if not _may_be_minus_zero(node.inputs[2]):
+        return g.Where(opposite, b, a)
+    return g.Mul(g.Where(opposite, 1.0, a), g.Where(condition, 1.0, b))
+
+
+def _may_be_minus_zero(value: Value) -> bool:
+    data = known_data(Tensor(value))
+    return value.dtype.is_floating_point and (data is None or bool(np.signbit(data[data == 0]).any()))
 
 
 _equal = Primitive("equal", popxl.ops.equal, onnx="Equal")

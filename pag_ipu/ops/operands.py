@@ -8,15 +8,24 @@ from typing import Any, Iterable, Sequence
 import numpy as np
 
 from pag_ipu.backend import popxl
-from pag_ipu.core.definition import Role
+from pag_ipu.core.definition import Role, Writer
 from pag_ipu.core.primitive import Primitive, linear
-from pag_ipu.core.record import current_record
+from pag_ipu.core.record import Node, current_record
 from pag_ipu.core.tensor import Tensor
 
 Axes = Any  # None, an int, or a sequence of ints.
 
 _NARROWED = {"float64": "float32", "int64": "int32", "uint64": "uint32"}
 _DEVICE_DTYPES = ("bool", "int8", "int16", "int32", "uint8", "uint16", "uint32", "float16", "float32")
+
+
+def _write_cast(g: Writer, node: Node, x: str, dtype: Any) -> str:
+    if node.inputs[0].dtype.is_floating_point and dtype.is_int and dtype != popxl.bool:
+        # ONNX leaves undefined what does not fit. Here it stops at the limits, and NaN gives 0.
+        limits, x = np.iinfo(dtype.as_numpy()), g.cast(x, np.float64)
+        x = g.Clip(g.Where(g.IsNaN(x), np.zeros(()), x), *[np.array(end, float) for end in (limits.min, limits.max)])
+    return g.cast(x, dtype)
+
 
 _constant = Primitive(
     "constant", lambda data: popxl.constant(data, as_dtype(data.dtype)), onnx=lambda g, node, data: g.constant(data)
@@ -26,7 +35,7 @@ _cast = linear(
     lambda x, dtype: popxl.ops.cast(x, dtype),
     lambda g, x, dtype: convert(g, x.dtype),
     keeps_variable=True,
-    onnx=lambda g, node, x, dtype: g.cast(x, dtype),
+    onnx=_write_cast,
     role=Role.CAST,
 )
 

@@ -8,8 +8,10 @@ from typing import Any, Sequence
 import numpy as np
 
 from pag_ipu.backend import popxl
+from pag_ipu.core.definition import Writer
 from pag_ipu.core.origin import op
 from pag_ipu.core.primitive import Call, Primitive, Tangent
+from pag_ipu.core.record import Node
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.arithmetic import fmod
 from pag_ipu.ops.creation import full, zeros
@@ -18,8 +20,14 @@ from pag_ipu.ops.formulas import either
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.operands import as_tensor, broadcastable, convert, widen
 
+
+def _write_sign(g: Writer, node: Node, x: str) -> str:
+    # ONNX Runtime's Sign drops the sign of -0.0.
+    return g.Where(g.Greater(g.Abs(x), 0.0), g.Sign(x), x) if node.inputs[0].dtype.is_floating_point else g.Sign(x)
+
+
 _abs = elementwise("abs", popxl.ops.abs, lambda out, x: sign(x), onnx="Abs")
-_sign = Primitive("sign", popxl.ops.sign, onnx="Sign")
+_sign = Primitive("sign", popxl.ops.sign, onnx=_write_sign)
 _floor = Primitive("floor", popxl.ops.floor, onnx="Floor")
 _ceil = Primitive("ceil", popxl.ops.ceil, onnx="Ceil")
 _isnan = Primitive("isnan", popxl.ops.isnan, onnx="IsNaN")

@@ -41,7 +41,10 @@ def _spread_evenly(g: Tensor, x: Tensor, geometry: Geometry) -> Tensor:
 
 def _write_max_pool(g: Writer, node: Node, x: str, geometry: Geometry) -> str:
     window = onnx_window(geometry)
-    return g.Sub(g.MaxPool(x, **window), g.AveragePool(only_nans(g, x), **window))
+    # Of nothing but -inf, ONNX Runtime gives the lowest finite number.
+    some = g.MaxPool(g.cast(g.Greater(x, -np.inf), np.float32), **window)
+    largest = g.Where(g.Equal(some, 0.0), -np.inf, g.MaxPool(x, **window))
+    return g.Sub(largest, g.AveragePool(only_nans(g, x), **window))
 
 
 # Both take an input that is already padded, and cropped to the last window.

@@ -23,6 +23,8 @@ from pag_ipu.ops.shape import resized
 
 
 def _write_top(g: Writer, node: Node, x: str, k: int, axis: int, largest: bool) -> str:
+    if node.inputs[0].dtype.is_floating_point:  # -0.0 ranks just below 0.0.
+        x = g.Where(g.And(g.Equal(x, 0.0), g.Less(g.Reciprocal(x), 0.0)), -1e-45, x)
     return g.cast(g.node("TopK", [x, [k]], 2, axis=axis, largest=int(largest))[1], np.int32)
 
 

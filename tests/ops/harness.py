@@ -59,7 +59,7 @@ def _constants(tensors, first_seed):
     return [pag.ops.cast(data, x.dtype) for data, x in zip(_directions(tensors, first_seed), tensors)]
 
 
-def our_derivatives(function, inputs):
+def our_derivatives(function, inputs, first_order=False):
     """With u and v the fixed directions: f, uJ, Jv, and the derivatives of uJ along v, by x and by u."""
     xs = _floats(inputs)
     values = function([pag.Tensor(x._value) for x in inputs])
@@ -76,6 +76,8 @@ def our_derivatives(function, inputs):
     def forward(xs):
         return pag.jvp(flat, (xs,), (vs,))[1]
 
+    if first_order:
+        return {"value": values, "reverse": reverse(xs, us)}
     gradients, pull_back = pag.vjp(reverse, xs, us)
     by_x, by_u = pull_back(vs)
     tangents, pull_back = pag.vjp(forward, xs)

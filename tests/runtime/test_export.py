@@ -1,4 +1,5 @@
 import functools
+import re
 
 import lstm_language_model
 import numpy as np
@@ -10,6 +11,8 @@ import pytest
 import pag_ipu as pag
 from pag_ipu import ops, popxl
 from pag_ipu.cli import transformer
+from pag_ipu.core.primitive import size
+from pag_ipu.ops.elementwise import elementwise
 from tests.ops import harness, table
 
 RNG = np.random.default_rng(0)
@@ -17,13 +20,21 @@ WINDOWS = RNG.integers(256, size=(2, 7))
 ROWS = [row for module in table.families().values() for row in module.ROWS if row.name != "dropout"]
 
 
+def runner(path):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 3, 1
+    session = onnxruntime.InferenceSession(path, options)
+
+    def run(args):
+        arrays = [ops.operands.device_array(leaf) for leaf in optree.tree_leaves(args)]
+        return session.run(None, {spec.name: array for spec, array in zip(session.get_inputs(), arrays, strict=True)})
+
+    return run
+
+
 def assert_runs_alike(function, args, path):
     pag.export_onnx(function, args, path)
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3
-    session = onnxruntime.InferenceSession(path, options)
-    arrays = [ops.operands.device_array(leaf) for leaf in optree.tree_leaves(args)]
-    found = session.run(None, {spec.name: array for spec, array in zip(session.get_inputs(), arrays, strict=True)})
+    found = runner(path)(args)
     for theirs, ours in zip(found, optree.tree_leaves(pag.compile(function)(*args)), strict=True):
         assert (theirs.dtype, theirs.shape) == (ours.dtype, ours.shape)
         scale = np.abs(ours[np.isfinite(ours)].astype(float)).max(initial=1)
@@ -66,6 +77,7 @@ def test_a_fan_out_is_one_identity_for_each_branch(tmp_path):
     "function, words",
     [
         (ops.all_reduce, "all_reduce: .*no ONNX form"),
+        (elementwise("raw", popxl.ops.exp, lambda out, x: out), "'raw' has no ONNX form; give it onnx="),
         (pag.custom_op(lambda x: x + 1, {0: None}), "custom op .* no ONNX form"),
     ],
 )
@@ -80,3 +92,57 @@ def test_an_op_with_no_onnx_form_is_refused_by_name(function, words, tmp_path):
 def test_every_op_and_its_derivatives(row, tmp_path):
     case = harness.cases_of(row)[0]
     assert_runs_alike(lambda xs: harness.our_derivatives(case.ours, xs), (case.arrays,), tmp_path / "model.onnx")
+
+
+SPECIAL = np.array([np.nan, np.inf, -np.inf, 0.0, -0.0, 1.0, -1.0])
+# These hold a sum or an extreme of many elements, and the sign of its zero depends on their order.
+REDUCING = re.compile(r"\w+_(norm|pool)|add_to|assign|binary_cross_entropy|einsum|max|min|trace")
+
+
+def with_special_values(case, rng):
+    """Some kinds of special value, in few places or in all, so that a NaN does not hide what an infinity does."""
+    kinds, share = rng.choice(SPECIAL, rng.integers(1, 4)), rng.choice([0.05, 0.3, 1])
+    arrays = [
+        np.where(rng.random(x.shape) < share, rng.choice(kinds, x.shape), x) if x.dtype.kind == "f" else x
+        for x in case.arrays
+    ]
+    if case.label.startswith("conv"):  # Whether a weight meets the zeros between strides is the device's choice.
+        arrays[1] = case.arrays[1]
+    return arrays
+
+
+def assert_special_values_agree(cases, path):
+    def function(inputs):
+        return [harness.our_derivatives(case.ours, xs, first_order=True) for case, xs in zip(cases, inputs)]
+
+    pag.export_onnx(function, [[case.arrays for case in cases]], path)
+    run, compiled, rng = runner(path), pag.compile(function), np.random.default_rng(0)
+    for _ in range(30):
+        inputs = [with_special_values(case, rng) for case in cases]
+        paths, leaves, _ = optree.tree_flatten_with_path(compiled(inputs))
+        for (number, kind, _), theirs, ours in zip(paths, run(inputs), leaves, strict=True):
+            label = cases[number].label
+            scale = np.abs(ours[np.isfinite(ours)].astype(float)).max(initial=1)
+            assert np.allclose(theirs, ours, rtol=0, atol=1e-4 * scale, equal_nan=True), (label, kind, inputs[number])
+            if kind == "value" and ours.dtype.kind == "f" and not REDUCING.fullmatch(label.split("-")[0]):
+                zeros = (theirs == 0) & (ours == 0)
+                assert np.array_equal(np.signbit(theirs[zeros]), np.signbit(ours[zeros])), (label, inputs[number])
+
+
+def test_some_ops_on_nan_infinities_and_zeros(tmp_path):
+    rows = [row for row in ROWS if row.name in ("max", "argmin", "max_pool", "where", "arctan2", "cast")]
+    assert_special_values_agree([harness.cases_of(row)[0] for row in rows], tmp_path / "model.onnx")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("start", range(0, len(ROWS), 8))
+def test_every_op_on_nan_infinities_and_zeros(start, tmp_path):
+    cases = [case for row in ROWS[start : start + 8] for case in harness.cases_of(row)[:2]]
+    assert_special_values_agree(cases, tmp_path / "model.onnx")
+
+
+def test_a_new_primitive_reports_and_exports_from_its_one_place(tmp_path):
+    cube = elementwise("cube", lambda x: x * x * x, lambda out, x: 3 * x * x, flops=lambda node: 2 * size(*node.inputs))
+    x = np.float32([-2, 0.5, 3])
+    assert_runs_alike(pag.value_and_grad(lambda x: cube(x).sum()), (x,), tmp_path / "model.onnx")
+    assert pag.compile(lambda x: pag.scan(lambda y, _: (cube(y), None), x, length=5)).report(x).flops["forward"] == 30
