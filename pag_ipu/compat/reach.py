@@ -94,6 +94,9 @@ class Reaches:
 
     def _walk(self, graph: Graph, provided: frozenset[Tensor]) -> Reach:
         used, reach = set(provided), Reach({}, set(provided), {})
+        if graph._made_by_autodiff:
+            why = f"{graph.name} is a gradient graph, and few of the SDK's gradient ops have gradients of their own"
+            return reach._replace(lost={t: why for t in graph.inputs if t.dtype.is_floating_point})
         for op in reversed(graph._ops):
             outputs = [t for t in op.outputs if t in used]
             if not outputs:

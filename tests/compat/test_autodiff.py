@@ -190,6 +190,7 @@ WITHOUT_GRADIENT = {
     "nll_loss_with_softmax_grad": lambda x: ops.nll_loss_with_softmax_grad(x, popxl.constant([0, 1]))[0],
     "lamb_square": ops.lamb_square,
     "repeat": lambda x: ops.repeat(graph_of(ops.sin, x), 2, x)[0],
+    "is a gradient graph": lambda x: ops.call(autodiff(graph_of(ops.sin, x)).graph, x, x)[0],
     "fmod": lambda x: 3 % x,
     "linear": lambda x: ops.interpolate(x, (1, 2), "linear"),
     "other elements": lambda x: ops.interpolate(x, (1, 2), nearest_mode="ceil"),
@@ -280,6 +281,7 @@ print([connection.connection_type.name for connection in autodiff(graph).expecte
 """
 
 
+@pytest.mark.slow
 def test_a_program_that_imports_popxl(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
     command = [sys.executable, "-m", "pag_ipu", "run", str(tmp_path / "program.py")]

@@ -25,6 +25,7 @@ class Graph(PublicOnly):
     _outputs: list[Tensor]
     _by_ref_inputs: set[Tensor]
     _hooks: _Hooks
+    _made_by_autodiff = False
 
     def __init__(self) -> None:
         raise TypeError("A popxl.Graph cannot be constructed; use `ir.create_graph` or `ir.create_empty_graph`.")

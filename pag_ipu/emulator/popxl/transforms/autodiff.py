@@ -70,6 +70,7 @@ class GradGraphInfo(PublicOnly):
         implicit: bool,
     ) -> GradGraphInfo:
         connect, value, gradient = ExpectedConnection._create, *ExpectedConnectionType
+        graph._made_by_autodiff = True
         self = object.__new__(cls)
         self._graph, self._forward_graph = graph, forward_graph
         self._provided, self._implicit = tuple(provided), implicit
