@@ -134,4 +134,4 @@ def _build(
                 popxl.graph_output(popxl.ops.identity(gradient._value.raw, f"Gradient___{t.name}"))
     ends = {*graph.inputs, *graph.outputs}
     _editing.append_outputs(graph, [t for t in saved if t not in ends])
-    return GradGraphInfo._create(backward, graph, list(seeds), saved, required, implicit)
+    return GradGraphInfo._create(backward, graph, list(seeds), saved, required, provided if implicit else ())

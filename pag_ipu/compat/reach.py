@@ -84,16 +84,18 @@ class Reaches:
 
     def __init__(self, infos: Mapping[Graph, GradGraphInfo]) -> None:
         self._infos = infos
-        self._known: dict[tuple[Graph, frozenset[Tensor]], Reach] = {}
+        self._known: dict[tuple[Graph, frozenset[Tensor], frozenset[Tensor]], Reach] = {}
 
-    def of(self, graph: Graph, provided: Iterable[Tensor]) -> Reach:
-        key = graph, frozenset(provided)
+    def of(self, graph: Graph, provided: Iterable[Tensor], zeros: Iterable[Tensor] = ()) -> Reach:
+        """`zeros` are given gradients too, but the caller ignores those outputs, so nothing is lost with them."""
+        key = graph, frozenset(provided), frozenset(zeros)
         if key not in self._known:
             self._known[key] = self._walk(*key)
         return self._known[key]
 
-    def _walk(self, graph: Graph, provided: frozenset[Tensor]) -> Reach:
-        used, reach = set(provided), Reach({}, set(provided), {})
+    def _walk(self, graph: Graph, provided: frozenset[Tensor], zeros: frozenset[Tensor]) -> Reach:
+        used, live = {*provided, *zeros}, set(provided)
+        reach = Reach({}, set(used), {})
         if graph._made_by_autodiff:
             why = f"{graph.name} is a gradient graph, and few of the SDK's gradient ops have gradients of their own"
             return reach._replace(lost={t: why for t in graph.inputs if t.dtype.is_floating_point})
@@ -102,20 +104,24 @@ class Reaches:
             if not outputs:
                 continue
             used.update(op.inputs)
-            cause = next((reach.lost[t] for t in outputs if t in reach.lost), None)
             missing = [t for t in outputs if t not in reach.reached]
-            if len(missing) == len(outputs) and (cause is None or op.name in _RAISING):
-                if cause is not None:
-                    reach.lost.update({t: cause for t in op.inputs if t.dtype.is_floating_point})
+            cause = next((reach.lost[t] for t in outputs if t in reach.lost), None)
+            if len(missing) == len(outputs) and cause is None:
                 continue
-            passed, dropped = self._flow(op, [t in reach.reached or t in reach.lost for t in op.outputs])
+            if missing and op.name in _RAISING:
+                passed, dropped = list(range(len(op.inputs))), {}
+            else:
+                passed, dropped = self._flow(op, [t in live for t in op.outputs])
             if not missing:
                 reach.passed[op] = passed
                 reach.reached.update(op.inputs[position] for position in passed)
-            elif cause is None:
+            if live.isdisjoint(outputs) or op.name in _STEPS:
+                continue
+            if missing and cause is None:
                 cause = f"the SDK skips all of {op}, because its result {missing[0].name} is used but has no gradient"
-            if cause is not None and op.name not in _STEPS:
+            if cause is not None:
                 dropped.update(dict.fromkeys(passed, cause))
+            live.update(op.inputs[position] for position in (*passed, *dropped))
             reach.lost.update({op.inputs[i]: why for i, why in dropped.items() if op.inputs[i].dtype.is_floating_point})
         return reach
 
@@ -130,8 +136,9 @@ class Reaches:
             info = self._infos[callee]
             _check_callable(op, info)
             given.update(info.outputs)
-            if info._implicit:
-                lost.update(self.of(callee, [t for t, seed in zip(callee.outputs, seeded) if seed]).lost)
+            if info._roots:
+                seeds = [t for t, seed in zip(callee.outputs, seeded) if seed]
+                lost.update(self.of(callee, seeds, info._roots).lost)
         inner = bound_inputs(op)
         # The SDK gives a conditional's condition a gradient too.
         passed = [i for i, t in enumerate(inner) if t is None or t in given]

@@ -174,9 +174,9 @@ def image(x):
     return x.reshape((1, 1, 2, 4))
 
 
-def with_indices(x):
+def values_and_lookups(x):
     values, indices = ops.topk(x.flatten(), 2, 0, True, True)
-    return values * ops.gather(x.flatten(), indices)
+    return values, ops.gather(x.flatten(), indices)
 
 
 # Each is refused by itself, and also where another path would hide that a part of the gradient is missing.
@@ -232,8 +232,12 @@ REFUSED = {
     ),
     "a reduce-scatter": (collectives.replicated_reduce_scatter, "replicated_reduce_scatter at"),
     "batch norm": (lambda x: ops.batch_norm_inference(x, *[x[0]] * 4), "batch_norm_inference at"),
+    "such a result in a callee, for an output that the caller ignores": (
+        lambda x: through(lambda a: [t + a[0, 0] for t in values_and_lookups(a)])(x)[0],
+        "silently.* skips all of topk",
+    ),
     "a detached input": (ops.detach, "no provided gradient leads to it"),
-    "a result that is used and has no gradient": (with_indices, "silently.* skips all of topk"),
+    "a result that is used and has no gradient": (values_and_lookups, "silently.* skips all of topk"),
 }
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple, Sequence
+from typing import Callable, Literal, NamedTuple, Sequence
 
 import numpy as np
 
@@ -21,7 +21,7 @@ InterpolateCoordinateTransformationType = Literal[
 
 _MODES = ("nearest", "linear", "cubic")
 _COORDINATES = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_crop_and_resize")
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "round_prefer_floor": lambda x: np.where(x - np.floor(x) <= 0.5, np.floor(x), np.ceil(x)),
     "round_prefer_ceil": lambda x: np.where(x - np.floor(x) < 0.5, np.floor(x), np.ceil(x)),
     "floor": np.floor,

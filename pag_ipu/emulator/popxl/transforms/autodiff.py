@@ -53,8 +53,8 @@ class GradGraphInfo(PublicOnly):
     _provided: tuple[Tensor, ...]
     _expected_inputs: tuple[ExpectedConnection, ...]
     _expected_outputs: tuple[ExpectedConnection, ...]
-    # It is a callee's, with whichever gradients could be had, and nobody has checked that they are complete.
-    _implicit: bool
+    # For a callee, which gives whichever gradients it can, complete or not: the outputs that they start from.
+    _roots: tuple[Tensor, ...]
 
     def __init__(self) -> None:
         raise TypeError("A GradGraphInfo cannot be constructed; `autodiff` makes them.")
@@ -67,13 +67,14 @@ class GradGraphInfo(PublicOnly):
         provided: Sequence[Tensor],
         saved: Sequence[Tensor],
         required: Sequence[Tensor],
-        implicit: bool,
+        roots: Sequence[Tensor],
     ) -> GradGraphInfo:
-        connect, value, gradient = ExpectedConnection._create, *ExpectedConnectionType
+        connect = ExpectedConnection._create
+        value, gradient = ExpectedConnectionType.Fwd, ExpectedConnectionType.FwdGrad
         graph._made_by_autodiff = True
         self = object.__new__(cls)
         self._graph, self._forward_graph = graph, forward_graph
-        self._provided, self._implicit = tuple(provided), implicit
+        self._provided, self._roots = tuple(provided), tuple(roots)
         self._expected_inputs = (*[connect(t, gradient) for t in provided], *[connect(t, value) for t in saved])
         self._expected_outputs = tuple(connect(t, gradient) for t in required)
         return self
