@@ -108,7 +108,8 @@ class Reaches:
             cause = next((reach.lost[t] for t in outputs if t in reach.lost), None)
             if len(missing) == len(outputs) and cause is None:
                 continue
-            if missing and op.name in _RAISING:
+            dropped: dict[int, str]
+            if missing and op.name in _RAISING:  # No gradient arrives, so the SDK does not raise.
                 passed, dropped = list(range(len(op.inputs))), {}
             else:
                 passed, dropped = self._flow(op, [t in live for t in op.outputs])
