@@ -17,7 +17,7 @@ from pag_ipu.core.primitive import Call, Primitive, Tangent, linear, nbytes
 from pag_ipu.core.record import Node
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.creation import zeros
-from pag_ipu.ops.exchange import Rounds, as_rounds, emit_exchange
+from pag_ipu.ops.exchange import Rounds, as_rounds, emit_exchange, received_share
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.operands import as_axis, as_float, as_tensor, convert
 from pag_ipu.ops.replicas import Grouping, as_grouping, per_replica
@@ -65,8 +65,8 @@ _scatter: Primitive = _collective(
 _exchange: Primitive = _collective(
     "all_to_all",
     emit_exchange,
-    lambda g, rows, rank, **params: _exchange(g, rank, **params),
-    moved=lambda node: nbytes(node.inputs[0]) * sum((p - 1) ** 2 / p for p in node.params["rounds"]),
+    lambda g, rows, replica, **params: _exchange(g, replica, **params),
+    moved=lambda node: nbytes(node.inputs[0]) * received_share(**node.params),
 )
 
 
@@ -164,16 +164,19 @@ def all_to_all(
 ) -> Tensor:
     """Send block j of `split_axis` to rank j, and join what arrives on `concat_axis`, in rank order.
 
-    PopXL has no all-to-all, so this is made of all-gathers, by default in the groupings that PopXL's guide allows.
+    PopXL has no all-to-all, so this is made of all-gathers, by default in the groupings that PopXL's guide allows:
+    4, 16 and 64 replicas then receive N, 3.5N and 8.75N.
+
     `rounds` instead lists factors of G, and so many replicas meet in each round, whatever their stride. A round among
     p receives N(p-1)²/p. `"butterfly"` takes the prime factors, so that a power of two receives (N/2)·log2(G) in
     all. The ideal is N(G-1)/G.
     """
     x, group = as_tensor(x), as_grouping(group)
-    concat_axis, rounds = as_axis(concat_axis, x.ndim), as_rounds(rounds, group)
+    concat_axis, rounds = as_axis(concat_axis, x.ndim), as_rounds(rounds, group.size)
     rows, block = _as_rows(x, as_axis(split_axis, x.ndim), group.size)
-    if rounds and x.size:
-        rows = convert(_exchange(sendable(rows), per_replica(group.ranks), group=group, rounds=rounds), x.dtype)
+    if group.size > 1 and x.size:
+        replica = per_replica(range(group.replicas))
+        rows = convert(_exchange(sendable(rows), replica, group=group, rounds=rounds), x.dtype)
     return _joined(rows, block, concat_axis)
 
 

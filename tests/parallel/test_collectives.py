@@ -4,7 +4,7 @@ import pytest
 import pag_ipu as pag
 from pag_ipu import ops, parallel, popxl
 from pag_ipu.emulator.popxl._analysis import called_graphs
-from tests.graphs import building
+from tests.graphs import building, executable_of, live_ops
 from tests.parallel.harness import Case, Layout, check
 
 slow = pytest.mark.slow
@@ -73,6 +73,8 @@ def test_collectives_equal_the_unsharded_computation(layout):
         (Layout(8, 1, 8), [None, "butterfly", (8, 1)]),
         (Layout(12, 2, 6), [None, (3, 2)]),
         pytest.param(Layout(16, 2, 4), [None], marks=slow),
+        pytest.param(Layout(32, 1, 16), [None], marks=slow),
+        pytest.param(Layout(36, 1, 36), [None], marks=slow),
         pytest.param(Layout(64, 1, 64), [None, "butterfly"], marks=slow),
     ],
     ids=str,
@@ -106,9 +108,24 @@ def test_all_to_all_keeps_to_documented_groupings_unless_asked(replicas):
         assert used
         return [each for each in used if each.stride != 1 and each.stride * each.group_size != replicas]
 
-    for group in (None, pag.Group(size=replicas // 2), pag.Group(stride=2)):
+    for group in (None, pag.Group(size=replicas // 2), pag.Group(stride=2), pag.Group(2, 2)):
         assert not undocumented(group, None)
     assert undocumented(None, "butterfly")
+
+
+@pytest.mark.emulator_only("reads the graph's ops")
+@pytest.mark.parametrize(
+    "replicas, rounds, share", [(4, None, 1), (16, None, 3.5), (64, None, 8.75), (16, "butterfly", 2)]
+)
+def test_the_report_counts_what_the_all_gathers_receive(replicas, rounds, share):
+    x = np.zeros((replicas, 64), np.float32)
+    gathers = [
+        each.outputs[0].shape[0] * each.outputs[0].shape[1] - each.inputs[0].shape[0] * each.inputs[0].shape[1]
+        for each in live_ops(executable_of(lambda x: ops.all_to_all(x, rounds=rounds), x, replicas=replicas))
+        if each.kind == "replicated_all_gather"
+    ]
+    (transfer,) = pag.compile(lambda x: ops.all_to_all(x, rounds=rounds), replicas=replicas).report(x).collectives
+    assert transfer.bytes == 4 * sum(gathers) == share * x[0].nbytes
 
 
 def test_gradients_that_other_systems_got_wrong():

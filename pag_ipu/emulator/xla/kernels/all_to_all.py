@@ -11,6 +11,8 @@ from . import KernelSite, register
 
 
 @register("all_to_all")
-def all_to_all(site: KernelSite, rows: jax.Array, rank: jax.Array, *, stride: int, rounds: object) -> list[jax.Array]:
+def all_to_all(
+    site: KernelSite, rows: jax.Array, replica: jax.Array, *, stride: int, rounds: object
+) -> list[jax.Array]:
     group = site.graph.ir.replica_grouping(stride=stride, group_size=len(rows))
     return [lax.all_to_all(rows, REPLICAS, 0, 0, axis_index_groups=index_groups(group), tiled=True)]
