@@ -11,7 +11,7 @@ import pag_ipu
 from pag_ipu.emulator import popxl
 
 ROOT = Path(pag_ipu.__file__).parent
-LAYERS = ["backend", "core", "ops", "control", "parallel", "runtime", "train", "poptorch"]
+LAYERS = ["backend", "core", "ops", "random", "control", "parallel", "runtime", "train", "poptorch"]
 COMMON = {"numpy", "optree", "opt_einsum", "safetensors", "typing_extensions"}
 MAY_IMPORT = {
     **{layer: {*LAYERS[: place + 1], *COMMON} for place, layer in enumerate(LAYERS)},
