@@ -22,12 +22,14 @@ from pag_ipu.ops.fan import fan_in, fan_out
 from pag_ipu.ops.random import next_seed
 from pag_ipu.ops.replicas import Group
 from pag_ipu.ops.shape import broadcast_grad
+from pag_ipu.runtime.arguments import ArraySpec, whole
 from pag_ipu.runtime.check_grads import check_grads
 from pag_ipu.runtime.compile import compile
 from pag_ipu.runtime.export import export_onnx
-from pag_ipu.runtime.parameters import Shard, shard_rows
+from pag_ipu.runtime.layouts import Shard
+from pag_ipu.runtime.parameters import shard_rows
 from pag_ipu.train import optim
-from pag_ipu.train.batches import Mean, whole
+from pag_ipu.train.batches import Mean
 from pag_ipu.train.trainer import Trainer
 
 
@@ -43,6 +45,7 @@ def from_torch(module: Any, *example_args: Any, **example_kwargs: Any) -> tuple[
 
 
 __all__ = [
+    "ArraySpec",
     "Group",
     "Mean",
     "Rows",

@@ -8,7 +8,7 @@ import importlib.util
 import os
 import sys
 import threading
-from typing import Any
+from typing import Any, Iterable
 
 _EMULATOR = "pag_ipu.emulator.popxl"
 
@@ -74,21 +74,27 @@ def allow_conditionals(ir: Any) -> None:
         ir._pb_ir.getSessionOptions().aliasZeroCopy = False
 
 
-def hand_over(session: Any, values: dict[Any, Any]) -> None:
-    """Give a detached session its variables' values. The emulator keeps the arrays themselves."""
-    if NAME == "emulator":
-        session._adopt(values)
-    elif values:
-        session.write_variables_data(values)
+# Whether sessions can hold the same device arrays, through the four functions below. The SDK's share nothing.
+SHARES_ARRAYS = NAME == "emulator"
 
 
-def upload(session: Any, attachment: contextlib.ExitStack) -> None:
-    """Attach a session. The emulator's device is the host, so it frees each host array once it has a copy."""
-    if NAME == "emulator":
-        attachment.push(session)
-        session._enter_and_forget()
-    else:
-        attachment.enter_context(session)
+def share(session: Any, place: Any, value: Iterable[Any]) -> Iterable[Any]:
+    """Give a variable or remote buffer each replica's value. It returns the device's array, to be shared."""
+    return session._hold(place, value)
+
+
+def shared(session: Any, place: Any) -> Iterable[Any] | None:
+    """The device's array now, or None if the program has no use for it."""
+    return session._held(place)
+
+
+def attach_shared(session: Any, attachment: contextlib.ExitStack) -> None:
+    session._enter_and_forget()
+    attachment.push(session)
+
+
+def release(session: Any) -> None:
+    session._executable.release()
 
 
 def is_writer() -> bool:
@@ -96,9 +102,13 @@ def is_writer() -> bool:
     return NAME == "sdk" or popxl._settings.rank == 0
 
 
+def count_processes() -> int:
+    return 1 if NAME == "sdk" else popxl._settings.processes
+
+
 def wait_for_writer() -> None:
     """Return once every process of the run has called this, so that all see what the writer wrote before."""
-    if NAME == "emulator" and popxl._settings.processes > 1:
+    if count_processes() > 1:
         from pag_ipu.emulator.xla import hosts
 
         hosts.barrier()

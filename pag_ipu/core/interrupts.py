@@ -10,6 +10,7 @@ import contextlib
 import functools
 import signal
 import threading
+from concurrent import futures
 from typing import Any, Callable
 
 from pag_ipu.core.origin import is_library
@@ -21,7 +22,7 @@ waiting: dict[int, Callable[[], None]] = {}
 
 
 def deliver() -> None:
-    """Run the handlers that were put off."""
+    """Run the handlers that were put off, as far as the innermost hold is concerned."""
     if waiting and threading.current_thread() is threading.main_thread():
         with contextlib.ExitStack() as handlers:
             while waiting:
@@ -62,3 +63,34 @@ class held:
             waiting[number] = call
         else:
             call()
+
+
+class Task:
+    """Long work that must not be broken off, done in a thread so that Ctrl-C can still reach whoever waits for it."""
+
+    def __init__(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        self._work = functools.partial(function, *args, **kwargs)
+        self._future: futures.Future[Any] | None = None
+        self._result: Any = None
+
+    def result(self) -> Any:
+        """Start it if need be, and wait. After an error, the next call starts it again."""
+        if self._result is None:
+            with held():
+                if self._future is None:
+                    self._future = futures.Future()
+                    threading.Thread(target=_fulfil, args=(self._future, self._work), name="pag_ipu compile").start()
+                while not futures.wait([self._future], 0.05).done:
+                    deliver()
+                try:
+                    self._result = self._future.result()
+                finally:
+                    self._future = None
+        return self._result
+
+
+def _fulfil(future: futures.Future[Any], work: Callable[[], Any]) -> None:
+    try:
+        future.set_result(work())
+    except BaseException as error:
+        future.set_exception(error)

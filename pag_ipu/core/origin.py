@@ -7,6 +7,7 @@ import contextvars
 import functools
 import os
 import sys
+from concurrent import futures
 from types import FrameType
 from typing import Any, Callable, Iterator, NamedTuple, TypeVar, cast
 
@@ -21,6 +22,7 @@ _LIBRARY_FILES = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     os.path.dirname(optree.__file__) + os.sep,
     os.path.dirname(popxl.__file__) + os.sep,
+    os.path.dirname(futures.__file__) + os.sep,
     contextlib.__file__,
 )
 
@@ -59,7 +61,7 @@ def current_origin(op: str) -> Origin:
     return _current.get() or Origin(op, user_line())
 
 
-def _hide_our_frames(error: BaseException | None) -> None:
+def hide_our_frames(error: BaseException | None) -> None:
     """Leave in a traceback only the user's frames, and the one that is handling the error."""
     seen = set()
     while error is not None and id(error) not in seen and os.environ.get("PAG_IPU_FULL_TRACEBACK", "0") == "0":
@@ -80,7 +82,7 @@ def entry_point(function: Function) -> Function:
         try:
             return function(*args, **kwargs)
         except BaseException as error:
-            _hide_our_frames(error)
+            hide_our_frames(error)
             raise
 
     return cast(Function, call)
@@ -115,7 +117,7 @@ def attributed(origin: Origin | None) -> Iterator[None]:
         if not vars(error).get("pag_located") and origin is not None and len(error.args) == 1:
             error.args = (f"{origin.title}: {error.args[0]} (at {origin.line})",)
         vars(error)["pag_located"] = True
-        _hide_our_frames(error)
+        hide_our_frames(error)
         raise
     finally:
         _current.reset(token)

@@ -39,6 +39,8 @@ class Storage:
     replaced: Value | None = None
     readers: list[Node] = field(default_factory=list)
     overwritten_by: Origin | None = None
+    # Raw PopXL calls have had it, and may have written to it.
+    is_unwrapped: bool = False
 
     def check_intact(self) -> None:
         if self.overwritten_by is not None:

@@ -34,8 +34,8 @@ class Scope:
     faults: list[Fault] = field(default_factory=list)
     observer: Observer | None = None
     parameters: Mapping[str, Variable] = field(default_factory=dict)
-    # Gives `record` a tensor of the main graph, if it is not the main graph itself.
-    pass_in: Callable[[Any], Any] | None = None
+    # If `record` is not the main graph, its input for each tensor of that which it uses.
+    inputs_from_main: dict[Any, Any] = field(default_factory=dict)
     # Why the program can have no replicas, if so.
     no_replicas: str = ""
     # What is made once and then shared: bodies, kernels' graphs, and variables that hold a number for each replica.
@@ -47,6 +47,16 @@ class Scope:
     def in_reach(self) -> bool:
         """Whether ops now go into `record` or a body traced from it, and not into some raw PopXL subgraph."""
         return current_record().root is self.record
+
+    def passed_in(self, tensor: Any) -> Any:
+        """A PopXL tensor of the main graph as `record` sees it, to read and to overwrite."""
+        graph = self.record.graph
+        if graph == graph.main_graph:
+            return tensor
+        if tensor not in self.inputs_from_main:
+            with restoring(graph):
+                self.inputs_from_main[tensor] = backend.popxl.graph_input(tensor.shape, tensor.dtype, by_ref=True)
+        return self.inputs_from_main[tensor]
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
@@ -60,8 +70,8 @@ class Scope:
                         yield
             finally:
                 _scope.reset(token)
-                # These lead back to the program, which the graph must not keep alive.
-                self.hidden, self.pass_in = {}, None
+                # It leads back to the program, which the graph must not keep alive.
+                self.hidden = {}
 
 
 _scope: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("scope", default=None)

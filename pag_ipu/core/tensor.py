@@ -63,6 +63,7 @@ class Tensor:
             raise ValueError("a body is replayed from our ops, so a raw PopXL call in it must go through custom_op")
         if self._value.storage is not None:
             self._value.storage.check_intact()
+            self._value.storage.is_unwrapped = True
         return self._value.raw
 
     @op

@@ -3,31 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, Callable, Iterable, Protocol, Sequence
-
-import numpy as np
-
-
-class Layout(Protocol):
-    """How a whole array is dealt to the replicas. Rank k of `grouping` holds block k; without one, all hold it all."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    @property
-    def dtype(self) -> np.dtype: ...
-
-    @property
-    def block_shape(self) -> tuple[int, ...]: ...
-
-    @property
-    def grouping(self) -> Any: ...
-
-    def to_blocks(self, whole: np.ndarray) -> Sequence[np.ndarray]:
-        """They may be views of `whole`."""
-
-    def from_blocks(self, blocks: Iterable[np.ndarray]) -> np.ndarray:
-        """It may be a view of a block."""
+from typing import Any, Callable
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -35,15 +11,25 @@ class Variable:
     """It rides on the `Value` that is a replica's block of the array, through casts and into bodies.
 
     Attributes:
-        layout: of a parameter, the `Sharding` that a user gave it.
-        table: the remote table that holds it, with others of the same rows; None if it is on the chip.
+        name: its path in a checkpoint, such as `params/head.w`.
+        layout: its whole shape and dtype, and which replica has which block.
+        dtype: NumPy's name for what the device holds it as.
+        table: the remote table that holds it, with the other arrays of the same rows; None if it is on the chip.
+        may_differ: replicas that began with one block may since have written different values to it.
         look_up: `look_up(indices, gaps)` gives rows of the block, so that the block itself need never be made.
     """
 
     name: str
     layout: Any
+    dtype: Any
     table: str | None = None
+    may_differ: bool = False
     look_up: Callable[[Any, bool], Any] | None = None
+
+    @property
+    def label(self) -> str:
+        kind, _, name = self.name.partition("/")
+        return f"parameter {name!r}" if kind == "params" else self.name.rstrip("/")
 
     def looked_up_by(self, look_up: Callable[[Any, bool], Any] | None) -> Variable:
         return self if look_up is self.look_up else dataclasses.replace(self, look_up=look_up)

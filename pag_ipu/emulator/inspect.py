@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import contextmanager
-from typing import Any, Iterator, NamedTuple
+from typing import Any, Iterator, NamedTuple, cast
 
 from .popxl import Ir, Session, TensorSpec, _settings
 from .popxl._analysis import called_graphs
@@ -52,7 +52,7 @@ def check(ir: Ir) -> None:
 
 def memory_analysis(session: Session) -> Any:
     """XLA's figures for one replica: `temp_size_in_bytes`, `argument_size_in_bytes`, `alias_size_in_bytes`, ..."""
-    executable = session._executable
+    executable: Any = session._executable
     if executable.spare_sizes:
         # Temporaries that lie in the workspace would count as arguments.
         executable = type(executable)(session.ir, verify(session.ir), with_workspace=False)
@@ -61,12 +61,12 @@ def memory_analysis(session: Session) -> Any:
 
 def compiled_text(session: Session) -> str:
     """The optimised HLO."""
-    return session._executable.compiled.as_text() or ""
+    return cast(Any, session._executable).compiled.as_text() or ""
 
 
 def kernels_used(session: Session) -> list[str]:
     """The tuned kernels in a compiled program."""
-    return sorted(session._executable.kernels_used)
+    return sorted(cast(Any, session._executable).kernels_used)
 
 
 @contextmanager

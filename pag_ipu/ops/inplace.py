@@ -119,7 +119,7 @@ def overwrite(variable: Any, primitive: Primitive, *operands: Tensor) -> Tensor:
 
     old.storage.overwritten_by = current_origin("write_")
     new.storage = Storage(old.storage.owner, replaced=old)
-    new.trackers |= old.trackers
+    new.trackers, new.variable = new.trackers | old.trackers, old.variable
     untracked = record.externals[old.storage.owner] = Value(new.raw, record)
     untracked.storage = new.storage
     return variable._rebind(Tensor(new)) if isinstance(variable, Tensor) else Tensor(new)

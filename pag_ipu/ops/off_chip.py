@@ -13,14 +13,14 @@ from pag_ipu.core.variable import Variable
 class _OffChip(Storage):
     def check_intact(self) -> None:
         raise ValueError(
-            f"remote parameter {self.owner!r} is off the chip, so it can only be looked up by rows, as in "
+            f"remote {self.owner} is off the chip, so it can only be looked up by rows, as in "
             "table[indices]; a loop must use it from outside, and not carry it"
         )
 
 
 def off_chip(variable: Variable, dtype: Any) -> Tensor:
     value = Value(SimpleNamespace(shape=variable.layout.block_shape, dtype=dtype, ipu=None), current_record())
-    value.storage, value.variable = _OffChip(variable.name), variable
+    value.storage, value.variable = _OffChip(variable.label), variable
     return Tensor(value)
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from pag_ipu.backend import popxl
 from pag_ipu.core.primitive import linear, nbytes
 from pag_ipu.core.tensor import Tensor
@@ -28,3 +30,10 @@ def ipu_holding(x: Tensor) -> int:
 
 def move(x: Tensor, destination: int, source: int) -> Tensor:
     return Tensor(x._value) if destination == source else _ipu_copy(x, destination=destination, source=source)
+
+
+def on_ipu(ipu: int, x: Any) -> Any:
+    """`x` where ops on `ipu` can read it. Numbers and None are the same everywhere."""
+    if not isinstance(x, Tensor) or x._value.ipu is None:
+        return x
+    return move(x, ipu, x._value.ipu)

@@ -93,7 +93,7 @@ def per_replica(numbers: Sequence[int]) -> Tensor:
     if key not in scope.replica_numbers:
         with ir.main_graph:
             variable = popxl.variable(data, name="replica", replica_grouping=ir.replica_grouping(group_size=1))
-        scope.replica_numbers[key] = variable if scope.pass_in is None else scope.pass_in(variable)
+        scope.replica_numbers[key] = scope.passed_in(variable)
     return as_tensor(scope.replica_numbers[key])
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import weakref
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ import torch
 
 from pag_ipu import backend
 from pag_ipu.control.scans import scan
-from pag_ipu.core.origin import placed
+from pag_ipu.core import interrupts
+from pag_ipu.core.origin import entry_point, placed
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.replicas import as_grouping
 from pag_ipu.poptorch import staleness
@@ -23,8 +25,9 @@ from pag_ipu.poptorch.errors import Error
 from pag_ipu.poptorch.modules import ModuleFunction, Outcome, rehearse
 from pag_ipu.poptorch.options import Options
 from pag_ipu.poptorch.tracer import tensors_in
+from pag_ipu.runtime.arguments import whole
 from pag_ipu.runtime.compile import compile
-from pag_ipu.runtime.parameters import Shard
+from pag_ipu.runtime.layouts import Shard
 
 
 class PoplarExecutor:
@@ -57,6 +60,7 @@ class PoplarExecutor:
             raise Error("VariableRetrievalMode.AllReplicas is not supported: a group's replicas hold equal values")
         self.per_replica_params[name] = comm_group_type, shards, variable_retrieval_mode
 
+    @entry_point
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = self._arguments(args, kwargs)
         self._prepare(arguments)
@@ -74,6 +78,7 @@ class PoplarExecutor:
             pieces = stacked[:, np.unique(ranks, return_index=True)[1]]
             tensors[place].data.copy_(torch.tensor(pieces).reshape(tensors[place].shape))
 
+    @entry_point
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Trace the model for such inputs. The device's code is made at the first call."""
         self._prepare(self._arguments(args, kwargs))
@@ -143,24 +148,23 @@ class PoplarExecutor:
         }
 
     def _build(self, signature: Signature, rehearsed: Outcome) -> None:
+        # The program must not keep its owner alive, or a dropped wrapper would hold the device.
+        owner, count = weakref.proxy(self), self.options.device_iterations
+
         def iterations(weights: Any, state: Any, inputs: list[Tensor]) -> Any:
             def one(state: Any, inputs: list[Tensor]) -> Any:
-                outcome, state = self._forward(signature, weights, state, inputs)
+                outcome, state = owner._forward(signature, weights, state, inputs)
                 return state, (outcome.result, outcome.overwritten)
 
-            if self.options.device_iterations > 1:
-                return scan(one, state, inputs, length=self.options.device_iterations)
+            if count > 1:
+                return scan(one, state, inputs, length=count)[::-1]
             state, result = one(state, [x[0] for x in inputs])
-            return state, optree.tree_map(_with_first_axis, result)
+            return optree.tree_map(_with_first_axis, result), state
 
+        weights, state = self._host_values()
         self._program = compile(
-            iterations, params=self._host_values()[0], sharded=self._shards, **self._device_options()
+            iterations, params=weights, state=whole(state), sharded=self._shards, **self._device_options()
         )
-        self._take_state()
-
-    def _take_state(self) -> None:
-        replicas = self.options.replication_factor
-        self._state = {name: np.stack([x] * replicas) for name, x in self._host_values()[1].items()}
         self._generation = staleness.generation(self._host_tensors().values())
 
     def _run(self, arrays: list[np.ndarray]) -> tuple[Any, OutputMode]:
@@ -168,8 +172,11 @@ class PoplarExecutor:
             self.copyWeightsToDevice()
         grouping = as_grouping(self._data_group, self.options.replication_factor)
         inputs = [x.reshape(-1, grouping.size, *x.shape[1:]).swapaxes(0, 1)[grouping.ranks] for x in arrays]
-        self._state, results = self._program(self._state, inputs)
-        self._write_to_host({name: x[0] for name, x in self._state.items()})
+        try:
+            results = self._program(inputs)
+        finally:
+            if self._changing:
+                self._write_to_host({name: x[0] for name, x in self._program.state.items()})
         return optree.tree_map(lambda x: x.swapaxes(0, 1), results), OutputMode.All
 
     def _write_to_host(self, arrays: dict[str, np.ndarray]) -> None:
@@ -180,8 +187,10 @@ class PoplarExecutor:
     def copyWeightsToDevice(self) -> None:
         """Call it after changing the module's weights on the host."""
         if self.isCompiled():
-            self._program.params = self._host_values()[0]
-            self._take_state()
+            weights, state = self._host_values()
+            with interrupts.held():
+                self._program.params, self._program.state = weights, whole(state)
+                self._generation = staleness.generation(self._host_tensors().values())
 
     copyNamedBuffersToDevice = copyWeightsToDevice
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from typing import Any, Callable, Iterable
 
 import torch
@@ -33,11 +34,11 @@ def _stale_class(base: type) -> type:
 def refresh(leaves: Iterable[Any]) -> None:
     for leaf in leaves:
         if isinstance(leaf, torch.Tensor) and _REFRESH in vars(leaf):
-            vars(leaf)[_REFRESH]()
+            vars(leaf)[_REFRESH]()()
 
 
-def mark_stale(tensors: Iterable[torch.Tensor], copy_to_host: Callable[[], None]) -> None:
-    """`copy_to_host` must begin with `mark_fresh`."""
+def mark_stale(tensors: Iterable[torch.Tensor], copy_to_host: weakref.WeakMethod[Any]) -> None:
+    """`copy_to_host` must begin with `mark_fresh`, and its owner must call it when it is dropped."""
     for t in tensors:
         if _REFRESH not in vars(t):
             t.__class__ = _stale_class(type(t))

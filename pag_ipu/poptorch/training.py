@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from typing import Any
 
@@ -10,6 +11,7 @@ import optree
 import torch
 
 from pag_ipu import ops
+from pag_ipu.core import interrupts
 from pag_ipu.core.origin import placed
 from pag_ipu.core.program import ancestors
 from pag_ipu.core.record import Value
@@ -103,12 +105,14 @@ class TrainingExecutor(PoplarExecutor):
         sums = training.accumulation_and_replication_reduction_type == ReductionType.Sum
         running = not sums and training.meanAccumulationAndReplicationReductionStrategy == MeanReductionStrategy.Running
 
+        owner = weakref.proxy(self)
+
         def loss(tree: Any, state: Any, inputs: list[Tensor]) -> Any:
             weights = {name: x for group in tree.values() for name, x in group.items()}
-            for name, shard in self._shards.items() if running else ():
+            for name, shard in owner._shards.items() if running else ():
                 # This strategy divides by the size of the weight's group, and not by the number of replicas.
                 weights[name].register_hook(lambda g, groups=shard.group.size: g * groups)
-            outcome, state = self._forward(signature, weights, state, [_only_piece(x) for x in inputs])
+            outcome, state = owner._forward(signature, weights, state, [_only_piece(x) for x in inputs])
             total = final_loss(outcome.losses)
             with placed(total._value.ipu):
                 total = ops.cast(total.reshape(()), np.float32) * (
@@ -142,18 +146,26 @@ class TrainingExecutor(PoplarExecutor):
 
     def _run(self, arrays: list[np.ndarray]) -> tuple[Any, OutputMode]:
         self._load_optimizer_state()
-        _, results = self._program.steps(self.options.device_iterations, arrays)
+        # Before the run, since Ctrl-C may come between its end and the next line. Tracing reads the host's tensors.
+        self._program._prepare("Trainer.steps", self.options.device_iterations, (arrays,), True)
         if not self._stale:
-            self._stale = True
-            staleness.mark_stale(self._host_tensors().values(), self.copyWeightsToHost)
+            with interrupts.held():
+                self._stale = True
+                staleness.mark_stale(self._host_tensors().values(), weakref.WeakMethod(self.copyWeightsToHost))
+        _, results = self._program.steps(self.options.device_iterations, arrays)
         return optree.tree_map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), results), OutputMode.Final
 
     def copyWeightsToHost(self) -> None:
-        self._stale = False
-        staleness.mark_fresh(self._host_tensors().values())
-        if self.isCompiled():
-            weights = {name: x for group in self._program.params.values() for name, x in group.items()}
-            self._write_to_host({**weights, **self._program.state})
+        with interrupts.held():
+            self._stale = False
+            staleness.mark_fresh(self._host_tensors().values())
+            if self.isCompiled():
+                weights = {name: x for group in self._program.params.values() for name, x in group.items()}
+                self._write_to_host({**weights, **self._program.state})
+
+    def __del__(self) -> None:
+        if vars(self).get("_stale") and not sys.is_finalizing():
+            self.copyWeightsToHost()
 
     def copyWeightsToHostIfNeeded(self) -> None:
         if self._stale:
@@ -167,12 +179,12 @@ class TrainingExecutor(PoplarExecutor):
     copyNamedBuffersToDevice = copyWeightsToDevice
 
     def _optimizer_paths(self) -> list[str]:
-        return [path for path in self._program._model.arrays if path.startswith(("optimizer/", "trainer/"))]
+        return [path for path in self._program._store.variables if path.startswith(("optimizer/", "trainer/"))]
 
     def _optimizer_state(self) -> dict[str, Any]:
         if not self.isCompiled() or (self.options.offline and not self._program.step_count):
             return {}
-        state = {path: torch.tensor(self._program._model.read(path)) for path in self._optimizer_paths()}
+        state = {path: torch.tensor(self._program._store.read(path)) for path in self._optimizer_paths()}
         slots = {path: x for path, x in state.items() if path.startswith("optimizer/")}
         return {"ipu_state": slots, "ipu_param": {path: x for path, x in state.items() if path not in slots}}
 
@@ -180,14 +192,16 @@ class TrainingExecutor(PoplarExecutor):
         loaded = getattr(self._optimizer, "_loaded", None)
         if loaded is not None:
             arrays = {path: x.numpy() for part in loaded.values() for path, x in part.items()}
-            model = self._program._model
+            store = self._program._store
             try:
                 checkpoint.check_fit(
-                    "the optimiser's state", arrays, {path: model.arrays[path] for path in self._optimizer_paths()}
+                    "the optimiser's state",
+                    arrays,
+                    {path: store.variables[path].layout for path in self._optimizer_paths()},
                 )
             except ValueError as error:
                 raise Error(str(error)) from None
-            model.write(arrays)
+            store.replace(list(arrays), map(np.array, arrays.values()))
             self._optimizer._loaded = None
 
     def destroy(self) -> None:

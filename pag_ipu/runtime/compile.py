@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-import operator
 from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
 import optree
 
 from pag_ipu.core import trees
-from pag_ipu.core.origin import attributed, current_origin, user_line
-from pag_ipu.ops.operands import device_array, is_tensor
-from pag_ipu.runtime.executable import Executable, check_replicas, check_seed
-from pag_ipu.runtime.parameters import Parameters
+from pag_ipu.core.origin import attributed, current_origin, entry_point, hide_our_frames, user_line
+from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.collectives import all_reduce
+from pag_ipu.runtime import arguments
+from pag_ipu.runtime.executable import Executable, Options
+from pag_ipu.runtime.layouts import dealt
+from pag_ipu.runtime.parameters import Parameters, State
 from pag_ipu.runtime.report import Report
-from pag_ipu.runtime.weights import Weights
+from pag_ipu.runtime.store import Counters, Programs, Store
 
 
 class Traced(NamedTuple):
@@ -24,71 +27,91 @@ class Traced(NamedTuple):
 
 
 class Compiled:
-    """What `pag.compile` returns. Call it with arrays; as a context manager it closes itself."""
+    """What `pag.compile` returns. Call it with arrays; as a context manager it closes itself.
+
+    One that is `borrowed` from a trainer has dropout off, and is given the state but does not return it.
+    """
 
     def __init__(
         self,
         fn: Callable[..., Any],
-        replicas: int | None = None,
-        parameters: Parameters | None = None,
-        static_argnums: int | Sequence[int] = (),
-        seed: int = 0,
-        device: Any = None,
-        debug_nans: bool = False,
-        training: bool = True,
+        store: Store,
+        parameters: Parameters,
+        replicas: int | None,
+        static_argnums: int | Sequence[int],
+        options: Options,
+        borrowed: bool = False,
     ) -> None:
         if not callable(fn):
             raise TypeError(f"compile needs a function, not {fn!r}")
         functools.update_wrapper(self, fn, updated=())
-        self._fn = fn
-        self._replicas = replicas
-        self._parameters = parameters
-        self._weights = Weights() if parameters is None else parameters.weights
+        self._fn, self._store, self._parameters, self._replicas = fn, store, parameters, replicas
         self._static = (static_argnums,) if isinstance(static_argnums, int) else tuple(static_argnums)
-        self._seed = check_seed(seed)
-        self._device = device
-        self._debug_nans = debug_nans
-        self._training = training
-        self._calls = 0
-        self._traces: dict[Any, Traced] = {}
-        # The programs that take their arguments as they come, to which a call has a shorter way.
-        self._direct: dict[Any, Traced] = {}
+        self._borrowed = borrowed
+        self._counters = Counters(store.counters.seed) if borrowed else store.counters
+        self._programs: Programs[Traced] = Programs(store, options)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        key = (*[type(x) is np.ndarray and (x.shape, x.dtype) for x in args], *kwargs)
-        arrays: Sequence[np.ndarray] = args
-        traced = self._direct.get(key)
-        if traced is None:
-            traced, arrays = self._prepare(args, kwargs)
-            if not kwargs and len(args) == len(arrays) and all(map(operator.is_, args, arrays)):
-                self._direct[key] = traced
-        executable, structure = traced
-        self._calls += 1
-        results = executable.run(arrays, self._seed, self._calls)
-        return structure.unflatten([result[np.newaxis] for result in results] if self._replicas == 1 else results)
+        # As `entry_point` does, without its cost on the shortest calls.
+        try:
+            with self._store.lock:
+                arrays: Sequence[np.ndarray] = args
+                traced = self._programs.find((*[type(x) is np.ndarray and (x.shape, x.dtype) for x in args], *kwargs))
+                if traced is None:
+                    traced, arrays = self._prepare(args, kwargs)
+                executable, counters = traced.executable, self._counters
+                with self._store.running(executable):
+                    counters.step_count += 1
+                    if self._replicas is not None:
+                        arrays = [np.asarray(x[0, ...] if self._replicas == 1 else x, order="C") for x in arrays]
+                    results, codes = executable.run(arrays, counters.seed, counters.step_count)
+            if codes is not None:
+                raise executable.fault(codes.ravel())
+            return traced.result_structure.unflatten(
+                [x[np.newaxis] for x in results] if self._replicas == 1 else results
+            )
+        except BaseException as error:
+            hide_our_frames(error)
+            raise
 
     @property
+    @entry_point
     def params(self) -> Any:
         """Whole copies of the parameters. Assign a tree of the same structure and shapes to replace them."""
-        return None if self._parameters is None else self._parameters.get()
+        return self._parameters.params.get(self._store)
 
     @params.setter
+    @entry_point
     def params(self, params: Any) -> None:
-        if self._parameters is None:
+        if not self._parameters.has_params:
             raise ValueError("this function was compiled without params=")
-        self._parameters.set(params)
+        self._parameters.params.set(self._store, params)
 
+    @property
+    @entry_point
+    def state(self) -> Any:
+        """A copy of the state, which too can be assigned."""
+        return self._parameters.state and self._parameters.state.get(self._store)
+
+    @state.setter
+    @entry_point
+    def state(self, state: Any) -> None:
+        if self._parameters.state is None:
+            raise ValueError("this function was compiled without state=")
+        self._parameters.state.set(self._store, state)
+
+    @entry_point
     def report(self, *args: Any, **kwargs: Any) -> Report:
         """What a call with these arguments would cost; with none, the latest program. Nothing is compiled or run."""
-        if self._traces and not args and not kwargs:
-            return Report(list(self._traces.values())[-1].executable)
-        return Report(self._prepare(args, kwargs)[0].executable)
+        with self._store.lock:
+            if self._programs.by_key and not args and not kwargs:
+                return Report(next(reversed(self._programs.by_key.values())).executable)
+            blanks = tuple(map(arguments.with_blanks, args)), arguments.with_blanks(kwargs)
+            return Report(self._prepare(*blanks)[0].executable)
 
     def close(self) -> None:
-        """Free the device and the compiled programs. The parameters are kept, and another call compiles again."""
-        self._weights.detach()
-        self._traces.clear()
-        self._direct.clear()
+        """Free the device and the compiled programs. Parameters and state are kept, and a call compiles again."""
+        self._programs.close()
 
     def __enter__(self) -> Compiled:
         return self
@@ -97,17 +120,30 @@ class Compiled:
         self.close()
 
     def _prepare(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Traced, list[np.ndarray]]:
-        """The program for these arguments, built but perhaps not yet compiled, and the arrays that it takes."""
-        static = self._static_arguments(args) if self._static else {}
-        if static:
-            args = tuple(None if position in static else argument for position, argument in enumerate(args))
-        leaves, structure = optree.tree_flatten((args, kwargs))
+        """The program for these arguments, built but perhaps not yet compiled, and their arrays."""
+        static = self._static_arguments(args)
+        args = tuple(None if position in static else argument for position, argument in enumerate(args))
+        leaves, structure, keys = arguments.flatten((args, kwargs))
         arrays = [self._array(leaf, structure, position) for position, leaf in enumerate(leaves)]
-        key = (structure, *[(array.shape, array.dtype) for array in arrays], *map(_static_key, static.values()))
-        traced = self._traces.get(key)
+        # Bare arrays have the key that `__call__` tries first.
+        key: tuple[Any, ...] = tuple([(array.shape, array.dtype) for array in arrays])
+        if kwargs or structure.num_nodes != len(arrays) + 3:
+            key = (structure, keys, *key, *map(_static_key, static.values()))
+        emit = functools.partial(self._emit, structure, arrays, static)
+        traced = self._programs.find(key)
         if traced is None:
-            traced = self._traces[key] = self._trace(structure, arrays, static)
+            traced = self._programs.build(key, emit, training=not self._borrowed)
+            if self._gives_own_copies(traced.executable):
+                self._programs.by_key.clear()
+                traced = self._programs.build(key, emit, training=not self._borrowed)
         return traced, arrays
+
+    def _gives_own_copies(self, executable: Executable) -> bool:
+        """PopXL reads back one replica of a group, so a parameter that is written needs a group for each replica."""
+        variables, replicas = self._store.variables, executable.replicas
+        shared = [name for name in executable.written if dealt(variables[name], replicas).size < replicas]
+        variables.update({name: dataclasses.replace(variables[name], may_differ=True) for name in shared})
+        return bool(shared)
 
     def _static_arguments(self, args: Sequence[Any]) -> dict[int, Any]:
         if not all(-len(args) <= position < len(args) for position in self._static):
@@ -116,35 +152,40 @@ class Compiled:
 
     def _array(self, leaf: Any, structure: trees.Structure, position: int) -> np.ndarray:
         try:
-            if type(leaf) is not np.ndarray and is_tensor(leaf):
-                raise TypeError("a compiled function takes arrays; inside a graph, call the plain function")
-            array = device_array(leaf)
-            if self._replicas is not None:
-                if isinstance(leaf, (int, float)):
-                    array = np.broadcast_to(array, self._replicas)
-                if array.shape[:1] != (self._replicas,):
-                    raise ValueError(f"its shape is {array.shape}, but must lead with the {self._replicas} replicas")
-                array = array[0, ...] if self._replicas == 1 else array
-            return np.asarray(array, order="C")
+            return arguments.by_replica(leaf, self._replicas)
         except (TypeError, ValueError) as error:
             _, first, *path = structure.paths()[position]
             label = f"argument {first!r}" + "".join(f"[{key!r}]" for key in path)
             raise type(error)(f"compile: {label}: {error} (at {user_line()})") from None
 
-    def _trace(self, structure: trees.Structure, arrays: Sequence[np.ndarray], static: dict[int, Any]) -> Traced:
-        executable = Executable(self._replicas or 1, self._weights, self._device)
-        with executable.building(self._debug_nans, self._training):
-            inputs = [executable.input(array.shape[executable.replicas > 1 :], array.dtype) for array in arrays]
-            args, kwargs = structure.unflatten(inputs)
-            args = [static.get(position, argument) for position, argument in enumerate(args)]
-            if self._parameters is not None:
-                args = self._parameters.arguments(executable, args)
-            result = self._fn(*args, **kwargs)
-            with attributed(current_origin("compile")):
-                outputs, result_structure = trees.flatten(result)
-                for output in outputs:
-                    executable.output(output)
+    def _emit(
+        self, structure: trees.Structure, arrays: Sequence[np.ndarray], static: dict[int, Any], executable: Executable
+    ) -> Traced:
+        parameters = self._parameters
+        inputs = [executable.input(array.shape[self._replicas is not None :], array.dtype) for array in arrays]
+        args, kwargs = structure.unflatten(inputs)
+        args = [static.get(position, argument) for position, argument in enumerate(args)]
+        state = parameters.state_tensors(executable)
+        result = self._fn(*parameters.arguments(executable, parameters.blocks(executable), state, args), **kwargs)
+        with attributed(current_origin("compile")):
+            carried = None if self._borrowed else parameters.state
+            if carried is not None:
+                if not isinstance(result, (tuple, list)) or len(result) != 2:
+                    raise TypeError(f"with state=, the function must return (result, new_state), not {result!r}")
+                result, new_state = result[0], carried.checked(result[1], state, "the function")
+            outputs, result_structure = trees.flatten(result)
+            for output in outputs:
+                executable.output(output)
+            if carried is not None:
+                _carry(executable, carried, state, new_state)
         return Traced(executable, result_structure)
+
+
+def _carry(executable: Executable, state: State, old: Sequence[Tensor], new: Sequence[Tensor]) -> None:
+    """Keep the new state, unless a check has failed on any replica."""
+    code = executable.finish_checks(new)
+    changed = {path: x for path, x, before in zip(state.paths, new, old) if x._value is not before._value}
+    state.write(executable, changed, None if code is None or not changed else all_reduce(code) == 0)
 
 
 def _static_key(value: Any) -> Any:
@@ -154,15 +195,17 @@ def _static_key(value: Any) -> Any:
         raise TypeError(
             f"compile: a static argument must be hashable, but a {type(value).__name__} is not (at {user_line()})"
         ) from None
-    # 1, 1.0 and True are equal, but build different programs.
-    return value, *map(type, optree.tree_leaves(value))
+    # 1, 1.0 and True are equal, as are 0.0 and -0.0, but they build different programs.
+    return value, *[repr(x) if isinstance(x, float) else type(x) for x in optree.tree_leaves(value)]
 
 
+@entry_point
 def compile(
     fn: Callable[..., Any],
     *,
     replicas: int | None = None,
     params: Any = None,
+    state: Any = None,
     sharded: Any = (),
     static_argnums: int | Sequence[int] = (),
     seed: int = 0,
@@ -172,19 +215,25 @@ def compile(
     """Turn a function written in our ops into one that takes NumPy arrays and returns fresh ones.
 
     It is compiled once for each structure, shapes, dtypes and static values. Python numbers are run-time scalars.
-    Arrays that `fn` closes over are copied when it is traced.
+    Arrays that `fn` closes over are copied when it is traced. Calls from several threads take turns.
 
     Args:
-        replicas: if given, even as 1, every array argument and every result leads with a replica axis.
+        replicas: if given, even as 1, every array argument and every result leads with a replica axis. Numbers, and
+            arrays in `pag.whole`, go to every replica.
         params: arrays that stay on the device, with no replica axis. `fn` is then called as `fn(params, *args)`.
+        state: arrays that stay on the device and that each call moves on, whatever its shapes. They come after any
+            `params`, and `fn` returns `(result, new_state)`, of which the caller gets `result`. With `replicas` they
+            lead with that axis, as arguments do. A call whose check fails leaves them as they were.
         sharded: names or patterns of parameters to divide over the replicas, or a dict from those to `pag.Shard`.
-        static_argnums: positions in the call, not counting `params`, of hashable values that `fn` gets as they are.
+        static_argnums: positions in the call, not counting `params` or `state`, of hashable values that `fn` gets as
+            they are.
         seed: decides the random numbers, which are fresh at each call.
         device: PopXL's name for it; by default "ipu_model". Hardware is "ipu_hw".
         debug_nans: raise `FloatingPointError` naming the first op that gives a NaN. It adds a check to every op.
     """
-    count = 1 if replicas is None else check_replicas(replicas)
+    replicas = None if replicas is None else arguments.checked_count("replicas", replicas)
     if params is None and sharded:
         raise ValueError("sharded names parameters, but there is no params=")
-    parameters = None if params is None else Parameters(params, sharded, count)
-    return Compiled(fn, None if replicas is None else count, parameters, static_argnums, seed, device, debug_nans)
+    store = Store(replicas or 1, arguments.checked_seed(seed))
+    parameters = Parameters(store, params, sharded, None if state is None else State(store, state, replicas))
+    return Compiled(fn, store, parameters, replicas, static_argnums, Options(device, debug_nans))

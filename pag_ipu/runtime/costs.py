@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from typing import Iterator, Sequence
 
 from pag_ipu.core.primitive import nbytes as nbytes
-from pag_ipu.core.primitive import size
 from pag_ipu.core.program import Program, programs_of
 from pag_ipu.core.record import Node
 
@@ -17,14 +15,8 @@ def flops(node: Node) -> int:
 
 def moved(node: Node) -> tuple[str, int] | None:
     """The kind of transfer that a node makes, and its bytes: those that a replica receives, or swaps out."""
-    rule = node.primitive.moved or (_pages if "table" in node.params else None)
+    rule = node.primitive.moved
     return None if rule is None else (node.primitive.name, round(rule(node)))
-
-
-def _pages(node: Node) -> int:
-    """A remote table's rows are loaded by the page. To add to them, each page is stored again too."""
-    table, indices = node.params["table"], node.inputs[1 if node.outputs else 0]
-    return size(indices) * table.page_rows * math.prod(table.shape[1:]) * (4 if node.outputs else 8)
 
 
 def executed(nodes: Sequence[Node], times: int = 1) -> Iterator[tuple[Node, int]]:

@@ -1,41 +1,39 @@
-"""One PopXL program: its streams, its hidden seed and fault code, and the session that runs it."""
+"""One PopXL program: its streams, its variables, its hidden seed and fault code, and the session that runs it."""
 
 from __future__ import annotations
 
 import contextlib
 import math
-from typing import Any, Iterator, NamedTuple, Sequence
+from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
 from pag_ipu.backend import ipu_of, popxl
+from pag_ipu.core import interrupts
 from pag_ipu.core.origin import placed, restoring
 from pag_ipu.core.record import Value, record_of
 from pag_ipu.core.scope import Scope
 from pag_ipu.core.state import read_state
 from pag_ipu.core.tensor import Tensor
+from pag_ipu.core.variable import Variable
 from pag_ipu.ops.creation import zeros
 from pag_ipu.ops.faults import FAULT
 from pag_ipu.ops.operands import as_dtype, as_tensor
 from pag_ipu.ops.random import SEED
+from pag_ipu.runtime.layouts import blank, dealt
 from pag_ipu.runtime.nans import NanWatch
-from pag_ipu.runtime.weights import Weights
+from pag_ipu.runtime.remote import RemoteTable
 
 DEVICES = ("cpu", "ipu_model", "ipu_hw")
 # What `device=None` means. Only the `--device` option of the tests, the self-test and the benchmarks changes it.
 default_device = "ipu_model"
 
 
-def check_replicas(replicas: Any) -> int:
-    if isinstance(replicas, bool) or not isinstance(replicas, (int, np.integer)) or replicas < 1:
-        raise ValueError(f"replicas must be a positive integer, not {replicas!r}")
-    return int(replicas)
+class Options(NamedTuple):
+    """What all the programs of one function or trainer are built with."""
 
-
-def check_seed(seed: Any) -> int:
-    if not isinstance(seed, (int, np.integer)) or seed < 0:
-        raise ValueError(f"seed must be an integer from 0 up, not {seed!r}")
-    return int(seed)
+    device: Any = None
+    debug_nans: bool = False
 
 
 def seed_words(seed: int, count: int) -> np.ndarray:
@@ -53,50 +51,70 @@ class Port(NamedTuple):
 
 
 class Executable:
-    """Build it inside `building()`, then `run` it. It is compiled at the first run.
+    """Build it inside `building()`. It holds no values: a `Store` gives it those of the `declared` variables.
 
     With `repeats`, what is built is the body of a device loop, and each pass moves every stream once. Its host arrays
     are as PopXL's: they lead with the repeats and the replicas, each unless there is only one.
+
+    Attributes:
+        on_chip, tables: by name, the PopXL variables and the remote tables that it uses.
+        written: the names among `on_chip` that a run may change.
     """
 
-    def __init__(self, replicas: int = 1, weights: Weights | None = None, device: Any = None, repeats: int = 1) -> None:
-        self.replicas = replicas
-        self.repeats = repeats
-        self.weights = weights or Weights()
-        self.device = default_device if device is None else device
+    def __init__(
+        self,
+        replicas: int = 1,
+        declared: Mapping[str, Variable] = {},
+        options: Options | None = None,
+        repeats: int = 1,
+    ) -> None:
+        self.replicas, self.repeats, self.declared = replicas, repeats, dict(declared)
+        self.options = options or Options()
+        self.device = default_device if self.options.device is None else self.options.device
+        self.leading = tuple(size for size in (repeats, replicas) if size > 1)
         self.ir = popxl.Ir(replication=replicas)
         self.ir.num_host_transfers = repeats
         self.record = record_of(self.ir.main_graph if repeats == 1 else self.ir.create_empty_graph("repeated"))
-        self._passed_in: dict[Any, Any] = {}
         self.inputs: list[Port] = []
         self.outputs: list[Port] = []
-        # The variables that hold `weights`, by name.
-        self.variables: dict[str, Any] = {}
-        self._on_chip: list[str] = []
-        self.leading = tuple(size for size in (repeats, replicas) if size > 1)
+        self.on_chip: dict[str, Any] = {}
+        self.tables: dict[str, RemoteTable] = {}
+        self.written: list[str] = []
         self._seed_stream: Any = None
         self._fault_stream: Any = None
-        self._session: Any = None
+        self._session = interrupts.Task(popxl.Session, self.ir, self.device, weights_to_host_on_exit=False)
 
     @contextlib.contextmanager
-    def building(self, debug_nans: bool = False, training: bool = True) -> Iterator[None]:
+    def building(self, training: bool = True) -> Iterator[None]:
         hidden = {SEED: self._load_seed, FAULT: lambda: zeros((), np.int32)}
-        self.tables: Any = {}
-        self.scope = Scope(
-            self.record, training, hidden, observer=NanWatch() if debug_nans else None, pass_in=self.pass_in
-        )
+        self.scope = Scope(self.record, training, hidden, observer=NanWatch() if self.options.debug_nans else None)
         with self.scope.entered():
             yield
             # PopXL refuses a program that does nothing.
             if self.scope.faults or not any(port.stream is not None for port in self.outputs):
                 self._fault_stream = self._store(read_state(FAULT), "fault").stream
-        if self.repeats > 1:
-            with restoring(self.ir.main_graph), placed(0):
-                popxl.ops.repeat(self.record.graph, self.repeats, inputs_dict=self._passed_in)
-        # The SDK deletes a variable that no op uses.
-        for name in self._on_chip:
-            if ipu_of(self.variables[name]) is None:
-                del self.variables[name]
+            self.written = [name for name in self.on_chip if self._may_change(name)]
+            self.tables = {name: table for name, table in self.tables.items() if table.ipu is not None}
+            with restoring(self.ir.main_graph):
+                if self.repeats > 1:
+                    inputs = {inner: outer for outer, inner in self.scope.inputs_from_main.items()}
+                    popxl.ops.repeat(self.record.graph, self.repeats, inputs_dict=inputs)
+                for table in self.tables.values():
+                    table.emit_service()
+            # The SDK deletes a variable that no op uses.
+            self.on_chip = {name: held for name, held in self.on_chip.items() if ipu_of(held) is not None}
+            self.written = [name for name in self.written if name in self.on_chip]
+
+    def _may_change(self, name: str) -> bool:
+        storage: Any = self.variable(name)._value.storage
+        if np.dtype(self.declared[name].dtype).name not in ("int8", "uint8"):
+            return storage.replaced is not None or storage.is_unwrapped
+        if storage.replaced is not None:
+            raise TypeError(
+                f"{self.declared[name].label} is overwritten, but PopXL cannot read 8-bit variables back; "
+                "give it a wider dtype, or keep it in state="
+            )
+        return False
 
     def input(self, shape: Sequence[int], dtype: Any, name: str = "input") -> Tensor:
         """Add an input, which `run` takes in the order of these calls."""
@@ -110,26 +128,28 @@ class Executable:
         """Add an output, which `run` returns in the order of these calls."""
         self.outputs.append(self._store(x, name))
 
-    def variable(self, name: str, grouping: Any = None) -> Tensor:
-        """The weight `name` as an on-chip variable. With several groups in `grouping`, its array leads with them."""
-        data = self.weights.read(name)
-        if not data.size:
-            return zeros(data.shape[grouping is not None and grouping.num_groups > 1 :], data.dtype)
-        with restoring(self.ir.main_graph):
-            # The values are written when the session is attached.
-            blank = np.broadcast_to(np.zeros((), data.dtype), data.shape)
-            self.variables[name] = popxl.variable(blank, name="weight", replica_grouping=grouping)
-        self._on_chip.append(name)
-        return as_tensor(self.pass_in(self.variables[name]))
+    def variable(self, name: str) -> Tensor:
+        """This replica's block of an array that is on the chip, as it is at this point of the program."""
+        variable = self.declared[name]
+        if 0 in variable.layout.block_shape:
+            return zeros(variable.layout.block_shape, variable.dtype)
+        if name not in self.on_chip:
+            with restoring(self.ir.main_graph):
+                data, grouping = blank(variable.layout.block_shape, variable.dtype, dealt(variable, self.replicas))
+                self.on_chip[name] = popxl.variable(data, name="weight", replica_grouping=grouping)
+        return as_tensor(self.scope.passed_in(self.on_chip[name]))
 
-    def pass_in(self, tensor: Any) -> Any:
-        """A PopXL tensor of the main graph as the graph being built sees it, to read and to overwrite."""
-        if self.repeats == 1:
-            return tensor
-        with restoring(self.record.graph):
-            inner = popxl.graph_input(tensor.shape, tensor.dtype, by_ref=True)
-        self._passed_in[inner] = tensor
-        return inner
+    def table(self, name: str) -> RemoteTable:
+        if name not in self.tables:
+            self.tables[name] = RemoteTable([x for x in self.declared.values() if x.table == name], self.replicas)
+        return self.tables[name]
+
+    def finish_checks(self, results: Sequence[Tensor]) -> Tensor | None:
+        """This replica's fault code, if anything is checked. What is kept depends on it, so no check may follow."""
+        for x in results if self.record.observer is not None else ():
+            self.record.observer.release(x._value)  # type: ignore[union-attr]
+        self.record.observer = None
+        return read_state(FAULT) if self.scope.faults else None
 
     def _load_seed(self) -> Tensor:
         self._seed_stream = popxl.h2d_stream((2,), popxl.uint32, name="seed")
@@ -141,38 +161,28 @@ class Executable:
             return Port(None, x.shape, x.dtype, x._value)
         if self.record.observer is not None:
             self.record.observer.release(x._value)
+        if x._value.storage is not None:
+            x._value.storage.check_intact()
         stream = popxl.d2h_stream(x.shape, x.dtype, name=name)
         with placed(x._value.ipu):
-            popxl.ops.host_store(stream, x.unwrap())
+            popxl.ops.host_store(stream, x._value.raw)
         return Port(stream, x.shape, x.dtype, x._value)
 
     @property
     def session(self) -> Any:
-        if self._session is None:
-            # Making a session takes a device, which the program that has the weights may be holding.
-            self.weights.detach()
-            self._session = popxl.Session(self.ir, self.device, weights_to_host_on_exit=False)
-        return self._session
+        """It is compiled at the first use. After Ctrl-C that goes on, and the next use waits for it."""
+        return self._session.result()
 
-    def run(self, arrays: Sequence[np.ndarray], seed: int = 0, count: int = 0) -> list[np.ndarray]:
-        """Run once on arrays of the inputs' exact types. `seed` and `count` together decide the random numbers."""
-        results, codes = self.run_unchecked(arrays, seed, count)
-        if codes is not None:
-            raise self.fault(codes.ravel())
-        return results
+    def run(self, arrays: Sequence[np.ndarray], seed: int, count: int) -> tuple[list[np.ndarray], np.ndarray | None]:
+        """Run once, on arrays of the inputs' exact types. `seed` and the first repeat's `count` decide random numbers.
 
-    def run_unchecked(
-        self, arrays: Sequence[np.ndarray], seed: int, count: int
-    ) -> tuple[list[np.ndarray], np.ndarray | None]:
-        """The results, and if a check failed, the fault codes with a row for each repeat. `count` is the first's."""
-        session = self._session or self.session
-        if self.weights.holder is not session:
-            self.weights.attach(session, self.variables)
+        It gives the results, and if a check failed, the fault codes with a row for each repeat.
+        """
         feed = {port.stream: array for port, array in zip(self.inputs, arrays) if port.stream is not None}
         if self._seed_stream is not None:
             words = np.array([seed_words(seed, count + repeat) for repeat in range(self.repeats)])
             feed[self._seed_stream] = words.repeat(self.replicas, axis=0).reshape(*self.leading, 2)
-        results = session.run(feed)
+        results = self._session.result().run(feed)
         failed = self._fault_stream is not None and any(results[self._fault_stream].tobytes())
         outputs = [
             np.zeros(self.leading + port.shape, port.dtype.as_numpy()) if port.stream is None else results[port.stream]

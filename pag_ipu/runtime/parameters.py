@@ -1,80 +1,29 @@
-"""Nested parameters: their names, and how each is divided among the replicas."""
+"""Nested parameters and state: their names, their place in a store, and how a function is given them."""
 
 from __future__ import annotations
 
 import fnmatch
-from dataclasses import dataclass
-from typing import Any, Iterable, Mapping, Sequence
+from typing import Any, Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 import optree
 
 from pag_ipu.core import trees
-from pag_ipu.core.origin import attributed, current_origin
+from pag_ipu.core.origin import attributed, current_origin, placed
+from pag_ipu.core.reverse import check_like
 from pag_ipu.core.scope import current_scope
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.core.variable import Variable
-from pag_ipu.ops.creation import arange
-from pag_ipu.ops.operands import as_axis, device_array
-from pag_ipu.ops.replicas import Grouping, as_grouping, replica_index
+from pag_ipu.ops.creation import arange, identity
+from pag_ipu.ops.inplace import write_
+from pag_ipu.ops.logic import where
+from pag_ipu.ops.operands import as_axis, as_dtype, as_tensor, convert
+from pag_ipu.ops.placement import ipu_holding, on_ipu
+from pag_ipu.ops.replicas import as_grouping, replica_index
+from pag_ipu.runtime.arguments import ArraySpec, by_replica, with_blanks
 from pag_ipu.runtime.executable import Executable
-from pag_ipu.runtime.weights import Weights
-
-
-@dataclass(frozen=True)
-class Shard:
-    """Divide a parameter along `axis` over the ranks of `group`, by default all the replicas.
-
-    Rank k sees the k-th block of `ceil(N / G)` rows, padded with zeros.
-    """
-
-    axis: int = 0
-    group: Any = None
-
-
-@dataclass(frozen=True)
-class Layout:
-    """One parameter's whole shape, and how it is divided. Without a `grouping`, every replica holds all of it."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    axis: int = 0
-    grouping: Grouping | None = None
-
-    @property
-    def shards(self) -> int:
-        return 1 if self.grouping is None else self.grouping.size
-
-    @property
-    def block_shape(self) -> tuple[int, ...]:
-        """The shape that one replica sees."""
-        return tuple(-(-size // self.shards) if axis == self.axis else size for axis, size in enumerate(self.shape))
-
-    @property
-    def host_shape(self) -> tuple[int, ...]:
-        return self.block_shape if self.shards == 1 else (self.shards, *self.block_shape)
-
-    def to_blocks(self, whole: np.ndarray) -> np.ndarray:
-        """A copy in PopXL's host layout, which leads with the shards if there are several."""
-        if self.shards == 1:
-            return np.array(whole, order="C")
-        blocks = np.zeros((self.shards, *self.block_shape), whole.dtype)
-        length = self.block_shape[self.axis]
-        for rank, block in enumerate(blocks):
-            rows = whole.swapaxes(0, self.axis)[rank * length : (rank + 1) * length]
-            block.swapaxes(0, self.axis)[: len(rows)] = rows
-        return blocks
-
-    def from_blocks(self, blocks: np.ndarray) -> np.ndarray:
-        """A whole copy, without the padding."""
-        if self.shards == 1:
-            return np.array(blocks)
-        padded = np.concatenate(list(blocks), self.axis)
-        return np.ascontiguousarray(padded[(slice(None),) * self.axis + (slice(self.shape[self.axis]),)])
-
-    def variable_grouping(self) -> Any:
-        """PopXL's grouping of the replicas that hold the same block. Group k holds block k."""
-        return None if self.grouping is None or self.shards == 1 else self.grouping.to_popxl().transpose()
+from pag_ipu.runtime.layouts import ByReplica, Layout, Shard
+from pag_ipu.runtime.store import Store
 
 
 def leaf_names(structure: trees.Structure) -> list[str]:
@@ -96,19 +45,104 @@ def matching(option: str, patterns: str | Iterable[str], names: Sequence[str]) -
     return [name for name in names if name in found]
 
 
-class Parameters:
-    """A tree of parameters, kept in `weights` under their names."""
+def write_if(go: Tensor | None, variable: Any, new: Tensor) -> None:
+    write_(variable, new if go is None else where(go, new, variable))
 
-    def __init__(self, params: Any, sharded: Any, replicas: int) -> None:
-        leaves, self.structure = optree.tree_flatten(params)
+
+class Tree:
+    """Nested arrays, which a store keeps as `kind/name`. With `replicas`, each leads with that axis."""
+
+    def __init__(self, kind: str, tree: Any, replicas: int | None = None) -> None:
+        self.kind, self._replicas = kind, replicas
+        self.structure = optree.tree_structure(tree)
         self.names = leaf_names(self.structure)
+        self.paths = [f"{kind}/{name}" for name in self.names]
         if len(set(self.names)) < len(self.names):
             twice = next(name for name in self.names if self.names.count(name) > 1)
-            raise ValueError(f"two parameters have the name {twice!r}, since a name is a path joined by dots")
+            raise ValueError(f"two leaves of {kind} have the name {twice!r}, since a name is a path joined by dots")
+
+    def add_to(self, store: Store, tree: Any, declare: Callable[[str, np.ndarray], Variable]) -> None:
+        """Keep copies of the first values, each as `declare(name, array)` says."""
+        for name, leaf in zip(self.names, optree.tree_leaves(tree)):
+            array = self._array(name, with_blanks(leaf))
+            variable = declare(name, array)
+            store.add(variable, None if isinstance(leaf, ArraySpec) else np.array(array, variable.dtype, order="C"))
+
+    def get(self, store: Store) -> Any:
+        """Whole copies of the current values, nested as they were given."""
+        with store.lock:
+            return self.structure.unflatten([np.array(store.read(path)) for path in self.paths])
+
+    def set(self, store: Store, tree: Any) -> None:
+        """Replace all the values, or none if one does not fit."""
+        arrays = []
+        for name, path, leaf in zip(self.names, self.paths, trees.leaves_like(self.kind, tree, self.structure)):
+            variable = store.variables[path]
+            array = self._array(name, leaf, variable.layout.dtype)
+            if array.shape != variable.layout.shape:
+                raise ValueError(
+                    f"{variable.label} has shape {variable.layout.shape}, but the new value has {array.shape}"
+                )
+            arrays.append(np.array(array, order="C"))
+        with store.lock:
+            store.replace(self.paths, arrays)
+
+    def _array(self, name: str, leaf: Any, dtype: Any = None) -> np.ndarray:
+        try:
+            return by_replica(leaf, self._replicas, dtype)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{Variable(f'{self.kind}/{name}', None, None).label}: {error}") from None
+
+
+class State(Tree):
+    """Arrays that a function takes, and gives back changed."""
+
+    def __init__(self, store: Store, tree: Any, replicas: int | None = None) -> None:
+        super().__init__("state", tree, replicas)
+
+        def declare(name: str, array: np.ndarray) -> Variable:
+            layout = (Layout if replicas is None else ByReplica)(array.shape, array.dtype)
+            # PopXL cannot read an 8-bit variable back, and float16 holds each of its values exactly.
+            return Variable(f"state/{name}", layout, np.float16 if array.dtype in (np.int8, np.uint8) else array.dtype)
+
+        self.add_to(store, tree, declare)
+
+    def tensors(self, executable: Executable) -> list[Tensor]:
+        dtypes = {path: as_dtype(executable.declared[path].layout.dtype) for path in self.paths}
+        return [convert(executable.variable(path), dtype) for path, dtype in dtypes.items()]
+
+    def checked(self, returned: Any, old: Sequence[Tensor], by: str) -> list[Tensor]:
+        leaves = trees.leaves_like(f"the state that {by} returned", returned, self.structure)
+        new = [as_tensor(leaf, x.dtype) for leaf, x in zip(leaves, old)]
+        for path, leaf, x in zip(self.paths, new, old):
+            check_like(f"the new value of {path.rstrip('/')}", leaf, x._value)
+        return new
+
+    def write(self, executable: Executable, new: Mapping[str, Tensor], go: Tensor | None) -> None:
+        """Overwrite the leaves at these paths, unless `go` is false."""
+        sources = {}
+        for path, x in new.items():
+            with placed(ipu_holding(x)):
+                x = convert(x, as_dtype(executable.declared[path].dtype))
+                # One leaf's new value may be another's old one.
+                sources[path] = x if x._value.storage is None else identity(x)
+        for path, x in sources.items():
+            if x.size:
+                with placed(ipu_holding(x)):
+                    write_if(on_ipu(ipu_holding(x), go), executable.variable(path), x)
+
+
+class Parameters:
+    """What a function is given before its own arguments: `params` and `state`, each if there is any."""
+
+    def __init__(self, store: Store, params: Any, sharded: Any, state: State | None) -> None:
+        self.params, self.state = Tree("params", params), state
+        self.names, self.has_params = self.params.names, params is not None
         shards = self._shards(sharded)
-        arrays = {name: _parameter_array(name, leaf) for name, leaf in zip(self.names, leaves)}
-        self.layouts = {name: _layout(name, array, shards.get(name), replicas) for name, array in arrays.items()}
-        self.weights = Weights({name: self.layouts[name].to_blocks(array) for name, array in arrays.items()})
+        self.params.add_to(
+            store, params, lambda name, array: self._declare(name, array, shards.get(name), store.replicas)
+        )
+        self.variables = {name: store.variables[path] for name, path in zip(self.names, self.params.paths)}
 
     def _shards(self, sharded: Any) -> dict[str, Shard]:
         if not isinstance(sharded, Mapping):
@@ -122,71 +156,45 @@ class Parameters:
                     raise ValueError(f"sharded gives {name!r} both {shards[name]} and {shard}")
         return shards
 
-    def get(self) -> Any:
-        """Whole copies of the current values, nested as they were given."""
-        return self.nest({name: self.layouts[name].from_blocks(self.weights.read(name)) for name in self.names})
+    def _declare(self, name: str, array: np.ndarray, shard: Shard | None, replicas: int) -> Variable:
+        try:
+            division = () if shard is None else (as_axis(shard.axis, array.ndim), as_grouping(shard.group, replicas))
+        except ValueError as error:
+            raise ValueError(f"parameter {name!r} of shape {array.shape} cannot be sharded: {error}") from None
+        dtype = self._held_as(array.dtype)
+        return Variable(f"params/{name}", Layout(array.shape, dtype, *division), dtype)
 
-    def set(self, params: Any) -> None:
-        """Replace all the values, or none if one does not fit."""
-        arrays = {}
-        for name, leaf in zip(self.names, trees.leaves_like("params", params, self.structure)):
-            layout = self.layouts[name]
-            array = _parameter_array(name, leaf, layout.dtype)
-            if array.shape != layout.shape:
-                raise ValueError(f"parameter {name!r} has shape {layout.shape}, but the new value has {array.shape}")
-            arrays[name] = layout.to_blocks(array)
-        self.weights.write(arrays)
+    def _held_as(self, dtype: np.dtype) -> np.dtype:
+        return dtype
 
-    def nest(self, by_name: Mapping[str, Any]) -> Any:
-        return trees.unflatten(self.structure, [by_name[name] for name in self.names])
+    def blocks(self, executable: Executable) -> dict[str, Tensor]:
+        """This replica's block of each parameter. A remote one has only a scalar, to stand for it on the tape."""
+        executable.scope.parameters = self.variables
+        blocks = {}
+        for name, variable in self.variables.items():
+            blocks[name] = executable.variable(variable.name) if variable.table is None else as_tensor(0.0)
+            blocks[name]._value.variable = variable
+        return blocks
 
-    def variable(self, executable: Executable, name: str) -> Tensor:
-        """This replica's block of one parameter, in the program being built."""
-        return self.described(name, executable.variable(name, self.layouts[name].variable_grouping()))
+    def state_tensors(self, executable: Executable) -> list[Tensor]:
+        return [] if self.state is None else self.state.tensors(executable)
 
-    def described(self, name: str, block: Tensor) -> Tensor:
-        """Let `ops.sharded_gather` know which parameter `block` is of."""
-        block._value.variable = block._value.variable or Variable(name, self.layouts[name])
-        return block
-
-    def variables(self, executable: Executable) -> dict[str, Tensor]:
-        """Every parameter's block, in the program being built."""
-        executable.scope.parameters = {name: Variable(name, x) for name, x in self.layouts.items()}
-        return {name: self.variable(executable, name) for name in self.names}
-
-    def arguments(self, executable: Executable, args: Sequence[Any]) -> list[Any]:
-        """What a compiled function is called with."""
-        return [self.nest(self.variables(executable)), *args]
-
-
-def _parameter_array(name: str, leaf: Any, dtype: Any = None) -> np.ndarray:
-    try:
-        return device_array(leaf, dtype)
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"parameter {name!r}: {error}") from None
-
-
-def _layout(name: str, array: np.ndarray, shard: Shard | None, replicas: int) -> Layout:
-    if shard is None:
-        return Layout(array.shape, array.dtype)
-    try:
-        return Layout(array.shape, array.dtype, as_axis(shard.axis, array.ndim), as_grouping(shard.group, replicas))
-    except ValueError as error:
-        raise ValueError(f"parameter {name!r} of shape {array.shape} cannot be sharded: {error}") from None
-
-
-def layout_of(name: str) -> Layout:
-    """The layout of a parameter of the program being built."""
-    layouts = {name: x.layout for name, x in current_scope().parameters.items()}
-    if name not in layouts:
-        raise ValueError(f"there is no parameter {name!r}; the function being compiled has {list(layouts)}")
-    return layouts[name]
+    def arguments(
+        self, executable: Executable, blocks: Mapping[str, Tensor], state: Sequence[Tensor], args: Sequence[Any]
+    ) -> list[Any]:
+        """What the function is called with."""
+        params = [self.params.structure.unflatten([blocks[name] for name in self.names])] if self.has_params else []
+        states = [] if self.state is None else [self.state.structure.unflatten(list(map(as_tensor, state)))]
+        return [*params, *states, *args]
 
 
 def shard_rows(name: str) -> tuple[Tensor, Tensor]:
     """The global index of each row of this replica's block of a parameter, and whether it is real or padding."""
     with attributed(current_origin("shard_rows")):
-        layout = layout_of(name)
+        parameters = current_scope().parameters
+        if name not in parameters:
+            raise ValueError(f"there is no parameter {name!r}; the function being compiled has {list(parameters)}")
+        layout = parameters[name].layout
         if not layout.shape:
             raise ValueError(f"parameter {name!r} is a scalar, and has no rows")
         length = layout.block_shape[layout.axis]

@@ -1,99 +1,164 @@
 """Tables that live off the chip, in PopXL remote buffers, and are read and changed a row at a time.
 
-PopXL moves one whole entry of a buffer per load, and the host reaches an entry only through a variable of its own.
-So an entry is one row while the variables stay few, and otherwise a page of several.
+PopXL moves one whole entry of a buffer per load, so an entry is one row: of the weights, and beside it of their
+optimiser state. The host reaches an entry only through a variable of its own, and there cannot be millions of those.
+Nor can another program fill the buffer, since sessions share nothing. So the program itself has a service branch,
+which moves rows between the table and a few pages that the host can reach.
 """
 
 from __future__ import annotations
 
-from typing import Any, Callable
+import functools
+import math
+from typing import Any, Callable, Sequence
 
 import numpy as np
 
-from pag_ipu.backend import popxl
+from pag_ipu.backend import allow_conditionals, popxl
 from pag_ipu.control.emission import inputs_like, new_graph, set_outputs
-from pag_ipu.core.origin import restoring
-from pag_ipu.core.primitive import Primitive
+from pag_ipu.core.origin import placed, restoring
+from pag_ipu.core.primitive import Primitive, nbytes
+from pag_ipu.core.scope import current_scope
 from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.core.variable import Variable
-from pag_ipu.ops.lookup import real_rows
+from pag_ipu.ops.logic import where
+from pag_ipu.ops.lookup import NO_ROW
 from pag_ipu.ops.off_chip import off_chip
 from pag_ipu.ops.operands import as_tensor, convert
+from pag_ipu.ops.placement import current_ipu
 from pag_ipu.ops.shape import reshape
-from pag_ipu.runtime.executable import Executable
-from pag_ipu.runtime.weights import Pages
+from pag_ipu.runtime.layouts import blank, dealt
 
-MOST_ENTRIES = 4096
+# What a run does besides the program's own work. In the last two, that work changes no table.
+NO_SERVICE, FROM_PAGES, TO_PAGES = 0, 1, 2
+PAGE_BYTES, MOST_PAGES = 1 << 19, 16
 
 raw = popxl.ops
 
 
 class RemoteTable:
-    """This replica's block of the float32 weight `name`."""
+    """This replica's block of some float32 arrays of one shape. After its rows comes a spare entry, for `NO_ROW`.
 
-    def __init__(self, executable: Executable, name: str, grouping: Any) -> None:
-        data = executable.weights.read(name)
-        axis = int(grouping is not None and grouping.num_groups > 1)
-        self.shape = data.shape[axis:]
-        self.page_rows = -(-self.shape[0] // MOST_ENTRIES)
-        pages = Pages([], axis, self.shape[0], self.page_rows)
-        with restoring(executable.ir.main_graph):
-            contents = pages.divide(data)
-            self.buffer = popxl.remote_buffer((self.page_rows, *self.shape[1:]), popxl.float32, len(contents))
-            for entry, page in enumerate(contents):
-                pages.variables.append(popxl.remote_variable(page, self.buffer, entry, replica_grouping=grouping))
-        executable.variables[name] = pages
+    Attributes:
+        pages: the variables through which the host reads and writes it, `page_rows` entries to each.
+        request: a variable with the service wanted, and the entry at which the first page begins.
+    """
+
+    def __init__(self, columns: Sequence[Variable], replicas: int) -> None:
+        self.columns, self.grouping = columns, dealt(columns[0], replicas)
+        self.rows, *row_shape = columns[0].layout.block_shape
+        self.entry_shape = (len(columns), *row_shape)
+        self.entry_bytes = 4 * math.prod(self.entry_shape)
+        self.page_rows = min(max(PAGE_BYTES // self.entry_bytes, 1), self.rows + 1)
+        self.pages: list[Any] = []
+        self.ipu: int | None = None
+        self.is_written = False
+
+    @functools.cached_property
+    def buffer(self) -> Any:
+        self.ipu = current_ipu()
+        return popxl.remote_buffer(self.entry_shape, popxl.float32, self.rows + 1)
+
+    @functools.cached_property
+    def request(self) -> Any:
+        with restoring(popxl.gmg()):
+            return popxl.variable(np.array([NO_SERVICE, 0], np.int32), name="request")
+
+    def as_tensor(self, anchor: Tensor, dtype: Any) -> Tensor:
+        """The first column, for the user's function. Its gradient, as rows, goes to the scalar `anchor`."""
+
+        def look_up(indices: Tensor, gaps: bool) -> Tensor:
+            rows = _load_rows(anchor, reshape(indices, indices.size), table=self, columns=1)
+            return convert(reshape(rows, indices.shape + self.entry_shape[1:]), dtype)
+
+        return off_chip(self.columns[0].looked_up_by(look_up), dtype)
 
     def read(self, indices: Tensor) -> Tensor:
-        return _load_rows(as_tensor(0.0), indices, table=self, gaps=False)
+        """Whole entries."""
+        return _load_rows(as_tensor(0.0), indices, table=self, columns=len(self.columns))
 
-    def add(self, indices: Tensor, values: Tensor) -> None:
-        _add_to_rows(indices, values, table=self)
+    def write(self, indices: Tensor, entries: Tensor) -> None:
+        self.is_written = True
+        request = as_tensor(current_scope().passed_in(self.request))
+        _store_rows(where(request[0] == NO_SERVICE, indices, NO_ROW), entries, table=self)
+
+    def emit_service(self) -> None:
+        """Call it last, in the main graph."""
+        count = min(-(-(self.rows + 1) // self.page_rows), MOST_PAGES)
+        page_shape = (self.page_rows, *self.entry_shape)
+        staging = popxl.remote_buffer(page_shape, popxl.float32, count)
+        data, grouping = blank(page_shape, np.float32, self.grouping)
+        self.pages = [popxl.remote_variable(data, staging, page, replica_grouping=grouping) for page in range(count)]
+
+        def from_page(page: Any, indices: Any) -> None:
+            _emit_store(indices, raw.remote_load(staging, page), self)
+
+        def to_page(page: Any, indices: Any) -> None:
+            raw.remote_store(staging, page, _emit_load(None, indices, self, len(self.columns)))
+
+        allow_conditionals(popxl.gir())
+        with placed(self.ipu):
+            for service, move in [(FROM_PAGES, from_page), *[(TO_PAGES, to_page)] * self.is_written]:
+                wanted, first = (raw.reshape(raw.slice(self.request, at, at + 1), ()) for at in (0, 1))
+                branches = self._branch(first, move), self._branch(first, None)
+                raw.conditional(raw.equal(wanted, _number(service)), *branches, [first], [raw.identity(first)])
+
+    def _branch(self, first: Any, move: Callable[[Any, Any], None] | None) -> Any:
+        """A graph that calls `move(page, its entries)` for each page."""
+        with new_graph("remote_service") as branch:
+            (first,) = inputs_like([first])
+            if move is not None:
+                with new_graph("remote_page") as body:
+                    page, start = inputs_like([first, first])
+                    move(page, start + page * self.page_rows + _number(np.arange(self.page_rows)))
+                    set_outputs([page + 1])
+                raw.repeat(body, len(self.pages), raw.init((), popxl.int32), first)
+            set_outputs([first])
+        return branch
 
 
-def _for_each_row(table: RemoteTable, indices: Any, rows: Any, visit: Callable[..., None]) -> Any:
-    """Call `visit(rows, position, entry, page, row in the page)` for each index, in a loop. It gives `rows` back."""
-    start = raw.init((1,), popxl.int32)
+def _number(data: Any) -> Any:
+    return popxl.constant(data, popxl.int32)
+
+
+def _for_each_row(table: RemoteTable, indices: Any, rows: Any, visit: Callable[[Any, Any, Any], None]) -> Any:
+    """Call `visit(rows, position, entry)` for each index, in a loop. It gives `rows` back."""
     with restoring(popxl.in_sequence()):
+        start, spare = raw.init((1,), popxl.int32), _number(table.rows)
+        entries = raw.where(raw.greater(indices, spare), spare, indices)
         with new_graph("remote_rows") as graph:
-            (position, all_indices), (all_rows,) = inputs_like([start, indices]), inputs_like([rows], by_ref=True)
-            index = raw.dynamic_slice(all_indices, position, [0], [1], False)
-            entry = raw.reshape(index / table.page_rows, ())
-            visit(all_rows, position, entry, raw.remote_load(table.buffer, entry), index % table.page_rows)
+            (position, all_entries), (all_rows,) = inputs_like([start, entries]), inputs_like([rows], by_ref=True)
+            visit(all_rows, position, raw.reshape(raw.dynamic_slice(all_entries, position, [0], [1], False), ()))
             set_outputs([position + 1])
-        raw.repeat(graph, indices.shape[0], start, indices, rows)
+        raw.repeat(graph, indices.shape[0], start, entries, rows)
         return raw.reshape_(rows, rows.shape)
 
 
-def _emit_load(anchor: Any, indices: Any, table: RemoteTable, gaps: bool) -> Any:
-    def copy_out(rows: Any, position: Any, entry: Any, page: Any, row: Any) -> None:
-        raw.dynamic_update_(rows, position, raw.dynamic_slice(page, row, [0], [1], False), [0], [1], False)
+def _emit_load(anchor: Any, indices: Any, table: RemoteTable, columns: int) -> Any:
+    shape = (columns, *table.entry_shape[1:])
 
-    rows = raw.init((indices.shape[0], *table.shape[1:]), popxl.float32)
-    return _for_each_row(table, real_rows(indices) if gaps else indices, rows, copy_out)
+    def copy_out(rows: Any, position: Any, entry: Any) -> None:
+        wanted = raw.slice(raw.remote_load(table.buffer, entry), 0, columns, axis=0)
+        raw.dynamic_update_(rows, position, raw.reshape(wanted, (1, *shape)), [0], [1], False)
+
+    return _for_each_row(table, indices, raw.init((indices.shape[0], *shape), popxl.float32), copy_out)
 
 
-def _emit_add(indices: Any, values: Any, table: RemoteTable) -> tuple[()]:
-    def add_in(rows: Any, position: Any, entry: Any, page: Any, row: Any) -> None:
-        total = raw.dynamic_slice(page, row, [0], [1], False) + raw.dynamic_slice(rows, position, [0], [1], False)
-        raw.remote_store(table.buffer, entry, raw.dynamic_update(page, row, total, [0], [1], False))
+def _emit_store(indices: Any, entries: Any, table: RemoteTable) -> tuple[()]:
+    def copy_in(rows: Any, position: Any, entry: Any) -> None:
+        row = raw.dynamic_slice(rows, position, [0], [1], False)
+        raw.remote_store(table.buffer, entry, raw.reshape(row, table.entry_shape))
 
-    _for_each_row(table, indices, raw.identity(values), add_in)
+    _for_each_row(table, indices, raw.identity(entries), copy_in)
     return ()
 
 
-# The anchor is a scalar that is not read. It stands for the table on the tape, and gets its gradient, as rows.
+# The anchor is a scalar that is not read. It stands for the table on the tape.
 _load_rows = Primitive(
-    "remote_rows", _emit_load, lambda call, gradients, needed: [Rows(call.inputs[1], gradients[0]), None], costly=True
+    "remote_rows",
+    _emit_load,
+    lambda call, gradients, needed: [Rows(call.inputs[1], gradients[0].squeeze(1)), None],
+    moved=lambda node: node.inputs[1].shape[0] * node.params["table"].entry_bytes,
+    costly=True,
 )
-_add_to_rows = Primitive("remote_add", _emit_add)
-
-
-def remote_tensor(variable: Variable, anchor: Tensor, dtype: Any, table: Callable[[], Any]) -> Tensor:
-    shape = variable.layout.block_shape
-
-    def look_up(indices: Tensor, gaps: bool) -> Tensor:
-        rows = _load_rows(anchor, reshape(indices, np.prod(indices.shape, dtype=int)), table=table(), gaps=gaps)
-        return convert(reshape(rows, indices.shape + shape[1:]), dtype)
-
-    return off_chip(variable.looked_up_by(look_up), dtype)
+_store_rows = Primitive("remote_add", _emit_store, moved=lambda node: nbytes(node.inputs[1]))

@@ -5,24 +5,11 @@ from __future__ import annotations
 from typing import Any, NamedTuple, Sequence
 
 import numpy as np
-import optree
 
 from pag_ipu.core import trees
 from pag_ipu.core.origin import user_line
-from pag_ipu.ops.operands import device_array, is_tensor
 from pag_ipu.ops.replicas import Grouping
-
-
-class Whole:
-    __slots__ = ("array",)
-
-    def __init__(self, array: Any) -> None:
-        self.array = array
-
-
-def whole(x: Any) -> Any:
-    """Mark part of a batch, an array or a tree of them, to reach every step, micro-batch and replica undivided."""
-    return optree.tree_map(lambda leaf: leaf if isinstance(leaf, Whole) else Whole(leaf), x)
+from pag_ipu.runtime.arguments import Whole, as_array, flatten
 
 
 class Mean(NamedTuple):
@@ -46,6 +33,7 @@ class Part(NamedTuple):
 class Batch(NamedTuple):
     structure: trees.Structure
     parts: tuple[Part, ...]
+    keys: tuple[str, ...]
 
     def label(self, position: int) -> str:
         return _label(self.structure, position)
@@ -56,20 +44,17 @@ def _label(structure: trees.Structure, position: int) -> str:
 
 
 def read_batch(caller: str, batch: Sequence[Any]) -> tuple[Batch, list[np.ndarray]]:
-    leaves, structure = optree.tree_flatten(batch)
+    leaves, structure, keys = flatten(batch)
     parts: list[Any] = []
     arrays = []
     for leaf in leaves:
-        marked = type(leaf) is Whole
         try:
-            if type(leaf) is not np.ndarray and is_tensor(leaf):
-                raise TypeError("a trainer takes arrays, not tensors")
-            array = device_array(leaf.array if marked else leaf)
+            array = as_array(leaf)
         except (TypeError, ValueError) as error:
             raise type(error)(f"{caller}: {_label(structure, len(parts))}: {error} (at {user_line()})") from None
-        parts.append(Part(array.shape, array.dtype, not marked and array.ndim > 0))
+        parts.append(Part(array.shape, array.dtype, type(leaf) is not Whole and array.ndim > 0))
         arrays.append(array)
-    return Batch(structure, tuple(parts)), arrays
+    return Batch(structure, tuple(parts), keys), arrays
 
 
 def check_like_first(batch: Batch, first: Batch) -> None:

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any, Mapping, Sequence
+from typing import Any, Iterable, Mapping, Sequence
 
 import numpy as np
 
 from pag_ipu import ops
-from pag_ipu.backend import popxl
 from pag_ipu.core.origin import placed
 from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.ops.lookup import NO_ROW, take
-from pag_ipu.ops.placement import ipu_holding
-from pag_ipu.ops.replicas import per_replica
-from pag_ipu.runtime.parameters import Layout
+from pag_ipu.ops.placement import ipu_holding, on_ipu
+from pag_ipu.ops.replicas import Grouping, per_replica
+from pag_ipu.runtime.layouts import Layout
+from pag_ipu.runtime.parameters import write_if
 from pag_ipu.train.buckets import Holders, bucketed
-from pag_ipu.train.rows import RowPiece, Table
-from pag_ipu.train.update import Piece, Slots, on_ipu, write_if
+from pag_ipu.train.rows import RowPiece
+from pag_ipu.train.update import Piece, Slots
 
 
 @dataclass(frozen=True)
@@ -47,26 +47,30 @@ class ChunkLayout:
         return Layout(self._uncut, self.dtype, 0, Holders(count).stages[0])
 
     @property
-    def host_shape(self) -> tuple[int, ...]:
-        return (self.holders.replicas, *self._chunks.block_shape)
+    def block_shape(self) -> tuple[int, ...]:
+        return self._chunks.block_shape
+
+    @property
+    def grouping(self) -> Grouping:
+        return Grouping(self.holders.replicas, 1, self.holders.replicas)
 
     def _places(self) -> list[tuple[int, int]]:
         """Each replica's block and chunk."""
         shards = self.blocks.grouping
         return list(zip([0] * self.holders.replicas if shards is None else shards.ranks, self.holders.ranks))
 
-    def to_blocks(self, whole: np.ndarray) -> np.ndarray:
-        blocks = self.blocks.to_blocks(whole).reshape(self.blocks.shards, *self._uncut)
-        chunks = [self._chunks.to_blocks(block) for block in blocks]
-        return np.stack([chunks[block][chunk] for block, chunk in self._places()])
+    def to_blocks(self, whole: np.ndarray) -> list[np.ndarray]:
+        chunks = [self._chunks.to_blocks(block.reshape(self._uncut)) for block in self.blocks.to_blocks(whole)]
+        return [chunks[block][chunk] for block, chunk in self._places()]
 
-    def from_blocks(self, held: np.ndarray) -> np.ndarray:
-        in_order = held[sorted(range(len(held)), key=self._places().__getitem__)]
-        blocks = np.stack([self._chunks.from_blocks(chunks) for chunks in np.split(in_order, self.blocks.shards)])
-        return self.blocks.from_blocks(blocks.reshape(self.blocks.host_shape))
-
-    def variable_grouping(self) -> Any:
-        return popxl.gir().replica_grouping(group_size=1)
+    def from_blocks(self, held: Iterable[np.ndarray]) -> np.ndarray:
+        at = dict(zip(self._places(), held))
+        return self.blocks.from_blocks(
+            self._chunks.from_blocks(at[block, chunk] for chunk in range(self.holders.size)).reshape(
+                self.blocks.block_shape
+            )
+            for block in range(self.blocks.shards)
+        )
 
 
 def as_chunks(x: Tensor, count: int) -> Tensor:
@@ -109,7 +113,7 @@ class ChunkRowPiece(RowPiece):
     """Looked-up rows, whose changes are each worked out by the holder that keeps that row's optimiser state."""
 
     def __init__(
-        self, name: str, gradient: Rows, table: Table, slots: Mapping[str, Table], holders: Holders, length: int
+        self, name: str, gradient: Rows, table: Any, slots: Mapping[str, Any], holders: Holders, length: int
     ) -> None:
         self._holders, self._length = holders, length
         super().__init__(name, gradient, table, slots)

@@ -12,13 +12,12 @@ from pag_ipu.control.scans import scan_with_sums
 from pag_ipu.core import trees
 from pag_ipu.core.derivatives import Linearisation
 from pag_ipu.core.origin import attributed, placed
-from pag_ipu.core.reverse import check_like
 from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.ops.operands import as_tensor, is_tensor, widen
-from pag_ipu.ops.placement import ipu_holding
+from pag_ipu.ops.placement import ipu_holding, on_ipu
+from pag_ipu.runtime.executable import Executable
 from pag_ipu.train.batches import Batch, Mean
 from pag_ipu.train.model import Model
-from pag_ipu.train.update import on_ipu
 
 
 class Sums(NamedTuple):
@@ -42,6 +41,7 @@ class Objective:
 
     def emit(
         self,
+        executable: Executable,
         masters: Mapping[str, Tensor],
         state: list[Tensor],
         batch: Batch,
@@ -53,7 +53,7 @@ class Objective:
         def body(state: list[Tensor], divided: Sequence[Tensor]) -> tuple[list[Tensor], Sums, Each]:
             pending = iter(divided)
             leaves = [next(pending) if part.divided else Tensor(x._value) for part, x in zip(batch.parts, inputs)]
-            return self._micro_batch(masters, state, trees.unflatten(batch.structure, leaves), scale)
+            return self._micro_batch(executable, masters, state, trees.unflatten(batch.structure, leaves), scale)
 
         divided = [x for part, x in zip(batch.parts, inputs) if part.divided]
         if self._accumulate == 1:
@@ -66,17 +66,23 @@ class Objective:
         return state, sums, Each(rows, each.aux)
 
     def _micro_batch(
-        self, masters: Mapping[str, Tensor], state: list[Tensor], args: Sequence[Any], scale: Tensor | float | None
+        self,
+        executable: Executable,
+        masters: Mapping[str, Tensor],
+        state: list[Tensor],
+        args: Sequence[Any],
+        scale: Tensor | float | None,
     ) -> tuple[list[Tensor], Sums, Each]:
         model, found = self._model, []
 
         def total_of(leaves: Sequence[Tensor]) -> list[Tensor]:
-            arguments = model.call_arguments(dict(zip(model.names, leaves)), state, args)
+            arguments = model.arguments(executable, dict(zip(model.names, leaves)), state, args)
             with attributed(None):
                 result = self._loss_fn(*arguments)
             loss, new_state, aux = self._unpack(result)
             total, count = _total_and_count(loss)
-            found.extend([count, self._checked_state(new_state, state), optree.tree_map(_as_output, aux)])
+            new_state = [] if model.state is None else model.state.checked(new_state, state, "loss_fn")
+            found.extend([count, new_state, optree.tree_map(_as_output, aux)])
             return [total]
 
         trained = set(() if scale is None else model.trained)
@@ -108,7 +114,7 @@ class Objective:
         return new_state, sums, each  # type: ignore[return-value]
 
     def _unpack(self, result: Any) -> tuple[Any, Any, Any]:
-        parts = ["loss", *["new_state"] * self._model.has_state, *["aux"] * self._has_aux]
+        parts = ["loss", *["new_state"] * (self._model.state is not None), *["aux"] * self._has_aux]
         several = isinstance(result, (tuple, list)) and not isinstance(result, Mean)
         if (len(result) if several else 1) != len(parts) or (several and len(parts) == 1):
             found = f"{len(result)} values" if several else "one value"
@@ -116,13 +122,6 @@ class Objective:
             raise TypeError(f"loss_fn must return {', '.join(parts)}, but returned {found}{hint}")
         named = dict(zip(parts, result if several else [result]))
         return named["loss"], named.get("new_state"), named.get("aux")
-
-    def _checked_state(self, new_state: Any, state: Sequence[Tensor]) -> list[Tensor]:
-        leaves = trees.leaves_like("the state that loss_fn returned", new_state, self._model.state_structure)
-        checked = [as_tensor(leaf, old.dtype) for leaf, old in zip(leaves, state)]
-        for path, new, old in zip(self._model.state_paths, checked, state):
-            check_like(f"the new value of {path}", new, old._value)
-        return checked
 
 
 def _as_output(leaf: Any) -> Tensor:

@@ -17,7 +17,7 @@ from pag_ipu.core.tracking import no_grad
 from pag_ipu.ops.inplace import write_
 from pag_ipu.ops.operands import as_tensor, widen
 from pag_ipu.runtime.parameters import leaf_names
-from pag_ipu.train.rows import OnChip, RowPiece
+from pag_ipu.train.rows import RowPiece
 from pag_ipu.train.settings import Settings
 from pag_ipu.train.update import DensePiece, Piece, Slots, Update
 
@@ -141,5 +141,5 @@ def _piece(name: str, variable: Any, gradient: Any, slots: Mapping[str, Any]) ->
     if values.shape != needed:
         raise ValueError(f"the gradient of {name or 'the variable'} is {values._value}, but must have shape {needed}")
     if isinstance(gradient, Rows):
-        return RowPiece(name, gradient, OnChip(variable), {slot: OnChip(held) for slot, held in slots.items()})
+        return RowPiece(name, gradient, variable, slots)
     return DensePiece(name, widen(values), variable, slots)

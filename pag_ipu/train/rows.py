@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping, Protocol
+from typing import Any, Iterable, Mapping
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from pag_ipu.ops.inplace import overwrite
 from pag_ipu.ops.lookup import NO_ROW, index_add, take
 from pag_ipu.ops.operands import as_tensor, convert, widen
 from pag_ipu.ops.placement import ipu_holding
+from pag_ipu.runtime.remote import RemoteTable
 from pag_ipu.train.update import Piece, Slots
 
 _sort = Primitive("sort", lambda x: popxl.ops.topk(x, x.shape[0], 0, False, True))
@@ -43,29 +44,18 @@ def per_row(mask: Tensor, like: Tensor) -> Tensor:
     return mask.reshape(-1, *[1] * (like.ndim - 1))
 
 
-class Table(Protocol):
-    def read(self, indices: Tensor) -> Tensor: ...
-
-    def add(self, indices: Tensor, values: Tensor) -> None: ...
+def _read(table: Any, indices: Tensor) -> Tensor:
+    return widen(take(as_tensor(table), indices, axis=0))
 
 
-class OnChip:
-    """A table in a PopXL variable."""
-
-    def __init__(self, variable: Any) -> None:
-        self._variable = variable
-
-    def read(self, indices: Tensor) -> Tensor:
-        return widen(take(as_tensor(self._variable), indices, axis=0))
-
-    def add(self, indices: Tensor, values: Tensor) -> None:
-        overwrite(self._variable, _add_rows, indices, convert(values, self._variable.dtype))
+def _add(table: Any, indices: Tensor, values: Tensor) -> None:
+    overwrite(table, _add_rows, indices, convert(values, table.dtype))
 
 
 class RowPiece(Piece):
-    """The rows that a gradient names. The others keep their weights and their optimiser state."""
+    """The rows that a gradient names, of tables in variables. The others keep their weights and optimiser state."""
 
-    def __init__(self, name: str, gradient: Rows, table: Table, slots: Mapping[str, Table]) -> None:
+    def __init__(self, name: str, gradient: Rows, table: Any, slots: Mapping[str, Any]) -> None:
         self._table, self._slot_tables = table, slots
         with placed(ipu_holding(gradient.values)):
             indices, values = merge_duplicates(gradient)
@@ -73,8 +63,8 @@ class RowPiece(Piece):
             self._named = per_row(state_rows != NO_ROW, values)
             # The free places add zeros to row 0, since PopXL has no index that is safe to ignore.
             self._indices, self._slot_indices = (ops.where(x == NO_ROW, 0, x) for x in (indices, state_rows))
-            held = {slot: table.read(self._slot_indices) for slot, table in slots.items()}
-            super().__init__(name, values, self._table.read(self._indices), held)
+            held = {slot: _read(table, self._slot_indices) for slot, table in slots.items()}
+            super().__init__(name, values, _read(self._table, self._indices), held)
 
     def _state_rows(self, indices: Tensor) -> Tensor:
         """Where the optimiser state of these rows is, or `NO_ROW` if another replica has it."""
@@ -87,7 +77,25 @@ class RowPiece(Piece):
         wanted = self._named if go is None else self._named & go
         self._subtract(ops.where(wanted, change, 0))
         for slot, new in slots.items():
-            self._slot_tables[slot].add(self._slot_indices, ops.where(wanted, new - self.slots[slot], 0))
+            _add(self._slot_tables[slot], self._slot_indices, ops.where(wanted, new - self.slots[slot], 0))
 
     def _subtract(self, change: Tensor) -> None:
-        self._table.add(self._indices, -change)
+        _add(self._table, self._indices, -change)
+
+
+class RemoteRowPiece(Piece):
+    """The same for a remote table, each of whose entries has a row's weights and then its `slots`."""
+
+    def __init__(self, name: str, gradient: Rows, table: RemoteTable, slots: Iterable[str]) -> None:
+        self._table = table
+        with placed(ipu_holding(gradient.values)):
+            self._indices, values = merge_duplicates(gradient)
+            entries = table.read(self._indices)
+            super().__init__(name, values, entries[:, 0], {slot: entries[:, i] for i, slot in enumerate(slots, 1)})
+
+    def counted(self, x: Tensor) -> Tensor:
+        return ops.where(per_row(self._indices != NO_ROW, x), x, 0)
+
+    def commit(self, change: Tensor, slots: Slots, go: Tensor | None) -> None:
+        entries = ops.stack([self.weight - change, *[slots[slot] for slot in self.slots]], axis=1)
+        self._table.write(self._indices if go is None else ops.where(go, self._indices, NO_ROW), entries)

@@ -11,24 +11,21 @@ from pag_ipu import ops
 from pag_ipu.backend import popxl
 from pag_ipu.core import trees
 from pag_ipu.core.origin import placed, restoring
-from pag_ipu.core.state import read_state
 from pag_ipu.core.tensor import Rows, Tensor
-from pag_ipu.ops.faults import FAULT
 from pag_ipu.ops.lookup import NO_ROW
-from pag_ipu.ops.operands import as_tensor, convert, widen
-from pag_ipu.ops.placement import ipu_holding
+from pag_ipu.ops.operands import as_tensor, widen
+from pag_ipu.ops.placement import ipu_holding, on_ipu
 from pag_ipu.runtime.executable import Executable
-from pag_ipu.runtime.nans import NanWatch
-from pag_ipu.runtime.parameters import shard_rows
+from pag_ipu.runtime.parameters import shard_rows, write_if
 from pag_ipu.train.batches import Batch, Division
 from pag_ipu.train.buckets import Holders, bucketed, summed
 from pag_ipu.train.coefficients import Coefficients
 from pag_ipu.train.divided import ChunkPiece, ChunkRowPiece, as_chunks, share_changes
 from pag_ipu.train.model import Model
 from pag_ipu.train.objective import Each, Objective, Sums
-from pag_ipu.train.rows import OnChip, RowPiece, Table
+from pag_ipu.train.rows import RemoteRowPiece, RowPiece
 from pag_ipu.train.scaling import LossScale
-from pag_ipu.train.update import DensePiece, Piece, Update, on_ipu, write_if
+from pag_ipu.train.update import DensePiece, Piece, Update
 
 UPDATES, SCALE, CALM_STEPS = "trainer/updates", "trainer/loss_scale", "trainer/calm_steps"
 
@@ -51,26 +48,31 @@ class Program:
     def __init__(self, recipe: Recipe, executable: Executable, batch: Batch, division: Division) -> None:
         self.executable, self.batch, self.division = executable, batch, division
         self._recipe, self._model = recipe, recipe.model
+        self._state_paths = [] if self._model.state is None else self._model.state.paths
         self._everyone = Holders(executable.replicas)
         shapes = division.shapes(batch)
         self._inputs = [executable.input(shape, part.dtype) for shape, part in zip(shapes, batch.parts)]
-        self._masters = self._model.variables(executable)
-        self._state = self._model.state_variables(executable)
+        self._masters = self._model.blocks(executable)
+        self._state = self._model.state_tensors(executable)
 
     def emit_evaluation(self) -> None:
-        _, sums, each = self._recipe.objective.emit(self._masters, self._state, self.batch, self._inputs, None)
+        _, sums, each = self._recipe.objective.emit(
+            self.executable, self._masters, self._state, self.batch, self._inputs, None
+        )
         loss, _ = self._mean(summed(self._scalars(sums)))
         self._output([loss], each)
 
     def emit_step(self) -> None:
-        model, loss_scale = self._model, self._recipe.loss_scale
+        loss_scale = self._recipe.loss_scale
         scale: Any = 1.0 if loss_scale is None else float(loss_scale.init_scale)
-        if SCALE in model.arrays:
-            scale = model.held(self.executable, SCALE)
-        state, sums, each = self._recipe.objective.emit(self._masters, self._state, self.batch, self._inputs, scale)
-        self._finish_checks([*state, *optree.tree_leaves((sums, each))])
+        if SCALE in self.executable.declared:
+            scale = self.executable.variable(SCALE)
+        state, sums, each = self._recipe.objective.emit(
+            self.executable, self._masters, self._state, self.batch, self._inputs, scale
+        )
+        code = self.executable.finish_checks([*state, *optree.tree_leaves((sums, each))])
 
-        totals = self._reduced(sums, state)
+        totals = self._reduced(sums, state, code)
         loss, count = self._mean(totals)
         factor = ops.where(count == 0, 0, 1 / (count * scale)) if sums.count is not None else 1 / (count * scale)
         pieces = [self._dense_piece(name, totals["gradient", name], factor) for name in sums.gradients]
@@ -90,20 +92,12 @@ class Program:
                 summary.append(self._rescale(scale, finite, go))
                 go = finite if go is None else finite & go
 
-        updates = model.held(self.executable, UPDATES)
+        updates = self.executable.variable(UPDATES)
         update.apply(coefficients, updates + 1, go)
         share_changes(pieces, go)
         write_if(go, updates, updates + 1)
         self._write_state(state, totals, go)
         self._output(summary, each)
-
-    def _finish_checks(self, results: list[Tensor]) -> None:
-        """The update depends on the fault code, so no check may come after this."""
-        record = self.executable.record
-        if isinstance(record.observer, NanWatch):
-            for x in results:
-                record.observer.release(x._value)
-        record.observer = None
 
     def _scalars(self, sums: Sums) -> dict[Hashable, tuple[Holders, Tensor]]:
         scalars = {"total": sums.total, "count": sums.count}
@@ -116,12 +110,12 @@ class Program:
         count = self.executable.replicas * self.division.accumulate
         return totals["total"] / count, count
 
-    def _reduced(self, sums: Sums, state: list[Tensor]) -> dict[Hashable, Tensor]:
+    def _reduced(self, sums: Sums, state: list[Tensor], code: Tensor | None) -> dict[Hashable, Tensor]:
         """Everything that is summed across replicas, in as few collectives as can be."""
         model, wanted, scattered = self._model, self._scalars(sums), {}
-        if self.executable.scope.faults:
-            wanted["failed"] = self._everyone, ops.cast(read_state(FAULT), np.float32)
-        for path, new in zip(model.state_paths, state):
+        if code is not None:
+            wanted["failed"] = self._everyone, ops.cast(code, np.float32)
+        for path, new in zip(self._state_paths, state):
             if new.dtype.is_floating_point:
                 with placed(ipu_holding(new)):
                     wanted[path] = self._everyone, widen(new)
@@ -146,7 +140,7 @@ class Program:
             return ops.where(shard_rows(name)[1].reshape(-1, *[1] * later_axes), gradient, 0)
 
     def _slots(self, name: str) -> dict[str, Tensor]:
-        return {slot: self._model.held(self.executable, f"optimizer/{slot}/{name}") for slot in self._model.slots[name]}
+        return {slot: self.executable.variable(held.name) for slot, held in self._model.slots[name].items()}
 
     def _dense_piece(self, name: str, gradient: Tensor, factor: Tensor | float) -> Piece:
         holders, ipu = self._model.holders(name), ipu_holding(gradient)
@@ -168,14 +162,12 @@ class Program:
                 values = self._without_padding(name, values)
             rows = Rows(holders.all_gather(indices), holders.all_gather(values))
             if name in model.remote:
-                remote = {slot: model.table(self.executable, f"optimizer/{slot}/{name}") for slot in model.slots[name]}
-                return self._with_copies(RowPiece(name, rows, model.table(self.executable, f"params/{name}"), remote))
-            held = self._slots(name)
-            slots: dict[str, Table] = {slot: OnChip(variable) for slot, variable in held.items()}
+                table = self.executable.table(model.variables[name].name)
+                return self._with_copies(RemoteRowPiece(name, rows, table, model.slots[name]))
+            slots = self._slots(name)
             if model.is_divided(name):
-                length = len(next(iter(held.values())))
-                return ChunkRowPiece(name, rows, OnChip(self._masters[name]), slots, holders, length)
-            return self._with_copies(RowPiece(name, rows, OnChip(self._masters[name]), slots))
+                return ChunkRowPiece(name, rows, self._masters[name], slots, holders, len(next(iter(slots.values()))))
+            return self._with_copies(RowPiece(name, rows, self._masters[name], slots))
 
     def _with_copies(self, piece: Piece) -> Piece:
         if self._model.layouts[piece.name].shards > 1:
@@ -189,7 +181,7 @@ class Program:
         if self.executable.repeats > 1:
             with restoring(self.executable.ir.main_graph):
                 none_yet = popxl.ops.init((), popxl.float32)
-            so_far = as_tensor(self.executable.pass_in(none_yet))
+            so_far = as_tensor(self.executable.scope.passed_in(none_yet))
             failed = ops.write_(so_far, so_far + failed)
         return failed == 0
 
@@ -197,23 +189,20 @@ class Program:
         if not isinstance(scale, Tensor):
             return as_tensor(scale)
         assert self._recipe.loss_scale is not None
-        calm_steps = self._model.held(self.executable, CALM_STEPS)
+        calm_steps = self.executable.variable(CALM_STEPS)
         new_scale, new_calm_steps = self._recipe.loss_scale._after(scale, calm_steps, finite)
         write_if(go, scale, new_scale)
         write_if(go, calm_steps, new_calm_steps)
         return new_scale
 
     def _write_state(self, state: list[Tensor], totals: Mapping[Hashable, Tensor], go: Tensor | None) -> None:
-        agreed = []
-        for path, new in zip(self._model.state_paths, state):
+        agreed = {}
+        for path, new in zip(self._state_paths, state):
             with placed(ipu_holding(new)):
-                if new.dtype.is_floating_point:
-                    agreed.append(convert(totals[path] / self.executable.replicas, new.dtype))
-                else:
-                    agreed.append(ops.identity(ops.all_reduce(new, "max")))
-        for variable, new in zip(self._state, agreed):
-            with placed(ipu_holding(new)):
-                write_if(on_ipu(ipu_holding(new), go), variable, new)
+                is_float = new.dtype.is_floating_point
+                agreed[path] = totals[path] / self.executable.replicas if is_float else ops.all_reduce(new, "max")
+        if self._model.state is not None:
+            self._model.state.write(self.executable, agreed, go)
 
     def _output(self, summary: list[Tensor], each: Each) -> None:
         self.executable.output(ops.concat([x.reshape(1) for x in summary]), "summary")

@@ -3,30 +3,25 @@
 from __future__ import annotations
 
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, Dict, Mapping, Sequence
+from typing import Any, Dict, Mapping, Protocol, Sequence
 
 from pag_ipu import ops
 from pag_ipu.backend import popxl
 from pag_ipu.core.origin import placed
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.operands import as_tensor, convert, widen
-from pag_ipu.ops.placement import current_ipu, ipu_holding, move
-
-if TYPE_CHECKING:
-    from pag_ipu.train.optimizer import Optimizer
+from pag_ipu.ops.placement import current_ipu, ipu_holding, on_ipu
+from pag_ipu.runtime.parameters import write_if
 
 Slots = Dict[str, Tensor]
 
 
-def on_ipu(ipu: int, x: Any) -> Any:
-    """`x` where ops on `ipu` can read it. Numbers and None are the same everywhere."""
-    if not isinstance(x, Tensor) or x._value.ipu is None:
-        return x
-    return move(x, ipu, x._value.ipu)
+class Rule(Protocol):
+    """What an update needs of an optimiser."""
 
+    _layerwise: bool
 
-def write_if(go: Tensor | None, variable: Any, new: Tensor) -> None:
-    ops.write_(variable, new if go is None else ops.where(go, new, variable))
+    def _rule(self, weight: Tensor, gradient: Tensor, slots: Slots, c: Any, step: Tensor) -> tuple[Tensor, Slots]: ...
 
 
 class Piece:
@@ -66,7 +61,7 @@ class DensePiece(Piece):
 
 
 class Update:
-    def __init__(self, optimizer: Optimizer, pieces: Sequence[Piece]) -> None:
+    def __init__(self, optimizer: Rule, pieces: Sequence[Piece]) -> None:
         self._optimizer = optimizer
         self._pieces = pieces
 

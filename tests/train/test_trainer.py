@@ -51,8 +51,7 @@ def test_sparse_equals_dense_where_the_mathematics_agrees():
     ],
     ids=str,
 )
-def test_sharded_and_remote_tables_change_no_result(options, monkeypatch):
-    monkeypatch.setattr(remote, "MOST_ENTRIES", 3)
+def test_sharded_and_remote_tables_change_no_result(options):
     assert_close(
         trained(models.trainer(pag.optim.Adam(0.05, max_grad_norm=0.5), **options)), reference("Adam", "table")
     )
@@ -67,7 +66,11 @@ def test_no_table_sized_temporary_and_no_remote_table_on_the_chip():
         )
 
     assert temporary_bytes(step(sparse="table", replicas=2, sharded="table")) < 50_000
-    assert max(np.prod(spec.shape) for op in live_ops(step(remote="table")) for spec in op.inputs + op.outputs) < 100
+    # Outside the branch that serves the host, a page at a time.
+    sizes = {op.graph: 0 for op in live_ops(step(remote="table"))}
+    for op in live_ops(step(remote="table")):
+        sizes[op.graph] = max([sizes[op.graph], *[np.prod(spec.shape) for spec in op.inputs + op.outputs]])
+    assert sizes[""] < 100 and 4 * max(sizes.values()) <= remote.PAGE_BYTES
 
 
 @pytest.mark.emulator_only("it looks inside the program")
@@ -78,7 +81,7 @@ def test_gradients_share_a_collective_and_optimiser_state_is_divided():
 
     assert [op.kind for op in live_ops(step())].count("replicated_all_reduce") == 1
     state = [
-        sum(variable.nelms for name, variable in executable.variables.items() if "optimizer" in name)
+        sum(variable.nelms for name, variable in executable.on_chip.items() if "optimizer" in name)
         for executable in (step(), step(shard_optimizer=True))
     ]
     assert state == [640, 160]

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, Iterator, Sequence
+from typing import Any, Sequence
 
 import numpy as np
 
+from ._device import Executable
 from ._verify import count_shards
+from .remote_buffer import RemoteBuffer
 from .tensor import Variable
-
-if TYPE_CHECKING:
-    from ..xla.executable import Executable
-    from .remote_buffer import RemoteBuffer
 
 
 def holder(variable: Variable) -> Any:
@@ -56,28 +54,25 @@ def _from_replicas(variable: Variable, values: Sequence[np.ndarray]) -> list[np.
     return [whole[replica] for replica in sorted(whole)]
 
 
-def upload(executable: Executable, variables: Sequence[Variable]) -> Iterator[Variable]:
-    """Gives each variable once the device has it."""
+def upload(executable: Executable, variables: Sequence[Variable], only_missing: bool = False) -> None:
     in_buffers: dict[RemoteBuffer, list[Variable]] = {}
     for variable in variables:
         place = holder(variable)
         if place in executable.buffers:
             in_buffers.setdefault(place, []).append(variable)
-        elif place in executable.tensors:
+        elif place in executable.tensors and not (only_missing and executable.held(place)):
             executable.write(place, _to_replicas(variable))
-            yield variable
     for buffer in executable.buffers:
-        if executable.holds(buffer):
-            contents = [np.array(entries) for entries in executable.read(buffer)]
-        else:
-            shape = (executable.replicas, buffer.entries, *buffer.tensor_shape)
-            contents = list(np.zeros(shape, buffer.tensor_dtype.as_numpy()))
+        held = executable.held(buffer)
+        if held and (only_missing or buffer not in in_buffers):
+            continue
+        shape = (executable.replicas, buffer.entries, *buffer.tensor_shape)
+        contents = list(map(np.array, held) if held else np.zeros(shape, buffer.tensor_dtype.as_numpy()))
         for variable in in_buffers.get(buffer, ()):
             assert variable._remote is not None
             for entries, value in zip(contents, _to_replicas(variable)):
                 entries[variable._remote.offset] = value
         executable.write(buffer, contents)
-        yield from in_buffers.get(buffer, ())
 
 
 def download(values: list[np.ndarray], variable: Variable) -> list[np.ndarray]:

@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
 import numbers
-from typing import TYPE_CHECKING, Any, Iterable, Mapping
+from typing import Any, Iterable, Mapping
 
 import numpy as np
 
-from . import _settings, _weights
+from . import _device, _settings, _weights
 from ._verify import count_ipus, miscounted, verify
 from .errors import PublicOnly, popart_exception
 from .ir import Ir
+from .remote_buffer import RemoteBuffer
 from .streams import DeviceToHostStream, HostToDeviceStream, Stream
 from .tensor import Constant, HostScalarTensor, Variable
 from .utils import to_numpy
-
-if TYPE_CHECKING:
-    from ..xla.executable import Executable
 
 
 def _check_device(device: object, ipus: int) -> None:
@@ -41,11 +38,8 @@ class Session(PublicOnly):
         if not ir.main_graph._ops and not any(variable._shard is not None for variable in ir.main_graph.variables):
             raise RuntimeError(f"The Ir {ir.id} has no graphs with ops in them, so there is nothing to run.")
         _check_device(device_desc, max(count_ipus(summaries), 1) * ir.replication_factor)
-        if importlib.util.find_spec("jax") is None:
-            raise ModuleNotFoundError("The emulator runs graphs with JAX, which needs Python 3.11 or later.")
-        from ..xla.executable import Executable
-
-        self._executable: Executable = Executable(ir, summaries)
+        _device.require_usable()
+        self._executable = _device.compile(ir, summaries)
         ir._compiled = True
         ir._subgraphs = [graph for graph in ir._subgraphs if graph in summaries]
         self.ir_ = ir
@@ -106,6 +100,7 @@ class Session(PublicOnly):
     def _run(
         self, inputs: Mapping[HostToDeviceStream, HostScalarTensor], downcast_inputs: bool
     ) -> dict[DeviceToHostStream, np.ndarray]:
+        _device.require_usable()
         if not self._depth:
             self._require_attached()
         if len(inputs) != len(self._inputs):
@@ -174,23 +169,28 @@ class Session(PublicOnly):
             variable._in_sync = in_sync
 
     def _upload(self) -> None:
-        for _ in _weights.upload(self._executable, self._variables):
-            pass
+        _device.require_usable()
+        _weights.upload(self._executable, self._variables)
         self._replica_values.clear()
         self._mark_in_sync(True)
 
-    def _adopt(self, arrays: Mapping[Variable, np.ndarray]) -> None:
-        for variable, array in arrays.items():
-            variable._data = self._checked_value(variable, array)
+    def _hold(self, place: Variable | RemoteBuffer, value: Iterable[np.ndarray]) -> Iterable[np.ndarray]:
+        """Before `_enter_and_forget`, put each replica's value on the device, or take over another session's array."""
+        _device.require_usable()
+        holder = _weights.holder(place) if isinstance(place, Variable) else place
+        if holder in self._executable.tensors or holder in self._executable.buffers:
+            self._executable.write(holder, value)
+        return self._held(place) or value
+
+    def _held(self, place: Variable | RemoteBuffer) -> Iterable[np.ndarray] | None:
+        if not isinstance(place, Variable):
+            return self._executable.held(place)
+        return self._executable.held(_weights.holder(place))
 
     def _enter_and_forget(self) -> None:
-        """For a caller that always downloads before it detaches. Even if this is interrupted, no value is lost."""
+        """Attach with what `_hold` was given, whose host copies are then never read or written."""
+        _weights.upload(self._executable, self._variables, only_missing=True)
         self._depth += 1
-        self._mark_in_sync(not self._changing)
-        for variable in _weights.upload(self._executable, self._variables):
-            if _weights.holder(variable) in self._executable.changing:
-                # Untouched arrays take no memory.
-                variable._data = np.empty_like(variable._data)
 
     def weights_from_host(self) -> None:
         """Overwrite every variable on the device with the host's copy."""
@@ -203,8 +203,8 @@ class Session(PublicOnly):
             raise RuntimeError("Weights cannot be copied to the host, as one variable is a read-only memmap.")
         self._require_attached()
         # The variables of one remote buffer come one after another, and it is read once for them all.
-        read = functools.lru_cache(maxsize=1)(self._executable.read)
-        for variable in [each for each in self._changing if self._executable.holds(_weights.holder(each))]:
+        read = functools.lru_cache(maxsize=1)(lambda place: list(self._executable.held(place) or ()))
+        for variable in [each for each in self._changing if self._held(each)]:
             values = _weights.download(read(_weights.holder(variable)), variable)
             if _reads_all_replicas(variable):
                 self._replica_values[variable] = np.stack(values)

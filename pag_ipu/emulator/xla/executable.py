@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+import threading
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -25,6 +28,25 @@ from .lowering import FAULT, Frame, Lowering, position_key, state_key
 
 Place = Tensor | RemoteBuffer
 _BY_REPLICA = PartitionSpec(REPLICAS)
+# Kernels are made in one LLVM engine.
+_lowering = threading.Lock()
+# Two replicated runs that each have some of the devices would wait for each other for ever.
+_running_replicas = threading.Lock()
+
+
+@dataclass(frozen=True, eq=False)
+class DeviceArray:
+    """The replicas' values, joined on axis 0. Iterating gives each in `shape`, on a CPU as a read-only view."""
+
+    joined: Array
+    shape: tuple[int, ...]
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        if self.joined.is_fully_addressable:
+            return (np.asarray(shard.data).reshape(self.shape) for shard in self.joined.addressable_shards)
+        hosts.require_same("read a variable", self.joined.size % 2**32)
+        (whole,) = hosts.whole([self.joined], [0])
+        return (part.reshape(self.shape) for part in np.split(whole, self.joined.sharding.num_devices))
 
 
 def _shape(place: Place) -> tuple[int, ...]:
@@ -81,6 +103,7 @@ class Executable:
             [*(t for t in self.tensors if t in main.written), *(b for b, stored in self.buffers.items() if stored)]
         )
         places: list[Place] = [*self.tensors, *self.buffers]
+        self._joined_types = {place: self._joined_type(place) for place in places}
         self._fixed = [place for place in places if place not in self.changing]
         self._slots = {place: (0, i) for i, place in enumerate(self.changing)}
         self._slots.update({place: (1, i) for i, place in enumerate(self._fixed)})
@@ -92,11 +115,13 @@ class Executable:
         wanted = with_workspace and lowering.is_tuned and not self._spread
         self.spare_sizes = workspace.plan(summaries, ir.main_graph) if wanted else []
         with _default_settings(self._devices[self._local[0]]):
-            self.compiled = self._compile(lowering, self._lower(lowering))
-            if self.spare_sizes:
-                blanks = self._jitted(lambda: workspace.blanks(self.spare_sizes), (), _BY_REPLICA)
-                self._make_spares = blanks.lower().compile()
-        heap.tidy_after_compiling(self)
+            with _lowering:
+                lowered = self._lower(lowering)
+                if self.spare_sizes:
+                    blanks = self._jitted(functools.partial(workspace.blanks, self.spare_sizes), (), _BY_REPLICA)
+                    self._make_spares = blanks.lower().compile()
+            self.compiled = self._compile(lowering, lowered)
+        heap.tidy_after_compiling(ir)
 
     def _sharding(self, spec: PartitionSpec) -> jax.sharding.Sharding:
         return NamedSharding(self._mesh, spec) if self.replicas > 1 else SingleDeviceSharding(self._devices[0])
@@ -123,8 +148,8 @@ class Executable:
         in_specs = _BY_REPLICA, _BY_REPLICA, self._streamed, _BY_REPLICA
         out_specs = _BY_REPLICA, self._streamed, _BY_REPLICA, _BY_REPLICA
         return self._jitted(program, in_specs, out_specs, donate_argnums=(0, 3), keep_unused=True).lower(
-            [self._joined_type(place) for place in self.changing],
-            [self._joined_type(place) for place in self._fixed],
+            [self._joined_types[place] for place in self.changing],
+            [self._joined_types[place] for place in self._fixed],
             [
                 jax.ShapeDtypeStruct(self._stream_shape(s, self.replicas), s.dtype.as_numpy())
                 for s in self.input_streams
@@ -175,7 +200,12 @@ class Executable:
         return [x.reshape(x.shape or (1,)) for x in changed], outputs, fault
 
     def run(self, inputs: list[np.ndarray]) -> dict[DeviceToHostStream, np.ndarray]:
-        outputs, faults = self._run_spread(inputs) if self._spread else self._start(inputs)
+        if self.replicas == 1:
+            outputs, faults = self._start(inputs)
+        else:
+            with _running_replicas:
+                outputs, faults = self._run_spread(inputs) if self._spread else self._start(inputs)
+                jax.block_until_ready((faults or outputs)[0])
         for fault in faults:
             words = np.asarray(fault)
             if any(words.tobytes()):
@@ -205,25 +235,20 @@ class Executable:
         self._arrays: list[list[Any]] = [[None] * len(self.changing), [None] * len(self._fixed)]
         workspace.drop(self)
 
-    def holds(self, place: Place) -> bool:
-        kind, slot = self._slots[place]
-        return self._arrays[kind][slot] is not None
+    def held(self, place: Place) -> DeviceArray | None:
+        """The array that it has now. The next run may take that over, and leave another."""
+        kind, slot = self._slots.get(place, (None, 0))
+        array = None if kind is None else self._arrays[kind][slot]
+        return None if array is None else DeviceArray(array, _shape(place))
 
-    def write(self, place: Place, values: Sequence[np.ndarray]) -> None:
-        """Set each replica's value."""
+    def write(self, place: Place, values: Iterable[np.ndarray]) -> None:
+        """Set each replica's value. Another program's array is taken as it is."""
         kind, slot = self._slots[place]
+        joined = self._joined_types[place]
+        if isinstance(values, DeviceArray) and values.joined.shape == joined.shape:
+            self._arrays[kind][slot] = values.joined
+            return
+        blocks = hosts.from_first("write a variable", self._identity, list(values)) if self._spread else list(values)
         self._arrays[kind][slot] = None
-        joined = self._joined_type(place)
-        if self._spread:
-            values = hosts.from_first("write a variable", self._identity, values)
-        shards = [_on_device(np.atleast_1d(values[i]), self._devices[i]) for i in self._local]
+        shards = [_on_device(blocks[i].reshape(_shape(place) or 1), self._devices[i]) for i in self._local]
         self._arrays[kind][slot] = jax.make_array_from_single_device_arrays(joined.shape, joined.sharding, shards)
-
-    def read(self, place: Place) -> list[np.ndarray]:
-        """A copy of each replica's value."""
-        kind, slot = self._slots[place]
-        array = self._arrays[kind][slot]
-        if self._spread:
-            hosts.require_same("read a variable", self._identity)
-            return [part.reshape(_shape(place)) for part in np.split(hosts.whole([array], [0])[0], self.replicas)]
-        return [np.array(shard.data).reshape(_shape(place)) for shard in array.addressable_shards]

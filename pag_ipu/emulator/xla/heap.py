@@ -1,4 +1,4 @@
-"""Gives back the memory of compiling, and of programs that were dropped."""
+"""Gives back the memory of compiling, and of graphs that were dropped."""
 
 import ctypes
 import gc
@@ -14,7 +14,7 @@ _limit = _FEWEST
 def tidy_after_compiling(program: object) -> None:
     global _limit
     _programs.add(program)
-    # A dropped graph is a cycle. Python cannot see the arrays and code behind it, so it may leave hundreds uncollected.
+    # A dropped graph is a cycle. Python cannot see the size of its constants, so it may leave hundreds uncollected.
     if len(_programs) > _limit:
         gc.collect()
         _limit = 2 * len(_programs) + _FEWEST

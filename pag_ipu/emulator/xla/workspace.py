@@ -7,6 +7,7 @@ gives them back from a kernel that writes nothing and runs last. A spare array t
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -25,6 +26,7 @@ _SMALLEST, _SMALLEST_TOTAL = 1 << 16, 1 << 23
 
 # Only the latest program keeps its arrays, so that idle ones hold no memory.
 _kept: weakref.WeakKeyDictionary[Any, list[jax.Array]] = weakref.WeakKeyDictionary()
+_lock = threading.Lock()
 
 
 def _words(t: Tensor) -> int:
@@ -74,13 +76,15 @@ def blanks(sizes: Sequence[int], after: Sequence[jax.Array] = ()) -> list[jax.Ar
 
 
 def take(owner: Any, make: Callable[[], list[jax.Array]]) -> list[jax.Array]:
-    arrays = _kept.pop(owner, None)
-    _kept.clear()
+    with _lock:
+        arrays = _kept.pop(owner, None)
+        _kept.clear()
     return arrays or make()
 
 
 def keep(owner: Any, arrays: list[jax.Array]) -> None:
-    _kept[owner] = arrays
+    with _lock:
+        _kept[owner] = arrays
 
 
 def drop(owner: Any) -> None:

@@ -1,0 +1,216 @@
+"""The one owner of what lives on the device, and the one way from a function to a program that runs on it."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import os
+import threading
+import warnings
+import weakref
+from typing import Any, Callable, Generic, Hashable, Iterable, Iterator, Sequence, TypeVar
+
+import numpy as np
+
+from pag_ipu import backend
+from pag_ipu.core import interrupts
+from pag_ipu.core.variable import Variable
+from pag_ipu.ops.replicas import Grouping
+from pag_ipu.runtime.attachment import Shared, ThroughHost, Values, for_each_replica, one_of_each
+from pag_ipu.runtime.executable import Executable, Options
+
+Program = TypeVar("Program")
+
+MOST_PROGRAMS = 64
+_NOTHING_TO_HOLD = contextlib.nullcontext()
+
+
+@dataclasses.dataclass
+class Counters:
+    """What moves on with the arrays. The seed and the count of steps decide a run's random numbers."""
+
+    seed: int = 0
+    step_count: int = 0
+    skipped_steps: int = 0
+    loss_scale: float = 1.0
+    grad_norm: float | None = None
+
+
+class Store:
+    """Named arrays, and the attachment of the one program that has them now. Hold `lock` around every use.
+
+    No graph leads back to a store, so it frees its device as soon as its last owner is dropped.
+    """
+
+    def __init__(self, replicas: int, seed: int = 0) -> None:
+        self.replicas = replicas
+        self.variables: dict[str, Variable] = {}
+        self.counters = Counters(seed)
+        self.lock: Any = threading.RLock()
+        self._values: Values = {}
+        self._versions: collections.Counter[str] = collections.Counter()
+        self._link = Shared() if backend.SHARES_ARRAYS else ThroughHost()
+        self._attached: Executable | None = None
+        self._attachment = contextlib.ExitStack()
+        # Whether the attached program has run since `_values` was brought up to date.
+        self._has_run = False
+        _stores.add(self)
+
+    def __del__(self) -> None:
+        self._attachment.close()
+
+    def add(self, variable: Variable, whole: np.ndarray | None) -> None:
+        """Keep one more array, which is not copied. With None it can be planned for, and given a value later."""
+        self.variables[variable.name] = variable
+        if whole is not None:
+            self._put(variable, whole)
+
+    def fill(self, variable: Variable, number: float) -> None:
+        """Keep one more array, all of one number. It takes no memory until a program runs on it."""
+        self.variables[variable.name] = variable
+        block = np.broadcast_to(np.array(number, variable.dtype), variable.layout.block_shape)
+        self._values[variable.name] = [block] * self.replicas
+
+    def read(self, name: str) -> np.ndarray:
+        """A whole array. It may be the device's own memory, so drop it before the next run, or copy it."""
+        self._catch_up()
+        self._require([name])
+        variable, blocks = self.variables[name], list(self._values[name])
+        grouping = self._grouping(variable)
+        distinct = one_of_each(blocks, grouping)
+        for replica, rank in enumerate(grouping.ranks if variable.may_differ else ()):
+            if blocks[replica].tobytes() != distinct[rank].tobytes():
+                raise ValueError(
+                    f"{variable.label} has no one value, since write_ left replica {replica} with another than "
+                    f"replica {rank * grouping.stride}; keep what differs by replica in state="
+                )
+        return variable.layout.from_blocks(distinct).astype(variable.layout.dtype, copy=False)
+
+    def replace(self, names: Sequence[str], arrays: Iterable[np.ndarray]) -> None:
+        """Give arrays new whole values, which are not copied. The old ones are freed before the first is asked for."""
+        with interrupts.held():
+            self.detach()
+            for name in names:
+                self._values.pop(name, None)
+            for name, whole in zip(names, arrays):
+                self._put(self.variables[name], whole)
+
+    def running(self, executable: Executable) -> contextlib.AbstractContextManager[None]:
+        """A block in which to run a program and move the counters on. Ctrl-C waits for its end, so both happen."""
+        if self._attached is executable and not executable.written and not executable.tables and self.replicas == 1:
+            self._has_run = True
+            return _NOTHING_TO_HOLD
+        return self._running(executable)
+
+    @contextlib.contextmanager
+    def _running(self, executable: Executable) -> Iterator[None]:
+        if self._attached is not executable:
+            # Making a session takes a device, which the attached program may be holding.
+            self.detach()
+            columns = [column.name for table in executable.tables.values() for column in table.columns]
+            self._require([*executable.on_chip, *columns])
+            executable.session  # noqa: B018 (compiling can take minutes, so Ctrl-C does not wait for it)
+        with interrupts.held():
+            if self._attached is not executable:
+                self.detach()
+                with contextlib.ExitStack() as stack:
+                    self._link.attach(executable, self._values, self._versions, stack)
+                    self._attached, self._attachment = executable, stack.pop_all()
+            self._has_run = True
+            yield
+
+    def detach(self) -> None:
+        """Free the device. The values are kept."""
+        if self._attached is not None:
+            with interrupts.held():
+                self._catch_up()
+                self._attached = None
+                self._attachment.close()
+
+    def _catch_up(self) -> None:
+        if self._has_run and self._attached is not None:
+            with interrupts.held():
+                self._versions.update(self._attached.written)
+                self._values.update(self._link.fetch(self._attached, self._versions))
+                self._has_run = False
+
+    def _grouping(self, variable: Variable) -> Grouping:
+        return variable.layout.grouping or Grouping(self.replicas, 1, 1)
+
+    def _put(self, variable: Variable, whole: np.ndarray) -> None:
+        blocks = variable.layout.to_blocks(whole.astype(variable.dtype, copy=False))
+        self._values[variable.name] = for_each_replica(blocks, self._grouping(variable))
+        self._versions[variable.name] += 1
+
+    def _require(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name not in self._values:
+                raise ValueError(
+                    f"{self.variables[name].label} has a shape but no value, as after a pag.ArraySpec or a load that "
+                    "broke off; assign params, or load a checkpoint"
+                )
+
+    def _forked(self) -> None:
+        """In a child, the other threads are gone, perhaps in the middle of a run, and the IPUs are the parent's."""
+        if (self._attached is not None and not backend.SHARES_ARRAYS) or not self.lock.acquire(blocking=False):
+            self.lock = _Forked(self._attachment.pop_all())
+        else:
+            self.lock.release()
+
+
+@dataclasses.dataclass
+class _Forked:
+    # Kept, and never closed.
+    parents_attachment: contextlib.ExitStack
+
+    def __enter__(self) -> None:
+        raise RuntimeError(
+            "this function or trainer was in use when the process was forked; start the child with "
+            "multiprocessing.get_context('spawn'), and make another there"
+        )
+
+    def __exit__(self, *exception: Any) -> None:
+        pass
+
+
+_stores: weakref.WeakSet[Store] = weakref.WeakSet()
+os.register_at_fork(after_in_child=lambda: [store._forked() for store in _stores])
+
+
+class Programs(Generic[Program]):
+    """What one function or trainer has built on a store. Beyond `MOST_PROGRAMS`, the longest unused is dropped."""
+
+    def __init__(self, store: Store, options: Options) -> None:
+        self._store, self.options = store, options
+        self.by_key: collections.OrderedDict[Hashable, Program] = collections.OrderedDict()
+
+    def find(self, key: Hashable) -> Program | None:
+        program = self.by_key.get(key)
+        if program is not None:
+            self.by_key.move_to_end(key)
+        return program
+
+    def build(
+        self, key: Hashable, emit: Callable[[Executable], Program], training: bool = True, repeats: int = 1
+    ) -> Program:
+        """The program for `key`. The first time, `emit` puts its ops into an executable. Nothing is compiled."""
+        program = self.find(key)
+        if program is None:
+            executable = Executable(self._store.replicas, self._store.variables, self.options, repeats)
+            with executable.building(training):
+                program = emit(executable)
+            self.by_key[key] = program
+            if len(self.by_key) > MOST_PROGRAMS:
+                self.by_key.popitem(last=False)
+                warnings.warn(
+                    f"more than {MOST_PROGRAMS} programs were built for one function, so some will be compiled again; "
+                    "pad its arguments to a few shapes",
+                    stacklevel=1,
+                )
+        return program
+
+    def close(self) -> None:
+        with self._store.lock:
+            self._store.detach()
+            self.by_key.clear()
