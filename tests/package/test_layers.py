@@ -1,41 +1,24 @@
-"""The package's own structure: who imports whom, and that the layer speaks only PopXL's public API."""
+"""What `lint-imports` cannot see: the names that a part takes from another, and packages that no contract lists."""
 
 import ast
-import importlib
 import sys
+from itertools import takewhile
 from pathlib import Path
 
-import pytest
+import tomllib
 
 import pag_ipu
 from pag_ipu.emulator import popxl
 
 ROOT = Path(pag_ipu.__file__).parent
-LAYERS = ["backend", "core", "ops", "random", "control", "parallel", "runtime", "train", "poptorch"]
-COMMON = {"numpy", "optree", "opt_einsum", "safetensors", "typing_extensions"}
-MAY_IMPORT = {
-    **{layer: {*LAYERS[: place + 1], *COMMON} for place, layer in enumerate(LAYERS)},
-    "backend": {"emulator", "emulator.xla"},
-    "emulator.popxl": {"emulator.popxl", "numpy", "typing_extensions"},
-    "emulator.xla": {"emulator.xla", "emulator.popxl", "numpy", "jax", "jaxlib", "llvmlite"},
-}
-MAY_IMPORT["compat"] = {*MAY_IMPORT["control"], "compat", "emulator", "emulator.popxl"}
-MAY_IMPORT["runtime"].add("onnx")
-MAY_IMPORT["poptorch"].add("torch")
-# A session is where a finished graph is handed over to be compiled, and `dtype.as_torch` is in PopXL's API.
-HANDOVER = {("session.py", "emulator.xla"), ("_weights.py", "emulator.xla"), ("dtypes.py", "torch")}
 
 
-def part_of(module):
-    names = module.split(".")
-    if names[0] != "pag_ipu":
-        return names[0]
-    return ".".join(names[1:3]) if names[1:3] in (["emulator", "xla"], ["emulator", "popxl"]) else names[1]
+def files_of(*parts):
+    return [path for path in sorted(ROOT.rglob("*.py")) if not parts or path.relative_to(ROOT).parts[0] in parts]
 
 
-def files_of(part):
-    place = ROOT.joinpath(*part.split("."))
-    return sorted(place.rglob("*.py")) or [place.with_suffix(".py")]
+def module_of(path):
+    return ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__")
 
 
 def imports(path):
@@ -48,10 +31,26 @@ def imports(path):
             yield from (".".join([*base, alias.name]) for alias in node.names)
 
 
-@pytest.mark.parametrize("part", MAY_IMPORT)
-def test_imports_follow_the_layers(part):
-    found = {(path.name, part_of(module)) for path in files_of(part) for module in imports(path)}
-    assert {pair for pair in found - HANDOVER if pair[1] not in MAY_IMPORT[part] | sys.stdlib_module_names} == set()
+def test_every_third_party_package_is_under_a_contract():
+    contracts = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["tool"]["importlinter"]
+    listed = {name for contract in contracts["contracts"] for name in contract.get("forbidden_modules", [])}
+    found = {name.partition(".")[0] for path in files_of() for name in imports(path)}
+    assert found - listed - sys.stdlib_module_names == {"pag_ipu", "numpy", "typing_extensions"}
+
+
+def test_no_cycle_passes_through_a_package_itself():
+    """The contract compares siblings, so it misses a module that imports the `__init__` which imports it."""
+    paths = {module_of(path): path for path in files_of()}
+    uses = {
+        module: {name if name in paths else name.rpartition(".")[0] for name in imports(path)} & set(paths)
+        for module, path in paths.items()
+    }
+    for package in (module for module, path in paths.items() if path.stem == "__init__"):
+        reached, pending = set(), uses[package]
+        while pending:
+            reached |= pending
+            pending = set().union(*(uses[module] for module in pending)) - reached
+        assert package not in reached, [module for module in reached if package in uses[module]]
 
 
 def private_names(paths):
@@ -83,8 +82,36 @@ def outside_the_public_api(source, private):
 
 
 def test_the_layer_touches_only_popxls_public_api():
-    importlib.import_module("pag_ipu.emulator.popxl.ops")
-    paths = [path for part in LAYERS[1:] + ["cli"] for path in files_of(part)]
-    private = private_names(files_of("emulator.popxl")) - private_names(paths)
+    # The backend names the SDK's private options, `compat` is for the emulator alone, and `pag-ipu run` starts it.
+    paths = sorted(set(files_of()) - set(files_of("backend.py", "emulator", "compat")))
+    private = private_names((ROOT / "emulator" / "popxl").rglob("*.py")) - private_names(paths)
     assert len(list(outside_the_public_api("popxl.ops.sigmoid; x._home; ir._pb_ir; popxl._settings", private))) == 4
     assert [name for path in paths for name in outside_the_public_api(path.read_text(), private)] == []
+
+
+def unexported(source, private):
+    """Paths into our packages that `__all__` does not list, and their objects' private attributes."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.ImportFrom):
+            paths = [f"{node.module}.{alias.name}" for alias in node.names]
+        elif isinstance(node, ast.Attribute):
+            paths = [ast.unparse(node)]
+            if node.attr in private and ast.unparse(node.value) != "self":
+                yield paths[0]
+        else:
+            continue
+        for path in paths:
+            root, *names = path.split(".")
+            found = {"pag": pag_ipu, "pag_ipu": pag_ipu, "ops": pag_ipu.ops, "optim": pag_ipu.optim}.get(root)
+            for name in takewhile(str.isidentifier, names) if names[:1] != ["kge"] else []:
+                if hasattr(found, "__all__") and name not in found.__all__:
+                    yield path
+                    break
+                found = getattr(found, name, None)
+
+
+def test_knowledge_graphs_use_only_exported_names():
+    paths = files_of("kge")
+    private = private_names(set(files_of()) - set(paths)) - private_names(paths)
+    assert len(list(unexported("from pag_ipu import core, grad; ops.operands; ops.sin; x._value", private))) == 3
+    assert [name for path in paths for name in unexported(path.read_text(), private)] == []
