@@ -11,6 +11,7 @@ from pag_ipu.control.branches import cond
 from pag_ipu.control.custom import custom_op, custom_vjp
 from pag_ipu.control.jacobians import hessian, jacobian
 from pag_ipu.control.loops import loop, while_loop
+from pag_ipu.control.mapping import vmap
 from pag_ipu.control.scans import scan
 from pag_ipu.control.subgraphs import checkpoint, subgraph
 from pag_ipu.core.scope import is_training
@@ -83,6 +84,7 @@ __all__ = [
     "subgraph",
     "value_and_grad",
     "vjp",
+    "vmap",
     "while_loop",
     "whole",
 ]

@@ -8,6 +8,7 @@ import numpy as np
 
 from pag_ipu.backend import allow_conditionals, popxl
 from pag_ipu.control import derived
+from pag_ipu.control.batching import batched, mapped_outputs
 from pag_ipu.control.derived import Mask
 from pag_ipu.control.emission import distinct, inputs_like, new_graph, ordered, replay, set_outputs, sketch_of
 from pag_ipu.control.tracing import Body, Item, Spec, present, split, trace
@@ -19,12 +20,16 @@ from pag_ipu.core.program import Program
 from pag_ipu.core.record import Node, Value, current_record
 from pag_ipu.core.state import has_state, read_state, write_state
 from pag_ipu.core.tensor import Rows, Tensor
+from pag_ipu.ops.batching import Batch
 from pag_ipu.ops.collectives import all_reduce
-from pag_ipu.ops.creation import cast, full
+from pag_ipu.ops.creation import cast, full, stop_gradient
 from pag_ipu.ops.faults import FAULT, flag_fault
+from pag_ipu.ops.logic import where
 from pag_ipu.ops.lookup import NO_ROW, has_own_look_up
 from pag_ipu.ops.operands import as_tensor
-from pag_ipu.ops.random import SEED, split_seed
+from pag_ipu.ops.placement import ipu_holding, move
+from pag_ipu.ops.random import SEED, split_hidden_seed
+from pag_ipu.ops.scatter import take_checked
 from pag_ipu.ops.shape import reshape
 
 Keyed = Dict[Hashable, Tensor]
@@ -90,7 +95,7 @@ def branch(
     if any(SEED in body.state for body in bodies):
         # The same whichever branch ran, since the hidden seed must stay equal on all replicas.
         with placed(0):
-            write_state(SEED, split_seed(read_state(SEED), count=3)[2])
+            write_state(SEED, split_hidden_seed(read_state(SEED), count=3)[2])
 
     (first, then_outputs), (second, else_outputs) = sides
     results: list[Any] = [
@@ -264,6 +269,48 @@ def _vjp(call: Call, gradients: Sequence[Tangent], needed: Mask) -> list[Cotange
     return parts
 
 
+def _batch(batch: Batch, pred: Tensor, *operands: Tensor, **programs: Program) -> Sequence[Tensor]:
+    sides = sides_of(**programs)
+    if not batch.mapped[0]:
+        masks = [mapped_outputs(side.program, side.own(batch.mapped), batch.size) for side in sides]
+        then, otherwise = (
+            batched(side.program, side.own(batch.mapped), batch.size, [b and not a for a, b in zip(own, other)])
+            for side, own, other in zip(sides, masks, masks[::-1])
+        )
+        return _apply(*batch.inputs, then=then, otherwise=otherwise)
+    results = [_for_those_taking(batch, side, taking) for side, taking in zip(sides, (pred, ~pred))]
+    return [_by_element(pred, a, b, len(like.shape)) for a, b, like in zip(*results, batch.node.outputs)]
+
+
+def _for_those_taking(batch: Batch, side: Side, taking: Tensor) -> list[Tensor]:
+    """A side's results, right for the elements that take it.
+
+    The others repeat the work of one that does, so nothing is computed that a loop over the elements would not
+    compute: no NaN, which a gradient of zero would carry through a product, and no index out of range.
+    """
+    inputs, mapped = side.own(batch.inputs), side.own(batch.mapped)
+    program = batched(side.program, mapped, batch.size)
+    if all(node.primitive.view or not node.inputs for node in program.nodes):
+        return program.run(inputs)
+
+    def stood_in(x: Tensor, donor: Tensor) -> Tensor:
+        with placed(x._value.ipu):
+            row = take_checked(stop_gradient(x), move(donor, ipu_holding(x), ipu_holding(donor)))
+        return _by_element(taking, x, row, x.ndim - 1)
+
+    def run(_: list[Tensor]) -> list[Tensor]:
+        donor = taking.argmax()
+        return program.run([stood_in(x, donor) if has_rows else x for x, has_rows in zip(inputs, mapped)])
+
+    skip = trace(lambda _: [Spec.of(output).zeros() for output in program.outputs], [])
+    return branch(taking.any(), [trace(run, []), skip], agreed=True)
+
+
+def _by_element(pred: Tensor, a: Tensor, b: Tensor, rank: int) -> Tensor:
+    with placed(a._value.ipu):
+        return where(reshape(move(pred, ipu_holding(a), ipu_holding(pred)), (-1, *[1] * rank)), a, b)
+
+
 _cond = Primitive(
     "cond",
     _emit,
@@ -273,4 +320,5 @@ _cond = Primitive(
     sketch=lambda *inputs, then, otherwise: sketch_of(then.outputs),
     rebind=_apply,
     onnx=_write,
+    batch=_batch,
 )

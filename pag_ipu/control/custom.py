@@ -6,6 +6,7 @@ import inspect
 from typing import Any, Callable, Mapping, Sequence
 
 from pag_ipu.backend import ipu_of, popxl
+from pag_ipu.control.batching import with_mapped_rules
 from pag_ipu.control.tracing import split
 from pag_ipu.core.origin import attributed, current_origin, op, placed
 from pag_ipu.core.primitive import Call, Cotangent, Primitive, Tangent, or_zeros
@@ -180,6 +181,7 @@ def custom_vjp(fn: Callable[..., Any], vjps: Mapping[Any, Rule | None], jvp: Rul
         refusing_outer(rules.vjp, bool),
         refusing_outer(rules.jvp, lambda tangent: tangent is not None),
         constant_inputs=rules.constant,
+        batch=with_mapped_rules,
     )
 
     def apply(*arguments: Any, **static: Any) -> Any:

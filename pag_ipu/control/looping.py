@@ -10,6 +10,7 @@ from typing import Any, Callable, Iterable, List, Optional, Sequence
 import numpy as np
 
 from pag_ipu.control import derived
+from pag_ipu.control.batching import batched, mapped_outputs
 from pag_ipu.control.derived import DENSE, ROWS, Mask, Reversal
 from pag_ipu.control.hoisting import Plan
 from pag_ipu.control.repeat import Loop, Results, Style, Swap, emit_loop, sketch_loop, swapped_bytes, write_loop
@@ -20,6 +21,7 @@ from pag_ipu.core.primitive import Call, Cotangent, Primitive, Tangent
 from pag_ipu.core.record import Node, Value, current_record
 from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.core.tracking import no_grad
+from pag_ipu.ops.batching import Batch, repeated
 from pag_ipu.ops.creation import arange
 from pag_ipu.ops.operands import widen
 from pag_ipu.ops.shape import reshape
@@ -239,6 +241,34 @@ def _on_own_ipu(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         return function(x)
 
 
+def _batch(batch: Batch, *inputs: Tensor, **params: Any) -> list[Tensor]:
+    loop, mapped, size = Loop(**params), batch.mapped, batch.size
+    while True:
+        outputs = mapped_outputs(loop.body, mapped, size)
+        carried = [before or after for before, after in zip(mapped[: loop.carries], outputs)]
+        if carried == mapped[: loop.carries]:
+            break
+        mapped[: loop.carries] = carried
+    forced = [*carried, *[False] * (len(outputs) - len(carried) - len(loop.swaps)), *[True] * len(loop.swaps)]
+    # Forcing what has rows anyway would only trace the body again.
+    body = batched(loop.body, mapped, size, [force and not has_rows for force, has_rows in zip(forced, outputs)])
+    swaps = tuple(swap.batched(size) for swap in loop.swaps)
+
+    given = loop.split_inputs(inputs)
+    init = [batch.whole(place) if has_rows else inputs[place] for place, has_rows in enumerate(carried)]
+    xs = map(_steps_for_elements, given.xs, loop.split_inputs(mapped).xs)
+    results = _apply(loop._replace(body=body, swaps=swaps), [*init, *xs, *given.constants])
+    carries, sums, ys = loop.split_outputs(results)
+    token = [repeated(results[-1], size)] if swaps else []
+    return [*carries, *sums, *map(_steps_for_elements, ys, loop.split_outputs(outputs).ys), *token]
+
+
+def _steps_for_elements(stack: Tensor, mapped: bool) -> Tensor:
+    """Exchange the axis of the steps with that of the batch, if there is one."""
+    with placed(stack._value.ipu):
+        return stack.swapaxes(0, 1) if mapped else stack
+
+
 def _rebind(*inputs: Tensor, **params: Any) -> Sequence[Tensor]:
     return _apply(Loop(**params), inputs)
 
@@ -253,5 +283,6 @@ _scan = Primitive(
     rebind=_rebind,
     onnx=write_loop,
     repeats=lambda node: node.params["length"],
+    batch=_batch,
 )
 _swapping_scan = dataclasses.replace(_scan, name="remote_store", pinned=True, moved=swapped_bytes)

@@ -35,6 +35,11 @@ class Swap:
     def __init__(self, spec: Spec, entries: int) -> None:
         self.spec = spec
         self.entries = entries
+        self._batched: dict[int, Swap] = {}
+
+    def batched(self, size: int) -> Swap:
+        """The buffer that stands for this one under `vmap`, for the loop that stores and for the one that loads."""
+        return self._batched.setdefault(size, Swap(self.spec.stacked(size), self.entries))
 
     @functools.cached_property
     def buffer(self) -> Any:

@@ -10,6 +10,7 @@ import optree
 
 from pag_ipu.backend import popxl
 from pag_ipu.control import derived
+from pag_ipu.control.batching import batched
 from pag_ipu.control.derived import Mask, Reversal
 from pag_ipu.control.emission import distinct, graph_of, ordered, sketch_of
 from pag_ipu.control.sharing import shared
@@ -150,4 +151,7 @@ _call = Primitive(
     sketch=lambda *inputs, body, kind: sketch_of(body.outputs),
     rebind=_apply,
     onnx=lambda g, node, *inputs, body, kind: g.run(body, inputs),
+    batch=lambda batch, *inputs, body, kind: _apply(
+        *inputs, body=shared(batched(body, batch.mapped, batch.size)), kind=kind
+    ),
 )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Sequence
 
 from pag_ipu.backend import popxl
+from pag_ipu.control.batching import with_mapped_rules
 from pag_ipu.control.emission import raw_zeros
 from pag_ipu.control.repeat import Swap
 from pag_ipu.control.tracing import split
@@ -12,7 +13,14 @@ from pag_ipu.core.derivatives import FlatFunction, Linearisation
 from pag_ipu.core.origin import placed
 from pag_ipu.core.primitive import Call, Cotangent, Primitive, Tangent, nbytes
 from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.batching import Batch
 from pag_ipu.ops.placement import ipu_holding, move
+
+
+def _batch_load(batch: Batch, index: Tensor, token: Tensor, swap: Swap) -> Tensor | None:
+    """A token with rows says that the loop stored whole batches."""
+    return None if batch.mapped[0] else batch.apply(index, batch.first(1), swap=swap.batched(batch.size))
+
 
 _load = Primitive(
     "remote_load",
@@ -20,6 +28,7 @@ _load = Primitive(
     pinned=True,
     sketch=lambda index, token, swap: raw_zeros(swap.spec),
     moved=lambda node: nbytes(node.outputs[0]),
+    batch=_batch_load,
 )
 
 
@@ -50,7 +59,7 @@ def _emit(*tensors: Any, count: int, reference: FlatFunction) -> Sequence[Any]:
     return tensors[:count]
 
 
-_differentiated_as = Primitive("differentiated_as", _emit, _vjp, _jvp)
+_differentiated_as = Primitive("differentiated_as", _emit, _vjp, _jvp, batch=with_mapped_rules)
 
 
 def differentiated_as(reference: FlatFunction, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -39,6 +39,9 @@ class Definition:
     # The name of an ONNX op, or `onnx(writer, node, *names, **params)`, which gives a name or one for each output.
     # float16 arrives as float32 and is rounded afterwards, unless the op is a view, keeps its variable or has bodies.
     onnx: str | Callable[..., Any] | None = None
+    # Under `vmap`, `batch(batch, *tensors, **params)` gives the results of a whole `ops.batching.Batch`. If it gives
+    # None, or there is no rule, a device loop goes over the elements.
+    batch: Callable[..., Any] | None = None
     # Of a node: its arithmetic, with a multiply-add as two. Elementwise work is left out.
     flops: Callable[[Any], int] = lambda node: 0
     # Of a node: the bytes that a replica receives or swaps out. A report lists them under `name`.
@@ -50,7 +53,7 @@ class Definition:
     view: bool = False
     # Its `vjp` takes `Rows` as they are.
     passes_rows: bool = False
-    # Its result is its input under another handle or dtype, so it is the same `Variable`.
+    # Its result is its input under another handle or dtype, so it is the same `Variable`, and needs no `batch`.
     keeps_variable: bool = False
     # A loop saves its result instead of recomputing it.
     costly: bool = False

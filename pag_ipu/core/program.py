@@ -32,11 +32,12 @@ class Program:
     nodes: Sequence[Node]
     outputs: Sequence[Value]
     # What is derived from it once: what it shares with equal programs, its PopXL graph under each name, itself with
-    # what a backward pass reads as further outputs, and those backward passes.
+    # what a backward pass reads as further outputs, those backward passes, and itself for a batch.
     signature: Hashable = field(default=None, init=False, repr=False)
     graphs: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
     saving: dict[Hashable, Program] = field(default_factory=dict, init=False, repr=False)
     reversals: list[Any] = field(default_factory=list, init=False, repr=False)
+    batches: dict[Hashable, Program] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
         self.nodes = ancestors(self.nodes, self.outputs, set(self.inputs))

@@ -13,6 +13,7 @@ from pag_ipu.backend import popxl
 from pag_ipu.core.origin import op
 from pag_ipu.core.primitive import Call, Primitive, Tangent
 from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.batching import along, broadcasting
 from pag_ipu.ops.elementwise import chain, elementwise
 from pag_ipu.ops.exponential import emit_log1p, erf, exp, expm1
 from pag_ipu.ops.formulas import above, choose, in_float32
@@ -71,13 +72,14 @@ _relu = elementwise("relu", raw.relu, lambda out, x: out > 0, onnx=lambda g, nod
 _sigmoid = elementwise("sigmoid", _emit_sigmoid, lambda out, x: out * (1 - out), onnx="Sigmoid")
 _softplus = elementwise("softplus", _emit_softplus, lambda out, x: _sigmoid(x), onnx="Softplus")
 _silu = elementwise("silu", raw.swish, _silu_slope, wide=True, onnx=lambda g, node, x: g.Mul(x, g.Sigmoid(x)))
-_gelu_backward = fused("gelu_grad", _gelu_grad)
+_gelu_backward = fused("gelu_grad", _gelu_grad, batch=along())
 _gelu = Primitive(
     "gelu",
     kernel("gelu", lambda x, approximate: raw.geluerf(x) if approximate == "none" else raw.gelu(x)),
     _gelu_rule,
     _gelu_rule,
     composite=_gelu_in_ops,
+    batch=broadcasting,
 )
 
 

@@ -16,6 +16,7 @@ from pag_ipu.core.origin import op
 from pag_ipu.core.primitive import Call, Primitive, Tangent, linear, nbytes
 from pag_ipu.core.record import Node
 from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.batching import Batch, merged
 from pag_ipu.ops.creation import zeros
 from pag_ipu.ops.exchange import Rounds, as_rounds, emit_exchange, received_share
 from pag_ipu.ops.logic import where
@@ -40,7 +41,14 @@ def _emit_scatter(rows: Any, reduction: str, group: Grouping) -> Any:
 
 
 def _collective(name: str, emit: Callable[..., Any], transpose: Callable[..., Tensor], **traits: Any) -> Primitive:
-    return linear(name, emit, transpose, costly=True, collective=True, **traits)
+    return linear(name, emit, transpose, costly=True, collective=True, batch=_batch_rows, **traits)
+
+
+def _batch_rows(batch: Batch, rows: Tensor, *ranks: Tensor, **params: Any) -> Tensor:
+    """One collective for the whole batch: what the elements have for one rank travels side by side."""
+    rows = batch.whole(0)
+    result = batch.apply(merged(rows, rows.ndim - 2), *map(batch.first, range(1, len(batch.inputs))))
+    return batch.unmerged(result, result.ndim - 1)
 
 
 def _ring(node: Node) -> float:

@@ -15,6 +15,7 @@ from pag_ipu.core.origin import op
 from pag_ipu.core.primitive import Primitive, linear
 from pag_ipu.core.record import Node, Value
 from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.batching import Batch, by_rows, merged
 from pag_ipu.ops.creation import zeros
 from pag_ipu.ops.operands import as_float, as_shape, same_dtype
 from pag_ipu.ops.shape import reshape, resized
@@ -133,6 +134,18 @@ def _write_weight_grad(g: Writer, node: Node, x: str, y: str, geometry: Geometry
     return g.Transpose(_write_window(g, weight, (0,) * len(size), geometry.kernel), perm=[1, 0, *space])
 
 
+def _as_groups(batch: Batch, *channels: int) -> Tensor:
+    """Each element as groups of its own. `channels` are the axes of the operands and the result that groups divide."""
+    geometry = batch.node.params["geometry"]
+    operands = map(merged, batch.all_whole(), channels)
+    result = batch.apply(*operands, geometry=geometry._replace(groups=geometry.groups * batch.size))
+    return batch.unmerged(result, channels[-1])
+
+
+def _batch(batch: Batch, images: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
+    return _as_groups(batch, 1, 0, 1) if batch.mapped[1] else by_rows(batch, images, weight, rows=1)
+
+
 def _flops(y: Value, weight: Value) -> int:
     return 2 * math.prod(y.shape + weight.shape[1:])
 
@@ -145,6 +158,7 @@ _conv: Primitive = linear(
     costly=True,
     onnx=_write_conv,
     flops=lambda node: _flops(node.outputs[0], node.inputs[1]),
+    batch=_batch,
 )
 transposed: Primitive = linear(
     "conv_transpose",
@@ -154,6 +168,7 @@ transposed: Primitive = linear(
     costly=True,
     onnx=_write_transposed,
     flops=lambda node: _flops(*node.inputs),
+    batch=_batch,
 )
 _weight_grad: Primitive = linear(
     "conv_weight_grad",
@@ -163,6 +178,7 @@ _weight_grad: Primitive = linear(
     costly=True,
     onnx=_write_weight_grad,
     flops=lambda node: _flops(node.inputs[1], node.outputs[0]),
+    batch=lambda batch, x, y, geometry: _as_groups(batch, 1, 1, 0),
 )
 
 

@@ -36,6 +36,7 @@ _broadcast = linear(
     onnx=lambda g, node, x, shape: g.Expand(x, shape),
     role=Role.BROADCAST,
     view=True,
+    batch=lambda batch, x, shape: batch.apply(*batch.aligned(len(shape)), shape=(batch.size, *shape)),
 )
 
 

@@ -17,6 +17,7 @@ from pag_ipu.core.origin import op
 from pag_ipu.core.primitive import Call, Primitive, Tangent, or_zeros, size
 from pag_ipu.core.record import Node
 from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.batching import Batch, by_rows, merged
 from pag_ipu.ops.creation import zeros
 from pag_ipu.ops.elementwise import chain
 from pag_ipu.ops.formulas import above, choose
@@ -158,6 +159,24 @@ def _whole_push(s: Tensor, t: Tensor, a: Tensor, b: Tensor, p: int) -> Tensor:
     return _weighted(_differences(s, t), _differences(a, b), p).sum(2)
 
 
+def _batch_pairs(batch: Batch, *matrices: Tensor, p: int) -> Tensor | None:
+    """Against shared rows, the elements' rows are just more rows. Otherwise a loop bounds the memory."""
+    sides = {place % 2 for place, mapped in enumerate(batch.mapped) if mapped}
+    if len(sides) > 1:
+        return None
+    (side,) = sides
+    operands = [merged(batch.whole(place)) if place % 2 == side else x for place, x in enumerate(matrices)]
+    return batch.unmerged(batch.apply(*operands), side)
+
+
+def _batch_pull(batch: Batch, w: Tensor, a: Tensor, b: Tensor, p: int, wanted: str) -> list[Tensor] | None:
+    if wanted == "yn" and not batch.mapped[2]:
+        return by_rows(batch, w, a, b, rows=2)
+    if wanted == "ny" and not batch.mapped[1]:
+        return [batch.unmerged(*batch.apply(merged(batch.whole(0), 1), a, merged(batch.whole(2))))]
+    return None
+
+
 def _pairs(node: Node) -> int:
     a, b = node.inputs[-2:]
     return size(a) * b.shape[0]
@@ -171,6 +190,7 @@ _distance = Primitive(
     costly=True,
     composite=_whole_distance,
     flops=lambda node: 3 * _pairs(node),
+    batch=_batch_pairs,
 )
 _pull_sums = Primitive(
     "distance_pull",
@@ -180,6 +200,7 @@ _pull_sums = Primitive(
     costly=True,
     composite=_whole_pull,
     flops=lambda node: (2 + len(node.outputs)) * _pairs(node),
+    batch=_batch_pull,
 )
 _push = Primitive(
     "distance_push",
@@ -189,6 +210,7 @@ _push = Primitive(
     costly=True,
     composite=_whole_push,
     flops=lambda node: 4 * _pairs(node),
+    batch=_batch_pairs,
 )
 
 

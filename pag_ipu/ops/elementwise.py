@@ -10,6 +10,7 @@ import numpy as np
 from pag_ipu.backend import popxl
 from pag_ipu.core.primitive import Call, Primitive, Tangent
 from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.batching import broadcasting
 from pag_ipu.ops.formulas import either
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.operands import convert, known_data, widen
@@ -48,7 +49,7 @@ def elementwise(
             raise NotImplementedError(f"'{name}' has no ONNX form; give it onnx=, or write it in `either`") from error
 
     constant = frozenset(position for position, partial in enumerate(partials) if partial is None)
-    return Primitive(name, emit, vjp, jvp, constant_inputs=constant, composite=composite, **traits)
+    return Primitive(name, emit, vjp, jvp, constant_inputs=constant, composite=composite, batch=broadcasting, **traits)
 
 
 def chain(derivative: Tensor, partial: Tensor | float) -> Tensor:
@@ -91,4 +92,6 @@ def _guarded_jvp(call: Call, tangents: Sequence[Tangent]) -> list[Tangent]:
     return [functools.reduce(Tensor.__add__, terms)]
 
 
-_guarded_mul = Primitive("guarded_mul", _emit_guarded_mul, _guarded_vjp, _guarded_jvp, composite=_emit_guarded_mul)
+_guarded_mul = Primitive(
+    "guarded_mul", _emit_guarded_mul, _guarded_vjp, _guarded_jvp, composite=_emit_guarded_mul, batch=broadcasting
+)

@@ -11,12 +11,13 @@ from pag_ipu.backend import popxl
 from pag_ipu.core.origin import op, placed
 from pag_ipu.core.primitive import Call, Primitive, Tangent, alias, linear, nbytes, or_zeros
 from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.batching import along, broadcasting
 from pag_ipu.ops.collectives import sendable
 from pag_ipu.ops.operands import as_tensor, convert, is_tensor, same_dtype, widen
 from pag_ipu.ops.placement import ipu_holding, move
 
 # A value of its own, so that each branch has its own gradient. It shares its memory with the others on its IPU.
-branch = linear("branch", lambda x: x, lambda g, x: g, passes_rows=True, onnx="Identity", view=True)
+branch = linear("branch", lambda x: x, lambda g, x: g, passes_rows=True, onnx="Identity", view=True, batch=broadcasting)
 
 
 def _summed_with_zeros(parts: Sequence[Tangent], like: Tensor, ipus: tuple[int, ...]) -> tuple[Tensor, ...]:
@@ -40,6 +41,7 @@ _sum_across = Primitive(
     costly=True,
     onnx=lambda g, node, *parts, ipus: [functools.reduce(g.Add, parts)] * len(parts),
     moved=lambda node: 2 * nbytes(node.inputs[0]) * (len(node.inputs) - 1),
+    batch=along(),
 )
 
 

@@ -14,9 +14,11 @@ from pag_ipu.core.primitive import Primitive
 from pag_ipu.core.record import Node
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops import shape as shapes
+from pag_ipu.ops.batching import Batch, merged
 from pag_ipu.ops.creation import arange, zeros
 from pag_ipu.ops.inplace import assign
 from pag_ipu.ops.logic import where
+from pag_ipu.ops.lookup import end_to_end
 from pag_ipu.ops.operands import as_tensor, broadcast_shape, host_array, is_tensor, known_data
 from pag_ipu.ops.rearrange import flip, pad_axis, ravel, spread, subsample
 from pag_ipu.ops.scatter import combined_index, indices_into, merged_axes, take_checked
@@ -27,10 +29,16 @@ def _write_largest(g: Writer, node: Node, values: str, indices: str, size: int) 
     return g.ScatterElements(g.zeros([size], popxl.int32), indices, values, reduction="max")
 
 
+def _batch_largest(batch: Batch, values: Tensor, indices: Tensor, size: int) -> Tensor:
+    places = merged(end_to_end(batch, 1, size))
+    return batch.unmerged(batch.apply(merged(batch.whole(0)), places, size=batch.size * size))
+
+
 _largest_by_index = Primitive(
     "largest_by_index",
     lambda values, indices, size: popxl.ops.scatter_reduce(values, indices, "max", axis_size=size),
     onnx=_write_largest,
+    batch=_batch_largest,
 )
 
 

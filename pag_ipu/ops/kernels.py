@@ -13,6 +13,7 @@ from pag_ipu.core.derivatives import Linearisation
 from pag_ipu.core.primitive import Call, Cotangent, Primitive, Tangent
 from pag_ipu.core.scope import current_scope
 from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.batching import as_composite
 from pag_ipu.ops.operands import as_tensor
 from pag_ipu.ops.placement import current_ipu
 
@@ -84,6 +85,7 @@ def fused(
             return backward(call, gradients[0], needed)
         return general_vjp(call, gradients, needed)
 
+    traits.setdefault("batch", as_composite)
     return Primitive(name, kernel(name, body), vjp, jvp, composite=composite, **traits)
 
 

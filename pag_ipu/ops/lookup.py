@@ -14,6 +14,7 @@ from pag_ipu.core.primitive import jointly_linear, linear
 from pag_ipu.core.record import Node
 from pag_ipu.core.state import has_state
 from pag_ipu.core.tensor import Rows, Tensor
+from pag_ipu.ops.batching import Batch, merged
 from pag_ipu.ops.creation import zeros
 from pag_ipu.ops.faults import FAULT, flag_fault
 from pag_ipu.ops.logic import where
@@ -56,17 +57,44 @@ def real_rows(indices: Any) -> Any:
     return popxl.ops.where(gaps, popxl.constant(0, popxl.int32), indices)
 
 
+def end_to_end(batch: Batch, position: int, length: int) -> Tensor:
+    """That input's indices, for the elements' tables of `length` rows laid end to end."""
+    indices = batch.whole(position)
+    return indices + (np.arange(batch.size) * length).reshape(-1, *[1] * (indices.ndim - 1))
+
+
+def _batch_take(batch: Batch, table: Tensor, indices: Tensor, axis: int) -> Tensor:
+    if not batch.mapped[1]:
+        return batch.apply(table, indices, axis=axis + 1)
+    if batch.mapped[0]:
+        table, indices = merged(table, axis), end_to_end(batch, 1, table.shape[axis + 1])
+    return moveaxis(batch.apply(table, indices), axis, 0)
+
+
+def _batch_with_gaps(batch: Batch, table: Tensor, indices: Tensor, axis: int) -> Tensor:
+    if not all(batch.mapped):
+        return _batch_take(batch, table, indices, axis)
+    return batch.apply(merged(table), where(indices == NO_ROW, NO_ROW, end_to_end(batch, 1, table.shape[1])))
+
+
+def _batch_index_add(batch: Batch, table: Tensor, indices: Tensor, values: Tensor) -> Tensor:
+    table, values = batch.whole(0), batch.whole(2)
+    return batch.unmerged(batch.apply(merged(table), merged(end_to_end(batch, 1, table.shape[1])), merged(values)))
+
+
 _take = linear(
     "take",
     popxl.ops.gather,
     _take_transpose,
     onnx=lambda g, node, table, indices, axis: g.Gather(table, indices, axis=axis),
+    batch=_batch_take,
 )
 _take_with_gaps = linear(
     "take",
     lambda table, indices, axis: popxl.ops.gather(table, real_rows(indices), axis),
     _take_transpose,
     composite=lambda table, indices, axis: _take(table, where(indices == NO_ROW, 0, indices), axis=axis),
+    batch=_batch_with_gaps,
 )
 
 
@@ -89,6 +117,7 @@ index_add = jointly_linear(
     _emit_index_add,
     lambda g, position, table, indices, values: g if position == 0 else take(g, indices, axis=0),
     onnx=_write_index_add,
+    batch=_batch_index_add,
 )
 
 

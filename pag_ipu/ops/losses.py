@@ -13,6 +13,7 @@ from pag_ipu.core.primitive import Call, Tangent
 from pag_ipu.core.state import has_state
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.activations import relu, softplus
+from pag_ipu.ops.batching import by_rows
 from pag_ipu.ops.creation import arange, zeros
 from pag_ipu.ops.elementwise import chain, elementwise
 from pag_ipu.ops.exponential import exp, log
@@ -62,7 +63,7 @@ def _softmax_loss_backward(call: Call, g: Tensor, needed: Sequence[bool]) -> lis
     return [chain(reshape(g, (-1, 1)), call.outputs[1]), None]
 
 
-_row_losses = fused("softmax_loss", _softmax_loss, _softmax_loss_backward)
+_row_losses = fused("softmax_loss", _softmax_loss, _softmax_loss_backward, batch=by_rows)
 
 
 def _classes_last(x: Any, axis: int) -> Tensor:

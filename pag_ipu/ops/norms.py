@@ -10,6 +10,7 @@ import numpy as np
 from pag_ipu.core.origin import op
 from pag_ipu.core.primitive import Call, Tangent
 from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.batching import Batch, as_composite, by_rows
 from pag_ipu.ops.creation import stop_gradient
 from pag_ipu.ops.elementwise import chain
 from pag_ipu.ops.inplace import assign
@@ -54,8 +55,17 @@ def _backward(call: Call, g: Tensor, needed: Sequence[bool]) -> list[Tangent]:
     return spread(_grad(g, call.inputs[0], *call.outputs[1:], *call.inputs[1:2], centre=centre, wanted=wanted), wanted)
 
 
-_grad = fused("normalise_grad", _normalise_grad)
-_normalise = fused("normalise", _normalise_rows, _backward)
+def _batch(batch: Batch, *inputs: Tensor, **params: Any) -> Any:
+    return by_rows(batch, *inputs, rows=1) or as_composite(batch)
+
+
+def _batch_grad(batch: Batch, *inputs: Tensor, centre: bool, wanted: str) -> Any:
+    # The weight's and the bias's gradients are sums over one element's rows.
+    return ("y" not in wanted[1:] and by_rows(batch, *inputs, rows=3 + centre)) or as_composite(batch)
+
+
+_grad = fused("normalise_grad", _normalise_grad, batch=_batch_grad)
+_normalise = fused("normalise", _normalise_rows, _backward, batch=_batch)
 
 
 def _per_channel(what: str, parameter: Any, x: Tensor, axis: int) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 from pag_ipu.backend import popxl
 from pag_ipu.core.primitive import linear, nbytes
 from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.batching import broadcasting
 
 _ipu_copy = linear(
     "ipu_copy",
@@ -14,6 +15,7 @@ _ipu_copy = linear(
     lambda g, x, destination, source: move(g, source, destination),
     onnx=lambda g, node, x, **ipus: x,
     moved=lambda node: nbytes(node.inputs[0]),
+    batch=broadcasting,
 )
 
 

@@ -14,6 +14,7 @@ from pag_ipu.core.origin import op
 from pag_ipu.core.primitive import Primitive, linear
 from pag_ipu.core.record import Node
 from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.batching import by_rows
 from pag_ipu.ops.convolution import Geometry, onnx_window, per_axis, spans, transposed
 from pag_ipu.ops.creation import full, zeros
 from pag_ipu.ops.kernels import rules_of
@@ -53,12 +54,14 @@ _max_pool = Primitive(
     lambda x, geometry: popxl.ops.max_pool(x, geometry.kernel, geometry.stride, geometry.before + geometry.after),
     *rules_of(_max_of_windows),
     onnx=_write_max_pool,
+    batch=by_rows,
 )
 _avg_pool = linear(
     "avg_pool",
     lambda x, geometry: popxl.ops.average_pool(x, geometry.kernel, geometry.stride, geometry.before + geometry.after),
     _spread_evenly,
     onnx=lambda g, node, x, geometry: g.AveragePool(x, **onnx_window(geometry)),
+    batch=by_rows,
 )
 
 

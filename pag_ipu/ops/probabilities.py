@@ -12,6 +12,7 @@ from pag_ipu.core.origin import op
 from pag_ipu.core.primitive import Call, Primitive, Tangent
 from pag_ipu.core.record import Node
 from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.batching import along
 from pag_ipu.ops.creation import full, stop_gradient
 from pag_ipu.ops.elementwise import chain
 from pag_ipu.ops.exponential import exp, log
@@ -63,10 +64,12 @@ def _softmax_rule(call: Call, derivatives: Sequence[Any], needed: Any = None) ->
     return [_softmax_backward(derivatives[0], call.outputs[0], scale=call.params["scale"])]
 
 
-_softmax_backward = fused("softmax_grad", _softmax_grad)
+_softmax_backward = fused("softmax_grad", _softmax_grad, batch=along())
 # The softmax of `scale * x` on the last axis. With `causal`, row i of each matrix sees only the columns up to i.
 # With `masked`, a row of nothing but -inf gives zeros.
-row_softmax = Primitive("softmax", kernel("softmax", _emit_softmax), _softmax_rule, _softmax_rule, onnx=_write_softmax)
+row_softmax = Primitive(
+    "softmax", kernel("softmax", _emit_softmax), _softmax_rule, _softmax_rule, onnx=_write_softmax, batch=along()
+)
 
 
 def shifted(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:

@@ -11,6 +11,7 @@ from pag_ipu.core.definition import Role
 from pag_ipu.core.origin import op
 from pag_ipu.core.primitive import linear, size
 from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.batching import Batch, merged
 from pag_ipu.ops.creation import zeros
 from pag_ipu.ops.operands import as_float, same_dtype, widen
 from pag_ipu.ops.shape import reshape, swapaxes
@@ -23,6 +24,19 @@ def _product_for(x: Tensor, a: Tensor, b: Tensor, options: dict[str, Any]) -> Te
     return product(a, b, **options)
 
 
+def _batch_product(batch: Batch, a: Tensor, b: Tensor, **options: Any) -> Tensor:
+    # A shared operand meets all the elements in one product, so that its gradient is one product too.
+    if not batch.mapped[1]:
+        result = batch.apply(merged(a, a.ndim - 3), b)
+        return batch.unmerged(result, result.ndim - 2)
+    if not batch.mapped[0]:
+        result = batch.apply(a, merged(b, b.ndim - 2))
+        return batch.unmerged(result, result.ndim - 1)
+    a, b = batch.aligned(len(batch.node.outputs[0].shape))
+    # One example's gradient of a weight is an outer product, which has nothing to sum.
+    return a * b if a.shape[-1] == 1 else batch.apply(a, b)
+
+
 # Both operands have rank 2 or more.
 product = linear(
     "matmul",
@@ -33,6 +47,7 @@ product = linear(
     onnx="MatMul",
     flops=lambda node: 2 * size(node.outputs[0]) * node.inputs[0].shape[-1],
     role=Role.PRODUCT,
+    batch=_batch_product,
 )
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from pag_ipu.core.primitive import Primitive
 from pag_ipu.core.scope import is_training
 from pag_ipu.core.state import has_state, read_state, write_state
 from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.batching import Batch, repeated
 from pag_ipu.ops.creation import cast
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.operands import as_float, as_tensor
@@ -28,19 +31,54 @@ uniform = Primitive("uniform", lambda seed, shape: popxl.ops.random_uniform(seed
 _STRIDE = np.array([0x9E3779B9, 0x85EBCA6B], np.uint32)
 
 
-@op
-def next_seed(same_across: Any = None) -> Tensor:
-    """A fresh PopXL seed for each call, step and replica, shared within the group `same_across`."""
+def _batch_hidden(batch: Batch, seeds: Tensor, count: int) -> list[Tensor]:
+    return [repeated(part, batch.size) for part in batch.apply(batch.first(0))]
+
+
+@functools.lru_cache(maxsize=None)
+def _afresh(primitive: Primitive) -> Primitive:
+    """`primitive` for a seed that nothing else uses. Under `vmap`, one larger draw serves all the elements."""
+
+    def rule(batch: Batch, seeds: Tensor, shape: tuple[int, ...], **params: Any) -> Tensor:
+        return batch.apply(batch.first(0), shape=(batch.size, *shape))
+
+    return dataclasses.replace(primitive, batch=rule)
+
+
+def _batch_own(batch: Batch, seeds: Tensor) -> Tensor:
+    offsets = _afresh(uniform)(batch.first(0), shape=seeds.shape) * 2**24
+    return seeds + cast(cast(offsets, np.int32), np.uint32)
+
+
+# Under `vmap` the hidden seed has equal rows. Draws tell the elements apart, and so does a seed that is handed out.
+split_hidden_seed = dataclasses.replace(split_seed, batch=_batch_hidden)
+_own_seed = Primitive("own_seed", lambda seed: seed, batch=_batch_own, view=True)
+
+
+def _from_hidden_seed(same_across: Any) -> Tensor:
     if not has_state(SEED):
         raise RuntimeError("there is no hidden seed outside pag.compile and pag.Trainer; pass a PopXL seed as seed=")
     ipu = current_ipu()
     with placed(0):
-        kept, drawn = split_seed(read_state(SEED), count=2)
+        kept, drawn = split_hidden_seed(read_state(SEED), count=2)
         write_state(SEED, kept)
         owners = as_grouping(None).ranks if same_across is None else as_grouping(same_across).leaders
         if any(owners):
             drawn = drawn + cast(per_replica(owners), np.uint32) * _STRIDE
         return move(drawn, ipu, 0)
+
+
+@op
+def next_seed(same_across: Any = None) -> Tensor:
+    """A fresh PopXL seed for each call, step, replica and vmapped element, shared within the group `same_across`."""
+    return _own_seed(_from_hidden_seed(same_across))
+
+
+def draw(primitive: Primitive, shape: tuple[int, ...], seed: Any, same_across: Any) -> Tensor:
+    """`primitive(seed, shape=shape)`, with the user's seed or else a fresh one."""
+    if seed is None:
+        return _afresh(primitive)(_from_hidden_seed(same_across), shape=shape)
+    return primitive(as_seed(seed), shape=shape)
 
 
 def derive_seed(seed: Tensor, number: Tensor) -> Tensor:
@@ -74,4 +112,4 @@ def dropout(x: Any, p: float, *, seed: Any = None, same_across: Any = None, trai
         return x
     if p == 1:
         return where(False, x, 0)
-    return where(uniform(as_seed(seed, same_across), shape=x.shape) < p, 0, x * (1 / (1 - p)))
+    return where(draw(uniform, x.shape, seed, same_across) < p, 0, x * (1 / (1 - p)))

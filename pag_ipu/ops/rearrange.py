@@ -13,6 +13,7 @@ from pag_ipu.core.origin import op
 from pag_ipu.core.primitive import linear
 from pag_ipu.core.record import Node
 from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.batching import along
 from pag_ipu.ops.creation import arange, broadcast_to, cast
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.lookup import gather
@@ -30,12 +31,13 @@ def write_flip(g: Writer, node: Node, x: str, axes: tuple[int, ...]) -> str:
     return g.Slice(x, [-1] * len(axes), [-(2**62)] * len(axes), axes, [-1] * len(axes))
 
 
-_flip = linear("flip", _emit_flip, lambda g, x, axes: flip(g, axes), onnx=write_flip)
+_flip = linear("flip", _emit_flip, lambda g, x, axes: flip(g, axes), onnx=write_flip, batch=along("axes"))
 _subsample = linear(
     "subsample",
     lambda x, step, axis: popxl.ops.subsample(x, list(resized((1,) * x.rank, axis, step))),
     lambda g, x, step, axis: slice(spread(g, step, axis), 0, x.shape[axis], axis=axis),
     onnx=lambda g, node, x, step, axis: g.Slice(x, [0], [2**62], [axis], [step]),
+    batch=along("axis"),
 )
 
 
@@ -114,9 +116,9 @@ def roll(x: Any, shift: int | Sequence[int], axis: Axes = None) -> Tensor:
     shifts, axes = as_shape(shift), as_shape(axis)
     if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
         raise ValueError(f"needs one shift for each of the axes {axes}, but got {shifts}")
-    for steps, along in zip(*np.broadcast_arrays(shifts, axes)):
-        cut = -steps % max(x.shape[as_axis(along, x.ndim)], 1)
-        x = concat([slice(x, cut, None, axis=along), slice(x, 0, cut, axis=along)], along)
+    for steps, rolled in zip(*np.broadcast_arrays(shifts, axes)):
+        cut = -steps % max(x.shape[as_axis(rolled, x.ndim)], 1)
+        x = concat([slice(x, cut, None, axis=rolled), slice(x, 0, cut, axis=rolled)], rolled)
     return x
 
 

@@ -13,6 +13,7 @@ from pag_ipu.core.primitive import Call, Primitive, Tangent
 from pag_ipu.core.record import Node
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.arithmetic import add, mul
+from pag_ipu.ops.batching import along
 from pag_ipu.ops.creation import cast, ones, stop_gradient, zeros
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.operands import Axes, as_axes, as_axis, as_float, as_tensor, convert, widen
@@ -77,6 +78,7 @@ _max = Primitive(
     _extreme_vjp,
     _extreme_jvp,
     onnx=partial(_write_extreme, "ReduceMax"),
+    batch=along("axes"),
 )
 _min = Primitive(
     "min",
@@ -84,9 +86,10 @@ _min = Primitive(
     _extreme_vjp,
     _extreme_jvp,
     onnx=partial(_write_extreme, "ReduceMin"),
+    batch=along("axes"),
 )
-_argmax = Primitive("argmax", popxl.ops.argmax, onnx=partial(_write_position, "ArgMax"))
-_argmin = Primitive("argmin", popxl.ops.argmin, onnx=partial(_write_position, "ArgMin"))
+_argmax = Primitive("argmax", popxl.ops.argmax, onnx=partial(_write_position, "ArgMax"), batch=along("dim"))
+_argmin = Primitive("argmin", popxl.ops.argmin, onnx=partial(_write_position, "ArgMin"), batch=along("dim"))
 
 
 def _require_elements(x: Tensor, axis: Axes) -> None:

@@ -15,6 +15,7 @@ from pag_ipu.core.definition import Role
 from pag_ipu.core.origin import op
 from pag_ipu.core.primitive import Call, Primitive, Tangent, jointly_linear, linear, or_zeros
 from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.batching import along
 from pag_ipu.ops.creation import broadcast_to, cast, zeros
 from pag_ipu.ops.operands import Axes, as_axes, as_axis, as_shape, as_tensor, convert, same_dtype, widen
 
@@ -50,6 +51,7 @@ _reshape = linear(
     onnx=lambda g, node, x, shape: g.Reshape(x, shape),
     role=Role.RESHAPE,
     view=True,
+    batch=lambda batch, x, shape: reshape(x, (batch.size, *shape)),
 )
 _transpose = linear(
     "transpose",
@@ -58,18 +60,21 @@ _transpose = linear(
     onnx=lambda g, node, x, permutation: g.Transpose(x, perm=permutation),
     role=Role.TRANSPOSE,
     view=True,
+    batch=lambda batch, x, permutation: transpose(x, [0, *[axis + 1 for axis in permutation]]),
 )
 _slice = linear(
     "slice",
     popxl.ops.slice,
     _slice_transpose,
     onnx=lambda g, node, x, start, stop, axis: g.Slice(x, [start], [stop], [axis]),
+    batch=along("axis"),
 )
 _concat = jointly_linear(
     "concat",
     lambda *parts, axis: popxl.ops.concat(list(parts), axis),
     _concat_transpose,
     onnx=lambda g, node, *parts, axis: g.Concat(*parts, axis=axis),
+    batch=along("axis"),
 )
 # Not composed from slices, whose gradients would each be padded to the whole and then summed.
 _split = Primitive(
@@ -78,12 +83,14 @@ _split = Primitive(
     _split_vjp,
     lambda call, tangents: _split(tangents[0], **call.params),
     onnx=lambda g, node, x, sizes, axis: g.node("Split", [x, sizes], len(sizes), axis=axis),
+    batch=along("axis"),
 )
 _sum = linear(
     "sum",
     lambda x, axes: popxl.ops.sum(x, list(axes)),
     _sum_transpose,
     onnx=lambda g, node, x, axes: g.ReduceSum(x, axes, keepdims=0),
+    batch=along("axes"),
 )
 
 

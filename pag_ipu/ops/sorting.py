@@ -13,6 +13,7 @@ from pag_ipu.core.origin import op
 from pag_ipu.core.primitive import Primitive
 from pag_ipu.core.record import Node
 from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.batching import along
 from pag_ipu.ops.creation import zeros
 from pag_ipu.ops.operands import as_axis, as_tensor, widen
 from pag_ipu.ops.piecewise import nan_to_num
@@ -33,6 +34,7 @@ _top_indices = Primitive(
     lambda x, k, axis, largest: popxl.ops.topk(x, k, axis, largest, sorted=True)[1],
     costly=True,
     onnx=_write_top,
+    batch=along("axis"),
 )
 
 

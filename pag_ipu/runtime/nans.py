@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from pag_ipu.backend import popxl
 from pag_ipu.core.origin import attributed, placed
-from pag_ipu.core.primitive import Primitive
 from pag_ipu.core.record import Node, Value
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.faults import flag_fault
-
-_isnan = Primitive("isnan", lambda x: popxl.ops.isnan(x))
+from pag_ipu.ops.piecewise import isnan
 
 
 class NanWatch:
@@ -37,6 +34,6 @@ class NanWatch:
         self._checking = True
         try:
             with attributed(value.node.origin), placed(value.ipu):
-                flag_fault(_isnan(Tensor(value)), FloatingPointError, f"gave the first NaN, in a {value} tensor")
+                flag_fault(isnan(Tensor(value)), FloatingPointError, f"gave the first NaN, in a {value} tensor")
         finally:
             self._checking = False

@@ -46,11 +46,11 @@ def _directions(tensors, first_seed):
     return [direction(tuple(x.shape), first_seed + position) for position, x in enumerate(tensors)]
 
 
-def _floats(tensors):
+def floats_among(tensors):
     return [x for x in tensors if x.dtype.is_floating_point]
 
 
-def _merged(inputs, floats):
+def merged(inputs, floats):
     remaining = iter(floats)
     return [next(remaining) if x.dtype.is_floating_point else x for x in inputs]
 
@@ -61,14 +61,14 @@ def _constants(tensors, first_seed):
 
 def our_derivatives(function, inputs, first_order=False):
     """With u and v the fixed directions: f, uJ, Jv, and the derivatives of uJ along v, by x and by u."""
-    xs = _floats(inputs)
+    xs = floats_among(inputs)
     values = function([pag.Tensor(x._value) for x in inputs])
-    if not xs or not _floats(values):
+    if not xs or not floats_among(values):
         return {"value": values}
-    us, vs = _constants(_floats(values), 100), _constants(xs, 200)
+    us, vs = _constants(floats_among(values), 100), _constants(xs, 200)
 
     def flat(floats):
-        return _floats(function(_merged(inputs, floats)))
+        return floats_among(function(merged(inputs, floats)))
 
     def reverse(xs, us):
         return pag.vjp(flat, xs)[1](us)[0]
@@ -103,7 +103,7 @@ def _torch_gradients(outputs, cotangents, inputs):
 def oracle_derivatives(function, arrays):
     inputs = [torch.tensor(array, requires_grad=array.dtype.kind == "f") for array in arrays]
     values = [torch.as_tensor(y) for y in function([x.clone() for x in inputs])]
-    xs, ys = _floats(inputs), _floats(values)
+    xs, ys = floats_among(inputs), floats_among(values)
     results = {"value": values}
     if xs and ys:
         us = [torch.tensor(u, requires_grad=True) for u in _directions(ys, 100)]
@@ -127,7 +127,7 @@ def run(cases, dtype):
         return compiled([in_dtype(case.arrays, dtype) for case in cases])
 
 
-def _largest(arrays):
+def largest(arrays):
     return max((np.abs(x[np.isfinite(x)]).max(initial=0) for x in arrays if x.dtype.kind == "f"), default=0)
 
 
@@ -144,7 +144,7 @@ def compare(case, dtype, ours):
             if want.dtype.kind == "f":
                 assert got.dtype == (dtype if has_floats else "float32"), label
                 # A second derivative may be the small remainder of terms as large as the first.
-                scale = _largest([want, *(expected["reverse"] if " over " in kind else [])]) or 1
+                scale = largest([want, *(expected["reverse"] if " over " in kind else [])]) or 1
                 np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * scale, err_msg=label)
             else:
                 assert (got.dtype.kind == "b") == (want.dtype.kind == "b") and got.dtype.kind != "f", label

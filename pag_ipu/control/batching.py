@@ -1,0 +1,222 @@
+"""The batching walk: it replays what was recorded for one element, on a whole batch, by each primitive's rule.
+
+The batch is always axis 0. A value that the elements share lacks that axis, and is computed once.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any, Callable, Iterator, Sequence
+
+import numpy as np
+import optree
+
+from pag_ipu.control.derived import Mask, flatten_gradients, unflatten_gradients
+from pag_ipu.control.tracing import Spec, present, split, spread, trace
+from pag_ipu.core.library import library
+from pag_ipu.core.origin import attributed, placed
+from pag_ipu.core.primitive import Call, Cotangent, Primitive, Tangent, alias
+from pag_ipu.core.program import Program
+from pag_ipu.core.record import Value, current_record
+from pag_ipu.core.reverse import Gradient, check_like
+from pag_ipu.core.scope import current_scope
+from pag_ipu.core.tensor import Rows, Tensor
+from pag_ipu.core.tracking import no_grad
+from pag_ipu.ops.batching import Batch, broadcasting, is_mapped, merged, repeated
+from pag_ipu.ops.faults import FAULT
+from pag_ipu.ops.logic import where
+from pag_ipu.ops.random import SEED
+
+
+def map_flat(
+    function: Callable[[list[Tensor]], Sequence[Tensor]], inputs: Sequence[Tensor], mapped: Mask, size: int
+) -> tuple[list[Tensor], list[bool]]:
+    """`function` on each row of the `mapped` inputs, and which of its results then have rows."""
+    body = trace(function, [Spec.of(x).row() if has_rows else Spec.of(x) for x, has_rows in zip(inputs, mapped)])
+    if not size:
+        return [Spec.of(result).stacked(0).zeros() for result in body.results], [True] * len(body.results)
+    operands = body.operands(inputs)
+    if SEED in body.state:
+        # Its rows stay equal. That it has them tells the draws which were made for an element from all others.
+        place = len(inputs) + body.state.index(SEED)
+        operands[place] = repeated(operands[place], size)
+    with _unobserved():
+        results, state = split(_replay(body.program, operands, size), len(body.results))
+        with placed(0):
+            body.put_state(
+                [
+                    _JOIN_STATE[key](x) if is_mapped(x, old) else x
+                    for key, x, old in zip(body.state, state, body.new_state)
+                ]
+            )
+    return results, list(map(is_mapped, results, body.results))
+
+
+def _earliest_fault(codes: Tensor) -> Tensor:
+    none = np.iinfo(np.int32).max
+    earliest = where(codes == 0, none, codes).min()
+    return where(earliest == none, 0, earliest)
+
+
+_JOIN_STATE: dict[str, Callable[[Tensor], Tensor]] = {SEED: lambda seeds: seeds[0], FAULT: _earliest_fault}
+
+
+def map_whole(
+    function: Callable[[list[Tensor]], Sequence[Tensor]], inputs: Sequence[Tensor], mapped: Mask, size: int
+) -> list[Tensor]:
+    """`map_flat`, with rows for every result."""
+    return [x if has_rows else repeated(x, size) for x, has_rows in zip(*map_flat(function, inputs, mapped, size))]
+
+
+@contextlib.contextmanager
+def _unobserved() -> Iterator[None]:
+    """Whatever the observer adds is among the nodes already."""
+    scope, record = current_scope(), current_record()
+    observers = scope.observer, record.observer
+    scope.observer = record.observer = None
+    try:
+        yield
+    finally:
+        scope.observer, record.observer = observers
+
+
+def _replay(program: Program, arguments: Sequence[Tensor], size: int) -> list[Tensor]:
+    values = {old: _with_hooks(old, new) for old, new in zip(program.inputs, arguments)}
+    for node in program.nodes:
+        with attributed(node.origin), placed(node.ipu), no_grad() if node.detached else contextlib.nullcontext():
+            results = _apply(Batch(node, size, [values[value] for value in node.inputs]))
+        for old, new in zip(node.outputs, [results] if isinstance(results, Tensor) else results):
+            if old not in values:
+                values[old] = _with_hooks(old, new)
+    return [Tensor(values[output]._value) for output in program.outputs]
+
+
+def _apply(batch: Batch) -> Any:
+    node, primitive = batch.node, batch.node.primitive
+    if not any(batch.mapped):
+        return (primitive.rebind or primitive)(*batch.inputs, **node.params)
+    if all(0 in output.shape for output in node.outputs):
+        return [Spec.of(output).zeros() for output in node.outputs]
+    rule = primitive.batch or (broadcasting if primitive.keeps_variable else None)
+    results = rule and rule(batch, *batch.inputs, **node.params)
+    return library.batch_by_loop(batch) if results is None else results
+
+
+def _with_hooks(old: Value, new: Tensor) -> Tensor:
+    if old.hooks:
+        with placed(new._value.ipu):
+            new = alias(new)
+        mapped = is_mapped(new, old)
+        new._value.hooks = tuple(functools.partial(_on_each, hook) if mapped else hook for hook in old.hooks)
+    return new
+
+
+def _on_each(hook: Callable[[Tensor], Tensor | None], gradients: Tensor) -> Tensor:
+    def replaced(rows: list[Tensor]) -> list[Tensor]:
+        replacement = hook(Tensor(rows[0]._value))
+        if replacement is None:
+            return rows
+        check_like("the result of a gradient hook", replacement, rows[0]._value)
+        return [replacement]
+
+    return map_whole(replaced, [gradients], [True], len(gradients))[0]
+
+
+def batched(program: Program, mapped: Mask, size: int, forced: Mask = ()) -> Program:
+    """A body for a batch in which the `mapped` inputs have rows. The `forced` outputs get rows even if shared."""
+    forced = [*forced, *[False] * (len(program.outputs) - len(forced))]
+    key = (size, tuple(mapped), tuple(forced))
+    if key not in program.batches:
+
+        def replay(inputs: list[Tensor]) -> list[Tensor]:
+            outputs = zip(_replay(program, inputs, size), program.outputs, forced)
+            return [repeated(new, size) if force and not is_mapped(new, old) else new for new, old, force in outputs]
+
+        specs = [Spec.of(x).stacked(size) if has_rows else Spec.of(x) for x, has_rows in zip(program.inputs, mapped)]
+        program.batches[key] = trace(replay, specs).program
+    return program.batches[key]
+
+
+def mapped_outputs(program: Program, mapped: Mask, size: int) -> list[bool]:
+    return list(map(is_mapped, batched(program, mapped, size).outputs, program.outputs))
+
+
+def batch_composite(batch: Batch) -> list[Tensor]:
+    composite: Any = batch.node.primitive.composite
+    inputs, params = batch.inputs, batch.node.params
+    return map_flat(lambda xs: optree.tree_leaves(composite(*xs, **params)), inputs, batch.mapped, batch.size)[0]
+
+
+def with_mapped_rules(batch: Batch, *inputs: Tensor, **params: Any) -> Sequence[Tensor]:
+    """The rule for a primitive that only passes on some inputs, and gives them derivatives that expect one element."""
+    passed_on = {id(output.raw) for output in batch.node.outputs}
+    inputs = tuple(
+        batch.whole(place) if id(value.raw) in passed_on else inputs[place]
+        for place, value in enumerate(batch.node.inputs)
+    )
+    mapped = tuple(map(is_mapped, inputs, batch.node.inputs))
+    return _mapped_rules(*inputs, primitive=batch.node.primitive, params=params, mapped=mapped)
+
+
+def _map_rule(call: Call, derivatives: Sequence[Tensor], mapped: Mask, rule: Callable[..., Any]) -> list[Tensor]:
+    """`rule(call, derivatives)` for each element."""
+
+    def one(rows: list[Tensor]) -> Sequence[Tensor]:
+        inputs, outputs, given = split(rows, len(call.inputs), len(call.outputs))
+        return rule(Call(tuple(inputs), tuple(outputs), call.params["params"]), given)
+
+    mask = [*call.params["mapped"], *[True] * len(call.outputs), *mapped]
+    return map_whole(one, [*call.inputs, *call.outputs, *derivatives], mask, len(call.outputs[0]))
+
+
+def _mapped_vjp(call: Call, gradients: Sequence[Tangent], needed: Mask) -> list[Cotangent]:
+    primitive: Any = call.params["primitive"]
+    needed = [need and primitive.differentiates(place) for place, need in enumerate(needed)]
+    kinds: list[int] = []
+
+    def pull_back(one: Call, given: list[Tensor]) -> list[Tensor]:
+        parts = primitive.vjp(one, spread(given, [g is not None for g in gradients]), needed)
+        fitted = [
+            _fitted(part, x._value, has_rows) if need and part is not None else None
+            for part, x, need, has_rows in zip(parts, one.inputs, needed, call.params["mapped"])
+        ]
+        flat, kinds[:] = flatten_gradients(fitted)
+        return flat
+
+    # The reverse walk sums a shared input's gradients over the batch, unless they are rows.
+    parts = unflatten_gradients(_map_rule(call, present(gradients), [True] * len(present(gradients)), pull_back), kinds)
+    return [Rows(*map(merged, part)) if isinstance(part, Rows) else part for part in parts]
+
+
+def _fitted(part: Tensor | Rows, value: Value, dense: bool) -> Tensor | Rows | None:
+    """A rule's result in the shape of `value`."""
+    total = Gradient(value)
+    total.add(part)
+    return total.dense if isinstance(part, Tensor) else total.whole() if dense else part
+
+
+def _mapped_jvp(call: Call, tangents: Sequence[Tangent]) -> list[Tangent]:
+    primitive: Any = call.params["primitive"]
+    given = [tangent is not None and primitive.differentiates(place) for place, tangent in enumerate(tangents)]
+    moved: list[bool] = []
+
+    def push_forward(one: Call, incoming: list[Tensor]) -> list[Tensor]:
+        outgoing = primitive.jvp(one, spread(incoming, given))
+        moved.extend(tangent is not None for tangent in outgoing)
+        return [library.broadcast_to(t, y.shape) for t, y in zip(outgoing, one.outputs) if t is not None]
+
+    if not any(given):
+        return [None] * len(call.outputs)
+    pairs: list[Any] = [pair for pair, keep in zip(zip(tangents, call.params["mapped"]), given) if keep]
+    incoming, mapped = zip(*pairs)
+    return spread(_map_rule(call, incoming, mapped, push_forward), moved)
+
+
+_mapped_rules = Primitive(
+    "vmap",
+    lambda *inputs, primitive, params, mapped: primitive.emit(*inputs, **params),
+    _mapped_vjp,
+    _mapped_jvp,
+    batch=with_mapped_rules,
+)
