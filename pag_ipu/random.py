@@ -33,10 +33,11 @@ _DIGIT = 1 << 16
 
 def _unit(shape: Sequence[int], seed: Any, same_across: Any) -> Tensor:
     """Uniform in (0, 1). Poplar's own range includes both ends."""
-    seed = _seeds.as_seed(seed, same_across)
     if not math.prod(shape):
+        _seeds.as_seed(seed, same_across)
         return ops.zeros(shape)
-    return ops.clip(_seeds.uniform(seed, shape=tuple(shape)), 2.0 ** -(_BITS + 1), 1 - 2.0**-_BITS)
+    drawn = _seeds.draw(_seeds.uniform, tuple(shape), seed, same_across)
+    return ops.clip(drawn, 2.0 ** -(_BITS + 1), 1 - 2.0**-_BITS)
 
 
 def _shape_for(shape: int | Sequence[int], **parameters: Tensor) -> tuple[int, ...]:

@@ -254,7 +254,7 @@ def test_chunks_bound_the_memory_of_a_jacobian():
     assert peak(4) * 8 < peak(None)
 
 
-@pytest.mark.parametrize("options", [{}, {"dtype": "float16"}, {"remote": ["table"]}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"dtype": "float16", "loss_scale": 8}, {"remote": ["table"]}], ids=str)
 def test_a_sparse_table_trains_as_without_vmap(options):
     def trained(vmap):
         def loss(params, ids):

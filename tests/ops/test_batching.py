@@ -80,12 +80,6 @@ def test_vmap_equals_a_loop(row, monkeypatch):
         return batch_by_loop(batch)
 
     monkeypatch.setattr(library, "batch_by_loop", refusing)
-    import os
-
-    for case in harness.cases_of(row)[slice(*eval(os.environ.get("CASES", "(1,)")))]:
+    for case in harness.cases_of(row)[:1]:
         if case.arrays:
-            check(
-                case,
-                every_axis=not os.environ.get("CASES") and row.name not in QUICK,
-                dtype=os.environ.get("DT", "float32"),
-            )
+            check(case, every_axis=row.name not in QUICK)
