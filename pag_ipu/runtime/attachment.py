@@ -75,7 +75,8 @@ class Shared:
         session = executable.session
         values = {name: backend.shared(session, variable) for name, variable in executable.on_chip.items()}
         for table in executable.tables.values():
-            values.update(_columns(table, backend.shared(session, table.buffer)))
+            entries = backend.shared(session, table.buffer)
+            values.update({} if entries is None else _columns(table, entries))
         return {name: value for name, value in values.items() if value is not None}
 
 

@@ -77,7 +77,7 @@ def _check(subject: _Subject, modes: Sequence[str], points: Sequence[np.ndarray]
     with compile(probe) as program:
 
         def run(vs: list[np.ndarray], salt: float, step: float = 0) -> dict[str, np.ndarray]:
-            program._calls = 0
+            program._counters.step_count = 0
             return program([np.float32(x + step * v) for x, v in zip(points, vs)], vs, salt)
 
         for position, label in enumerate(labels):

@@ -175,7 +175,14 @@ class _Forked:
 
 
 _stores: weakref.WeakSet[Store] = weakref.WeakSet()
-os.register_at_fork(after_in_child=lambda: [store._forked() for store in _stores])
+
+
+def _after_fork() -> None:
+    for store in _stores:
+        store._forked()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 class Programs(Generic[Program]):
