@@ -18,15 +18,16 @@ from pag_ipu.core.origin import is_library
 # Those whose handlers stop a program, or save it.
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM, signal.SIGUSR1, signal.SIGUSR2)
 
-waiting: dict[int, Callable[[], None]] = {}
+waiting: dict[tuple[held, int], Callable[[], None]] = {}
 
 
-def deliver() -> None:
-    """Run the handlers that were put off, as far as the innermost hold is concerned."""
+def deliver(ended: held | None = None) -> None:
+    """Run the handlers that the innermost hold, or one that has ended, put off. Those of outer holds go on waiting."""
     if waiting and threading.current_thread() is threading.main_thread():
         with contextlib.ExitStack() as handlers:
-            while waiting:
-                handlers.callback(waiting.popitem()[1])
+            for hold, number in list(waiting):
+                if hold is ended or (ended is None and signal.getsignal(number) == hold._receive):
+                    handlers.callback(waiting.pop((hold, number)))
 
 
 class held:
@@ -55,12 +56,12 @@ class held:
                 if not self._outside_user_code or signal.getsignal(number) == self._receive:
                     signal.signal(number, handler)
         finally:
-            deliver()
+            deliver(self)
 
     def _receive(self, number: int, frame: Any) -> None:
         call = functools.partial(self._handlers[number], number, frame)
         if self._holding and (not self._outside_user_code or frame is None or is_library(frame)):
-            waiting[number] = call
+            waiting[self, number] = call
         else:
             call()
 

@@ -21,6 +21,7 @@ from pag_ipu.core.primitive import Primitive, nbytes
 from pag_ipu.core.scope import current_scope
 from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.core.variable import Variable
+from pag_ipu.ops.batching import merged
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.lookup import NO_ROW
 from pag_ipu.ops.off_chip import off_chip
@@ -160,5 +161,6 @@ _load_rows = Primitive(
     lambda call, gradients, needed: [Rows(call.inputs[1], gradients[0].squeeze(1)), None],
     moved=lambda node: node.inputs[1].shape[0] * node.params["table"].entry_bytes,
     costly=True,
+    batch=lambda batch, anchor, indices, **params: batch.unmerged(batch.apply(anchor, merged(indices))),
 )
 _store_rows = Primitive("remote_add", _emit_store, moved=lambda node: nbytes(node.inputs[1]))

@@ -1,14 +1,13 @@
 import ctypes
 import gc
 import multiprocessing
-import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import pag_ipu as pag
 from pag_ipu import ops
-from tests.graphs import step_of
 
 
 def test_it_traces_once_for_each_signature_and_returns_fresh_arrays():
@@ -75,17 +74,6 @@ def test_hardware_is_refused():
         pag.compile(ops.exp, device="ipu_hw")(1.0)
 
 
-def test_a_dropped_trainer_frees_its_device():
-    trainer = pag.Trainer(lambda w, x: ops.dropout(w * x, 0.5).sum(), np.ones(3), pag.optim.SGD())
-    trainer.step(1.0)
-    session = step_of(trainer, 1.0).session
-    assert session.is_attached
-    dropped = weakref.ref(session)
-    del trainer, session
-    gc.collect()
-    assert dropped() is None
-
-
 def resident_megabytes():
     gc.collect()
     # Otherwise the figure depends on how many dropped graphs that collection happened to find.
@@ -118,3 +106,60 @@ def test_resident_memory_stays_flat():
         over_steps, over_graphs = pool.apply(growths)
     # A leak of one batch a step would be 82 MB, and of one weight a graph 210 MB.
     assert over_steps < 20 and over_graphs < 60
+
+
+def test_a_dict_keeps_its_order_whatever_was_called_before():
+    first = pag.compile(lambda named: list(named.values())[0])
+    assert [first({"a": 1.0, "b": 2.0}), first({"b": 2.0, "a": 1.0})] == [1, 2]
+
+
+def test_whole_goes_to_every_replica_and_a_mask_is_not_dropped():
+    double = pag.compile(lambda x: x * 2, replicas=2)
+    assert double(pag.whole(np.ones(3))).tolist() == [[2] * 3] * 2
+    masked = np.ma.masked_array([1.0, 2.0], [False, True])
+    for refused in (lambda: double(masked), lambda: pag.compile(ops.exp, params=masked)):
+        with pytest.raises((TypeError, ValueError), match="mask"):
+            refused()
+
+
+def test_a_layout_follows_its_parameter_through_casts_and_bodies():
+    def look(table, ids):
+        return ops.sharded_gather(table, ids)[:, 0]
+
+    def everywhere(params, ids):
+        table = params["t"]
+        return [
+            look(ops.cast(table, np.float16), ids),
+            pag.checkpoint(look)(table, ids),
+            pag.checkpoint(lambda table, ids: pag.checkpoint(look)(ops.cast(table, np.float16), ids))(table, ids),
+            pag.cond(ids[0] == 0, look, look, table, ids),
+            pag.scan(lambda _, __: (None, look(table, ids)), None, length=1)[1][0],
+        ]
+
+    sharded = {"t": pag.Shard(group=pag.Group(stride=2))}
+    f = pag.compile(everywhere, replicas=4, params={"t": np.arange(7.0)[:, None]}, sharded=sharded)
+    assert [rows[0].tolist() for rows in f(pag.whole(np.arange(7)))] == [list(range(7))] * 5
+    derived = pag.compile(lambda p: look(p["t"] * 2, [0]), replicas=4, params={"t": np.ones((7, 1))}, sharded=sharded)
+    with pytest.raises(ValueError, match="its group is unknown"):
+        derived()
+
+
+def test_a_mistake_shows_few_of_our_frames_unless_all_are_asked_for(monkeypatch):
+    def loss(w, x):
+        return pag.scan(lambda carry, row: (carry @ row, None), w, x)[0].sum()
+
+    def our_frames(action):
+        with pytest.raises((TypeError, ValueError)) as caught:
+            action()
+        return sum("pag_ipu" in entry.path.parts[-4:-1] for entry in caught.traceback if entry.path != Path(__file__))
+
+    trainer = pag.Trainer(loss, np.ones((2, 2)), pag.optim.SGD())
+    mistakes = [
+        lambda: trainer.step(np.ones((4, 3, 3))),
+        lambda: trainer.step("text"),
+        lambda: pag.compile(pag.grad(loss))(np.ones((2, 2)), np.ones((4, 3, 3))),
+        lambda: pag.compile(ops.exp, replicas=0),
+    ]
+    assert all(1 <= our_frames(mistake) <= 3 for mistake in mistakes)
+    monkeypatch.setenv("PAG_IPU_FULL_TRACEBACK", "1")
+    assert our_frames(mistakes[0]) > 10

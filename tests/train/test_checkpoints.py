@@ -4,6 +4,8 @@ import random
 import resource
 import signal
 import time
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -99,6 +101,40 @@ def test_a_checkpoint_has_the_permissions_of_any_new_file(tmp_path):
     large().save(tmp_path / "run")
     (tmp_path / "other").touch()
     assert (tmp_path / "run").stat().st_mode == (tmp_path / "other").stat().st_mode
+
+
+def test_any_name_that_the_file_system_takes_will_do(tmp_path):
+    trainer, path = large(), tmp_path / "é [1]" / ("x" * 255)
+    trainer.save(path, "kept")
+    assert trainer.load(path) == "kept"
+
+
+def test_writers_to_one_path_all_succeed_and_a_reader_always_finds_one_whole(tmp_path):
+    def save_and_load(number):
+        trainer = pag.Trainer(ops.sum, np.full(1 << 16, number, np.float32), pag.optim.SGD())
+        reader = pag.Trainer(ops.sum, np.zeros(1 << 16, np.float32), pag.optim.SGD())
+        for _ in range(20):
+            trainer.save(tmp_path / "run", number)
+            assert reader.load(tmp_path / "run") == reader.params[-1]
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(save_and_load, range(3)))
+    assert [path.name for path in tmp_path.iterdir()] == ["run"]
+
+
+def test_saving_and_loading_need_one_tensor_at_most(tmp_path):
+    trainer = pag.Trainer(lambda p: p[0].sum(), [np.ones(1 << 21, np.float32)] * 4, pag.optim.Adam())
+    trainer.save(tmp_path / "run")
+    tracemalloc.start()
+    try:
+        trainer.load(tmp_path / "run")
+        for action in (trainer.save, trainer.load):
+            held = tracemalloc.get_traced_memory()[0]
+            tracemalloc.reset_peak()
+            action(tmp_path / "run")
+            assert held > 12 << 23 and tracemalloc.get_traced_memory()[1] - held < 1.1 * (1 << 23)
+    finally:
+        tracemalloc.stop()
 
 
 def keep_saving(path, started):
