@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Callable, Sequence
 
 from pag_ipu.control.looping import run_loop
-from pag_ipu.control.repeat import Style
+from pag_ipu.control.repeat import Results, Style
 from pag_ipu.control.subgraphs import checkpoint
 from pag_ipu.core.origin import attributed, current_origin
 from pag_ipu.core.tensor import Tensor
@@ -25,4 +25,4 @@ def recomputed(function: Callable[..., Tensor], *arguments: Tensor | None) -> Te
 def map_blocks(function: Callable[..., Tensor], stacks: Sequence[Tensor]) -> Tensor:
     """The stack of `function(*blocks)` along axis 0 of `stacks`. No derivative, of any order, saves anything of it."""
     style = Style(saves="carries")
-    return run_loop(lambda _, blocks: ([], [], [function(*blocks)]), [], stacks, len(stacks[0]), style)[2][0]
+    return run_loop(lambda _, blocks: Results([], [], [function(*blocks)]), [], stacks, len(stacks[0]), style).ys[0]

@@ -150,10 +150,10 @@ def attention(
     mask = None if attn_mask is None else _as_mask(attn_mask, shape)
     scale = 1 / math.sqrt(query.shape[-1] or 1) if scale is None else float(scale)
     if min(shape[-2:]) > BLOCK and query.size and key.size and value.size:
-        options = {"dropout_p": dropout_p, "causal": bool(is_causal), "scale": scale, "grouped": bool(enable_gqa)}
+        attend = functools.partial(_in_blocks, dropout_p=dropout_p, causal=is_causal, scale=scale, grouped=enable_gqa)
         drops = as_probability(dropout_p) and is_training()
         seed = as_seed(seed) if drops else None
-        return library.recomputed(functools.partial(_in_blocks, **options), query, key, value, mask, seed)
+        return library.recomputed(attend, query, key, value, mask, seed)
 
     if enable_gqa:
         key, value = _repeat_heads(key, query), _repeat_heads(value, query)
