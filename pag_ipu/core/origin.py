@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import dataclasses
 import functools
 import os
 import sys
+import traceback
 from concurrent import futures
 from types import FrameType
 from typing import Any, Callable, Iterator, NamedTuple, TypeVar, cast
@@ -27,11 +29,21 @@ _LIBRARY_FILES = (
 )
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Site:
+    """One execution of a line of the user's code. `caller` is that of the line which called its function."""
+
+    function: str
+    line: str
+    caller: Site | None
+
+
 class Origin(NamedTuple):
     op: str
     line: str
     scope: str = ""
     backward: bool = False
+    site: Site | None = None
 
     @property
     def title(self) -> str:
@@ -56,9 +68,52 @@ def user_line() -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
+class _Trail:
+    """The user's frames at the latest op, outermost first, each with its line, its instruction and its site."""
+
+    def __init__(self) -> None:
+        self._outside = {id(frame) for frame, _ in traceback.walk_stack(sys._getframe()) if not is_library(frame)}
+        self._latest: list[tuple[FrameType, int, int, Site]] = []
+
+    def site(self) -> Site | None:
+        frames, frame = [], sys._getframe().f_back
+        while frame is not None and id(frame) not in self._outside:
+            if not is_library(frame):
+                frames.append(frame)
+            frame = frame.f_back
+        frames.reverse()
+        latest, site, same = self._latest, None, True
+        self._latest = []
+        for depth, frame in enumerate(frames):
+            same = same and depth < len(latest) and latest[depth][:2] == (frame, frame.f_lineno)
+            if same:
+                # A loop has come round if the line went back, or if the same instruction has left its callee.
+                callee = [entry[0] for entry in latest[depth + 1 : depth + 2]]
+                left = bool(callee) and callee != frames[depth + 1 : depth + 2]
+                same = frame.f_lasti >= latest[depth][2] + left
+            code = frame.f_code
+            site = latest[depth][3] if same else Site(code.co_name, f"{code.co_filename}:{frame.f_lineno}", site)
+            self._latest.append((frame, frame.f_lineno, frame.f_lasti, site))
+        return site
+
+
+_trail: contextvars.ContextVar[_Trail | None] = contextvars.ContextVar("trail", default=None)
+
+
+@contextlib.contextmanager
+def noting_sites() -> Iterator[None]:
+    """Give origins the sites of the user's functions that are called in the block."""
+    token = _trail.set(_Trail())
+    try:
+        yield
+    finally:
+        _trail.reset(token)
+
+
 def current_origin(op: str) -> Origin:
     """The origin in force, or else `op` at the user's line."""
-    return _current.get() or Origin(op, user_line())
+    origin, trail = _current.get(), _trail.get()
+    return origin or Origin(op, user_line(), site=None if trail is None else trail.site())
 
 
 def hide_our_frames(error: BaseException | None) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from pag_ipu.backend import ipu_of, popxl
 from pag_ipu.core import interrupts
-from pag_ipu.core.origin import placed, restoring
+from pag_ipu.core.origin import noting_sites, placed, restoring
 from pag_ipu.core.record import Value, record_of
 from pag_ipu.core.scope import Scope
 from pag_ipu.core.state import read_state
@@ -20,6 +20,7 @@ from pag_ipu.ops.creation import zeros
 from pag_ipu.ops.faults import FAULT
 from pag_ipu.ops.operands import as_dtype, as_tensor
 from pag_ipu.ops.random import SEED
+from pag_ipu.runtime.costs import placement
 from pag_ipu.runtime.layouts import blank, dealt
 from pag_ipu.runtime.nans import NanWatch
 from pag_ipu.runtime.remote import RemoteTable
@@ -59,6 +60,7 @@ class Executable:
     Attributes:
         on_chip, tables: by name, the PopXL variables and the remote tables that it uses.
         written: the names among `on_chip` that a run may change.
+        ipus: where each value is. A session of the SDK frees the tensors that could tell.
     """
 
     def __init__(
@@ -80,6 +82,7 @@ class Executable:
         self.on_chip: dict[str, Any] = {}
         self.tables: dict[str, RemoteTable] = {}
         self.written: list[str] = []
+        self.ipus: dict[Value, int | None] = {}
         self._seed_stream: Any = None
         self._fault_stream: Any = None
         self._session = interrupts.Task(popxl.Session, self.ir, self.device, weights_to_host_on_exit=False)
@@ -88,7 +91,7 @@ class Executable:
     def building(self, training: bool = True) -> Iterator[None]:
         hidden = {SEED: self._load_seed, FAULT: lambda: zeros((), np.int32)}
         self.scope = Scope(self.record, training, hidden, observer=NanWatch() if self.options.debug_nans else None)
-        with self.scope.entered():
+        with self.scope.entered(), noting_sites():
             yield
             # PopXL refuses a program that does nothing.
             if self.scope.faults or not any(port.stream is not None for port in self.outputs):
@@ -104,6 +107,7 @@ class Executable:
             # The SDK deletes a variable that no op uses.
             self.on_chip = {name: held for name, held in self.on_chip.items() if ipu_of(held) is not None}
             self.written = [name for name in self.written if name in self.on_chip]
+            self.ipus = placement(self.record.nodes, [port.value for port in self.outputs])
 
     def _may_change(self, name: str) -> bool:
         storage: Any = self.variable(name)._value.storage

@@ -7,7 +7,7 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple, Sequence
 
-from pag_ipu.core.record import Node, Value
+from pag_ipu.core.record import Node
 from pag_ipu.runtime import costs, liveness
 from pag_ipu.runtime.drawing import page
 from pag_ipu.runtime.executable import Executable
@@ -36,10 +36,6 @@ class Saved(NamedTuple):
     source: str
 
 
-def phase_of(node: Node) -> str:
-    return "backward" if node.origin.backward else "update" if node.origin.op.startswith("Trainer.") else "forward"
-
-
 class Report:
     """Print it for a table, or call `save_html`.
 
@@ -53,30 +49,29 @@ class Report:
     """
 
     def __init__(self, executable: Executable) -> None:
-        outputs = [port.value for port in executable.outputs]
-        self._nodes = liveness.running_nodes(executable.record.nodes, outputs)
+        outline = liveness.Outline(executable)
+        self._steps = outline.main
         self.ops, self.flops = {"forward": 0, "backward": 0}, {"forward": 0, "backward": 0}
         self.collectives: list[Transfer] = []
-        for outer in self._nodes:
-            for node, times in costs.executed([outer]):
-                self._count(node, times, phase_of(outer if outer.origin.backward else node))
+        for step in outline.steps:
+            if step.times:
+                self._count(step.node, step.times, step.phase)
         self.streams = [
             Transfer(kind, costs.nbytes(port.value), "", str(port.value))
             for kind, ports in (("host_load", executable.inputs), ("host_store", executable.outputs))
             for port in ports
         ]
-        resident: Counter[int] = Counter({0: 0})
-        for value in {value for node in self._nodes for value in node.inputs if value.node is None}:
-            if value.storage is None or value.storage.replaced is None:
-                resident[value.ipu or 0] += costs.nbytes(value)
-        self._memory = [resident + moment for moment in liveness.timeline(self._nodes, outputs)] or [resident]
-        ipus = sorted({0, *[ipu for moment in self._memory for ipu in moment]})
-        self.peak_bytes = {ipu: max(moment[ipu] for moment in self._memory) for ipu in ipus}
-        self.saved = _largest_saved(self._nodes)
+        levels = outline.levels()
+        self._memory = [
+            Counter({ipu: int(levels[ipu, step.index : step.end + 1].max()) for ipu in outline.ipus})
+            for step in outline.main
+        ] or [Counter(outline.peak_bytes())]
+        self.peak_bytes = outline.peak_bytes()
+        saved = sorted([b for b in outline.buffers if b.kind == liveness.SAVED], key=lambda b: -b.bytes)[:_MOST_SAVED]
+        self.saved = [Saved(str(b.value), b.bytes, str(b.maker.node.origin)) for b in saved if b.maker]
 
     def _count(self, node: Node, times: int, phase: str) -> None:
-        computes = bool(node.inputs) and (not node.outputs or node.outputs[0].raw is not node.inputs[0].raw)
-        self.ops[phase] = self.ops.get(phase, 0) + times * computes
+        self.ops[phase] = self.ops.get(phase, 0) + times * liveness.computes(node)
         self.flops[phase] = self.flops.get(phase, 0) + times * costs.flops(node)
         transfer = costs.moved(node)
         if transfer is not None:
@@ -102,18 +97,8 @@ class Report:
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write one page that needs no other file, with the tables, memory over time, and the graph."""
-        phases = list(map(phase_of, self._nodes))
-        Path(path).write_text(page(NOTE, self._tables(), self._nodes, phases, self._memory), encoding="utf-8")
-
-
-def _largest_saved(nodes: Sequence[Node]) -> list[Saved]:
-    found: dict[int, Value] = {}
-    for node in nodes:
-        for value in node.inputs if node.origin.backward else ():
-            if value.node is not None and value.storage is None and phase_of(value.node) == "forward":
-                found.setdefault(id(value.raw), value)
-    largest = sorted(found.values(), key=costs.nbytes, reverse=True)[:_MOST_SAVED]
-    return [Saved(str(value), costs.nbytes(value), str(value.node.origin)) for value in largest if value.node]
+        nodes, phases = [step.node for step in self._steps], [step.phase for step in self._steps]
+        Path(path).write_text(page(NOTE, self._tables(), nodes, phases, self._memory), encoding="utf-8")
 
 
 def _aligned(rows: Sequence[Sequence[object]]) -> str:
