@@ -11,11 +11,12 @@ from pag_ipu.core.origin import placed, restoring
 from pag_ipu.core.program import Program
 from pag_ipu.core.record import Value, current_record
 from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.codelets import emit_zeros
 
 
 def raw_zeros(spec: Spec) -> Any:
     with placed(spec.ipu):
-        return popxl.ops.init(spec.shape, spec.dtype)
+        return emit_zeros(spec.shape, spec.dtype)
 
 
 def sketch_of(values: Iterable[Value]) -> list[Any]:

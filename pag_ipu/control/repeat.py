@@ -16,6 +16,7 @@ from pag_ipu.core.origin import placed
 from pag_ipu.core.primitive import nbytes
 from pag_ipu.core.program import Program
 from pag_ipu.core.record import Node
+from pag_ipu.ops.codelets import in_int32, recast, sliceable_dtype
 from pag_ipu.ops.placement import current_ipu
 from pag_ipu.ops.rearrange import write_flip
 
@@ -104,7 +105,8 @@ def emit_loop(*inputs: Any, **params: Any) -> list[Any]:
     with ordered(loop.body, pinned=bool(loop.swaps)):
         start = popxl.constant(np.array([loop.length - 1 if loop.style.reverse else 0], np.int32), popxl.int32)
         carried = [start, *init, *map(raw_zeros, specs.sums)]
-        stacks = [raw_zeros(y.stacked(loop.length, 1)) for y in specs.ys]
+        xs = [recast(x, sliceable_dtype(x.dtype)) for x in xs]
+        stacks = [raw_zeros(Spec((loop.length, 1, *y.shape), sliceable_dtype(y.dtype), y.ipu)) for y in specs.ys]
         with new_graph("loop") as graph:
             _emit_step(loop, inputs_like(carried), inputs_like(stacks, by_ref=True), inputs_like([*xs, *constants]))
         final = popxl.ops.repeat(graph, loop.length, *distinct([*carried, *stacks, *xs, *constants]))
@@ -127,12 +129,13 @@ def _emit_step(loop: Loop, carried: list[Any], stacks: list[Any], fixed: list[An
     step, ipus = loop.split_outputs(outputs), loop.split_outputs([value.ipu for value in loop.body.outputs])
     for place, (term, ipu) in enumerate(zip(step.sums, ipus.sums)):
         with placed(ipu):
-            totals[place] = popxl.ops.add(totals[place], term)
+            totals[place] = in_int32(popxl.ops.add)(totals[place], term)
     for stack, y, ipu in zip(stacks, step.ys, ipus.ys):
         if math.prod(y.shape):
             index = counter_on(ipu)
             with placed(ipu):
-                popxl.ops.dynamic_update_(stack, index, popxl.ops.reshape(y, (1, 1, *y.shape)), [0], [1], True)
+                row = popxl.ops.reshape(recast(y, stack.dtype), (1, 1, *y.shape))
+                popxl.ops.dynamic_update_(stack, index, row, [0], [1], True)
     for swap, value in zip(loop.swaps, loop.swapped(outputs)):
         if math.prod(value.shape):
             index = counter_on(ipu_of(value))
@@ -145,7 +148,7 @@ def _row(x: Any, index: Any, spec: Spec) -> Any:
     if not math.prod(spec.shape):
         return raw_zeros(spec)
     with placed(spec.ipu):
-        return popxl.ops.reshape(popxl.ops.dynamic_slice(x, index, [0], [1], True), spec.shape)
+        return recast(popxl.ops.reshape(popxl.ops.dynamic_slice(x, index, [0], [1], True), spec.shape), spec.dtype)
 
 
 def _filled(stack: Any, spec: Spec) -> Any:
@@ -153,7 +156,7 @@ def _filled(stack: Any, spec: Spec) -> Any:
         return raw_zeros(spec)
     # A view that is made after the loop, so that whatever reads it is ordered after the writes at no cost.
     with placed(spec.ipu):
-        return popxl.ops.reshape_(stack, spec.shape)
+        return recast(popxl.ops.reshape_(stack, spec.shape), spec.dtype)
 
 
 def write_loop(g: Writer, node: Node, *inputs: str, **params: Any) -> list[str]:

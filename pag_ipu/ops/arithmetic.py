@@ -12,11 +12,12 @@ from pag_ipu.core.origin import op
 from pag_ipu.core.primitive import Primitive, linear
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.batching import broadcasting
+from pag_ipu.ops.codelets import in_int32
 from pag_ipu.ops.elementwise import elementwise
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.operands import as_float, as_tensor, broadcastable, convert, is_tensor, widen
 
-_neg = linear("neg", popxl.ops.negate, lambda g, x: -g, onnx="Neg", batch=broadcasting)
+_neg = linear("neg", in_int32(popxl.ops.negate), lambda g, x: -g, onnx="Neg", batch=broadcasting)
 _add = elementwise("add", popxl.ops.add, lambda out, a, b: 1, lambda out, a, b: 1, onnx="Add", role=Role.SUM)
 _sub = elementwise("sub", popxl.ops.sub, lambda out, a, b: 1, lambda out, a, b: -1, onnx="Sub")
 _mul = elementwise("mul", popxl.ops.mul, lambda out, a, b: b, lambda out, a, b: a, onnx="Mul")

@@ -11,12 +11,11 @@ from pag_ipu.core.definition import Role
 from pag_ipu.core.origin import op
 from pag_ipu.core.primitive import Primitive, linear
 from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.codelets import emit_zeros, in_int32
 from pag_ipu.ops.off_chip import is_off_chip, row_by_row
 from pag_ipu.ops.operands import as_dtype, as_shape, as_tensor, convert, host_array, is_tensor
 
-_zeros = Primitive(
-    "zeros", lambda shape, dtype: popxl.ops.init(shape, dtype), onnx=lambda g, node, shape, dtype: g.zeros(shape, dtype)
-)
+_zeros = Primitive("zeros", emit_zeros, onnx=lambda g, node, shape, dtype: g.zeros(shape, dtype))
 _identity = linear(
     "identity", lambda x: popxl.ops.identity(x), lambda g, x: g, passes_rows=True, keeps_variable=True, onnx="Identity"
 )
@@ -31,7 +30,7 @@ def _emit_broadcast(x: Any, shape: tuple[int, ...]) -> Any:
 
 _broadcast = linear(
     "broadcast_to",
-    _emit_broadcast,
+    in_int32(_emit_broadcast),
     lambda g, x, shape: g,
     onnx=lambda g, node, x, shape: g.Expand(x, shape),
     role=Role.BROADCAST,

@@ -11,6 +11,7 @@ from pag_ipu.backend import popxl
 from pag_ipu.core.primitive import Call, Primitive, Tangent
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.batching import broadcasting
+from pag_ipu.ops.codelets import in_int32
 from pag_ipu.ops.formulas import either
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.operands import convert, known_data, widen
@@ -49,7 +50,9 @@ def elementwise(
             raise NotImplementedError(f"'{name}' has no ONNX form; give it onnx=, or write it in `either`") from error
 
     constant = frozenset(position for position, partial in enumerate(partials) if partial is None)
-    return Primitive(name, emit, vjp, jvp, constant_inputs=constant, composite=composite, batch=broadcasting, **traits)
+    return Primitive(
+        name, in_int32(emit), vjp, jvp, constant_inputs=constant, composite=composite, batch=broadcasting, **traits
+    )
 
 
 def chain(derivative: Tensor, partial: Tensor | float) -> Tensor:

@@ -95,7 +95,8 @@ def _swap_digit(parts: Any, replica: Any, step: _Round) -> Any:
     digits = np.array(peers.ranks)
     destinations = np.add.outer(peers.leaders, peers.stride * np.arange(peers.size))
     waiting = np.ones(destinations.shape, bool)
-    places, arrived = np.zeros_like(destinations), []
+    places = np.zeros_like(destinations)
+    arrived: list[Any] = []
     for group in [Grouping(peers.replicas, 1, 1), *[group for group, _ in step.gathers]]:
         leaders = np.array(group.leaders)
         offered = waiting & (leaders[destinations] == leaders[:, np.newaxis])

@@ -13,6 +13,7 @@ from pag_ipu.core.primitive import Primitive, jointly_linear
 from pag_ipu.core.record import Node, Value
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.batching import broadcasting
+from pag_ipu.ops.codelets import in_int32
 from pag_ipu.ops.creation import cast
 from pag_ipu.ops.operands import as_tensor, broadcast_shape, broadcastable, known_data, same_dtype
 
@@ -34,14 +35,14 @@ def _may_be_minus_zero(value: Value) -> bool:
     return value.dtype.is_floating_point and (data is None or bool(np.signbit(data[data == 0]).any()))
 
 
-_equal = Primitive("equal", popxl.ops.equal, onnx="Equal", batch=broadcasting)
-_greater = Primitive("greater", popxl.ops.greater, onnx="Greater", batch=broadcasting)
+_equal = Primitive("equal", in_int32(popxl.ops.equal), onnx="Equal", batch=broadcasting)
+_greater = Primitive("greater", in_int32(popxl.ops.greater), onnx="Greater", batch=broadcasting)
 _and = Primitive("logical_and", popxl.ops.logical_and, onnx="And", batch=broadcasting)
 _or = Primitive("logical_or", popxl.ops.logical_or, onnx="Or", batch=broadcasting)
 _not = Primitive("logical_not", popxl.ops.logical_not, onnx="Not", batch=broadcasting)
 _where = jointly_linear(
     "where",
-    popxl.ops.where,
+    in_int32(popxl.ops.where),
     lambda g, position, condition, a, b: where(condition, g, 0) if position == 1 else where(condition, 0, g),
     onnx=_write_where,
     batch=broadcasting,

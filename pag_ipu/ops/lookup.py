@@ -15,6 +15,7 @@ from pag_ipu.core.record import Node
 from pag_ipu.core.state import has_state
 from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.ops.batching import Batch, merged
+from pag_ipu.ops.codelets import SHORTS, in_int32
 from pag_ipu.ops.creation import zeros
 from pag_ipu.ops.faults import FAULT, flag_fault
 from pag_ipu.ops.logic import where
@@ -84,14 +85,14 @@ def _batch_index_add(batch: Batch, table: Tensor, indices: Tensor, values: Tenso
 
 _take = linear(
     "take",
-    popxl.ops.gather,
+    in_int32(popxl.ops.gather, SHORTS),
     _take_transpose,
     onnx=lambda g, node, table, indices, axis: g.Gather(table, indices, axis=axis),
     batch=_batch_take,
 )
 _take_with_gaps = linear(
     "take",
-    lambda table, indices, axis: popxl.ops.gather(table, real_rows(indices), axis),
+    in_int32(lambda table, indices, axis: popxl.ops.gather(table, real_rows(indices), axis), SHORTS),
     _take_transpose,
     composite=lambda table, indices, axis: _take(table, where(indices == NO_ROW, 0, indices), axis=axis),
     batch=_batch_with_gaps,

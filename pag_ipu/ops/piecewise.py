@@ -15,6 +15,7 @@ from pag_ipu.core.record import Node
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.arithmetic import fmod
 from pag_ipu.ops.batching import broadcasting
+from pag_ipu.ops.codelets import in_int32
 from pag_ipu.ops.creation import full, zeros
 from pag_ipu.ops.elementwise import elementwise
 from pag_ipu.ops.formulas import either
@@ -28,7 +29,7 @@ def _write_sign(g: Writer, node: Node, x: str) -> str:
 
 
 _abs = elementwise("abs", popxl.ops.abs, lambda out, x: sign(x), onnx="Abs")
-_sign = Primitive("sign", popxl.ops.sign, onnx=_write_sign, batch=broadcasting)
+_sign = Primitive("sign", in_int32(popxl.ops.sign), onnx=_write_sign, batch=broadcasting)
 _floor = Primitive("floor", popxl.ops.floor, onnx="Floor", batch=broadcasting)
 _ceil = Primitive("ceil", popxl.ops.ceil, onnx="Ceil", batch=broadcasting)
 _isnan = Primitive("isnan", popxl.ops.isnan, onnx="IsNaN", batch=broadcasting)
@@ -147,7 +148,9 @@ def _extreme_jvp(call: Call, tangents: Sequence[Tangent]) -> list[Tangent]:
     return [functools.reduce(Tensor.__add__, [term for term in _extreme_terms(call, tangents) if term is not None])]
 
 
-_extreme = Primitive("extreme", _emit_extreme, _extreme_vjp, _extreme_jvp, composite=_emit_extreme, batch=broadcasting)
+_extreme = Primitive(
+    "extreme", in_int32(_emit_extreme), _extreme_vjp, _extreme_jvp, composite=_emit_extreme, batch=broadcasting
+)
 
 
 def _pairwise_extreme(a: Any, b: Any, largest: bool, ties: str) -> Tensor:

@@ -14,6 +14,7 @@ from pag_ipu.core.primitive import linear
 from pag_ipu.core.record import Node
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.batching import along
+from pag_ipu.ops.codelets import in_int32
 from pag_ipu.ops.creation import arange, broadcast_to, cast
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.lookup import gather
@@ -31,7 +32,7 @@ def write_flip(g: Writer, node: Node, x: str, axes: tuple[int, ...]) -> str:
     return g.Slice(x, [-1] * len(axes), [-(2**62)] * len(axes), axes, [-1] * len(axes))
 
 
-_flip = linear("flip", _emit_flip, lambda g, x, axes: flip(g, axes), onnx=write_flip, batch=along("axes"))
+_flip = linear("flip", in_int32(_emit_flip), lambda g, x, axes: flip(g, axes), onnx=write_flip, batch=along("axes"))
 _subsample = linear(
     "subsample",
     lambda x, step, axis: popxl.ops.subsample(x, list(resized((1,) * x.rank, axis, step))),

@@ -16,6 +16,7 @@ from pag_ipu.core.origin import op
 from pag_ipu.core.primitive import Call, Primitive, Tangent, jointly_linear, linear, or_zeros
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.batching import along
+from pag_ipu.ops.codelets import in_int32
 from pag_ipu.ops.creation import broadcast_to, cast, zeros
 from pag_ipu.ops.operands import Axes, as_axes, as_axis, as_shape, as_tensor, convert, same_dtype, widen
 
@@ -87,7 +88,7 @@ _split = Primitive(
 )
 _sum = linear(
     "sum",
-    lambda x, axes: popxl.ops.sum(x, list(axes)),
+    in_int32(lambda x, axes: popxl.ops.sum(x, list(axes)), [popxl.uint32]),  # PopLibs sums no unsigned type.
     _sum_transpose,
     onnx=lambda g, node, x, axes: g.ReduceSum(x, axes, keepdims=0),
     batch=along("axes"),

@@ -19,8 +19,11 @@ if TYPE_CHECKING:
 
 Shape = Tuple[int, ...]
 
-# The SDK evaluates these on the host when all their inputs are constants.
-_FOLDED = frozenset({"add", "sub", "mul", "div", "cast", "concat", "reshape", "transpose", "slice", "gather"})
+# The SDK evaluates these functions on the host when all their inputs are constants.
+_FOLDED = {
+    *("add", "sub", "mul", "div", "fmod", "floor", "prod", "cast", "identity", "detach", "gather", "groupedgather"),
+    *("concat", "concat_", "reshape", "reshape_", "slice", "slice_", "transpose"),
+}
 
 
 class Op:
@@ -99,7 +102,7 @@ class Op:
         t._producer = self
         t._ipu = self.ipu
         t._tile_set = self.tile_set
-        t._folded = self.kind in _FOLDED and all(x._folded for x in self.inputs)
+        t._folded = self.name in _FOLDED and all(x._folded for x in self.inputs)
         self.outputs += (t,)
         return t
 
@@ -122,6 +125,11 @@ class Op:
         t._storages = tuple(dict.fromkeys(storage for x in self.inputs for storage in x._storages))
         self.is_view = True
         return t
+
+    @property
+    def is_erased(self) -> bool:
+        """Whether making a session on the SDK folds or replaces this op, and forgets its place in `in_sequence`."""
+        return self.kind == "conv_transpose" or any(t._folded for t in self.outputs)
 
     @property
     def called_graphs(self) -> tuple[Graph, ...]:

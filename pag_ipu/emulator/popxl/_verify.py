@@ -21,6 +21,22 @@ _POSITIONAL = frozenset(
     {"slice", "subsample", "split", "gather", "dynamic_slice", "dynamic_update", "matmul", "cumsum", "argmax", "argmin"}
 )
 
+_SIGNED = ("float16", "float32", "int32")
+_WORDS = (*_SIGNED, "uint32")
+_MOVABLE = (*_WORDS, "bool", "int8", "uint8")
+# The dtypes for which PopLibs has a codelet, by the kind of op. Casts and plain copies take every dtype.
+_CODELETS = {
+    kind: dtypes
+    for kinds, dtypes in {
+        "abs negate sign clip sum prod mean sumsquare l1": _SIGNED,
+        "add sub mul div fmod maximum max min argmax argmin topk scaled_add sparse_accumulate onehot": _WORDS,
+        "greater where": (*_WORDS, "bool"),
+        "equal": (*_WORDS, "bool", "int16", "uint16"),
+        "gather dynamic_slice dynamic_update init": _MOVABLE,
+    }.items()
+    for kind in kinds.split()
+}
+
 
 def verify(ir: Ir) -> dict[Graph, Summary]:
     """Check the graphs that can run, and summarise each, callees first."""
@@ -75,6 +91,7 @@ def _check_op(op: Op, summaries: dict[Graph, Summary]) -> None:
             raise op.error(f"an IPU has no {t.dtype.name}, the dtype of {t.id}.")
     if op.problem:
         raise op.error(op.problem)
+    _check_codelet(op)
     for t in op.inputs:
         if isinstance(t, Variable) and t._remote is not None:
             raise op.error(f"{t} lives in a remote buffer; read it with `remote_load`.")
@@ -89,6 +106,17 @@ def _check_op(op: Op, summaries: dict[Graph, Summary]) -> None:
             raise op.error(f"it writes to the constant {op.inputs[position].id}. Use `ops.init` or a variable.")
     if "group" in op.attrs and len(op.attrs["group"].assignment) != op.graph.ir.replication_factor:
         raise op.error(f"{op.attrs['group']} was made for another replication factor.")
+
+
+def _check_codelet(op: Op) -> None:
+    dtypes = _CODELETS.get(op.kind)
+    if op.kind == "scatter_reduce":
+        dtypes = _MOVABLE if op.attrs["reduction"] == "none" else _WORDS
+    if dtypes is None or op.is_erased or op.attrs.get("defined") is False:
+        return
+    t = op.outputs[0] if op.kind in ("where", "init", "onehot") else op.inputs[0]
+    if t.nelms and t.dtype.name not in dtypes:
+        raise op.error(f"PopLibs has no codelet for {t.dtype.name}, only for {', '.join(dtypes)}. Cast it first.")
 
 
 def _check_variable(variable: Variable) -> None:
