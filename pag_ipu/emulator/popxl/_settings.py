@@ -1,5 +1,7 @@
 """Process-wide switches that PopXL itself does not have. Each is read when a `Session` is made."""
 
+from __future__ import annotations
+
 import os
 
 # How `pag-ipu run --emulate-hardware` tells a program and its child processes.
@@ -12,6 +14,14 @@ run_time_checks = True
 # Set by `pag-ipu run --processes`: this process's rank, and how many share the replicas.
 rank = 0
 processes = 1
+
+
+def count_ipus() -> int | None:
+    """How many IPUs the emulator has, or None for as many as are asked for."""
+    count = os.environ.get("PAG_IPU_EMULATED_IPUS", "")
+    if count and not (count.isascii() and count.isdigit()):
+        raise ValueError(f"PAG_IPU_EMULATED_IPUS is {count!r}; it must be a whole number, or unset for no limit.")
+    return int(count) if count else None
 
 
 def clips_overflow() -> bool:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 import numbers
-from typing import Any, Iterable, Mapping
+from typing import Any, Callable, Iterable, Mapping
 
 import numpy as np
 
-from . import _device, _settings, _weights
+from . import _device, _ipus, _settings, _weights
 from ._verify import count_ipus, miscounted, verify
 from .errors import PublicOnly, popart_exception
 from .ir import Ir
@@ -38,6 +38,7 @@ class Session(PublicOnly):
         if not ir.main_graph._ops and not any(variable._shard is not None for variable in ir.main_graph.variables):
             raise RuntimeError(f"The Ir {ir.id} has no graphs with ops in them, so there is nothing to run.")
         _check_device(device_desc, max(count_ipus(summaries), 1) * ir.replication_factor)
+        self._ipus = _ipus.needed(max(count_ipus(summaries), 1), ir.replication_factor)
         _device.require_usable()
         self._executable = _device.compile(ir, summaries)
         ir._compiled = True
@@ -64,10 +65,18 @@ class Session(PublicOnly):
         return self._depth > 0
 
     def __enter__(self) -> Session:
-        if not self._depth:
-            self._upload()
-        self._depth += 1
+        self._attach(self._upload)
         return self
+
+    def _attach(self, upload: Callable[[], None]) -> None:
+        if not self._depth:
+            _ipus.acquire(self, self._ipus)
+            try:
+                upload()
+            except BaseException:
+                _ipus.release(self)
+                raise
+        self._depth += 1
 
     def __exit__(self, exc_type: Any, exc_value: Any, exc_tb: Any) -> None:
         try:
@@ -76,6 +85,7 @@ class Session(PublicOnly):
         finally:
             self._depth -= 1
             if not self._depth:
+                _ipus.release(self)
                 self._executable.release()
 
     def _require_attached(self) -> None:
@@ -189,8 +199,7 @@ class Session(PublicOnly):
 
     def _enter_and_forget(self) -> None:
         """Attach with what `_hold` was given, whose host copies are then never read or written."""
-        _weights.upload(self._executable, self._variables, only_missing=True)
-        self._depth += 1
+        self._attach(lambda: _weights.upload(self._executable, self._variables, only_missing=True))
 
     def weights_from_host(self) -> None:
         """Overwrite every variable on the device with the host's copy."""
