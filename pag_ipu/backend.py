@@ -8,7 +8,8 @@ import importlib.util
 import os
 import sys
 import threading
-from typing import Any, Iterable
+import warnings
+from typing import Any, Callable, Iterable
 
 _EMULATOR = "pag_ipu.emulator.popxl"
 
@@ -52,6 +53,26 @@ def describe(device: str | None) -> str:
     return f"the Poplar SDK, on {'IPU hardware' if device == 'ipu_hw' else 'its IPU Model (not hardware)'}"
 
 
+def default_device() -> str:
+    """With the SDK, IPUs if the machine has any. Its IPU Model is no stand-in for one, so that comes with a notice."""
+    if NAME == "emulator":
+        return "ipu_model"
+    popart = sys.modules.get("popart")
+    if popart is not None and popart.DeviceManager().enumerateDevices(numIpus=1):
+        return "ipu_hw"
+    warnings.warn(
+        "no IPU was found, so this runs on the SDK's IPU Model, which has 4 tiles (2.5 MB) and whose random numbers "
+        "ignore the seed; pass device='ipu_model' if that is meant, or set PAG_IPU_BACKEND=emulator",
+        stacklevel=1,
+    )
+    return "ipu_model"
+
+
+def warn_if_seed_is_ignored(device: Any) -> None:
+    if NAME == "sdk" and device in ("ipu_model", "cpu"):
+        warnings.warn(f"the SDK's {device!r} ignores seeds, so every run draws the same random numbers", stacklevel=1)
+
+
 def require_device(device: str | None) -> None:
     """For commands, which say so before they start if a device cannot be had."""
     if NAME == "emulator" and device == "ipu_hw":
@@ -72,6 +93,24 @@ def allow_conditionals(ir: Any) -> None:
     """Turn off the SDK option that every one of PopXL's own tests of `conditional` turns off."""
     if NAME == "sdk":
         ir._pb_ir.getSessionOptions().aliasZeroCopy = False
+
+
+def nan_on_overflow(ir: Any) -> None:
+    """Have a float16 overflow give NaN. An IPU otherwise clips it to 65504, which nothing downstream can tell."""
+    if NAME == "sdk":
+        ir._pb_ir.getSessionOptions().engineOptions["debug.nanOverflowMode"] = "true"
+    else:
+        ir._nan_on_overflow = True
+
+
+def round_stochastically(ir: Any, seed: int, seed_of_run: Callable[[], Any]) -> None:
+    """Call it before any op. PopXL cannot seed an IPU's rounding in a run, so there `seed` starts it, once."""
+    if NAME == "sdk":
+        options = ir._pb_ir.getSessionOptions()
+        options.enableStochasticRounding = True
+        options.engineOptions["prng.seed"] = str(seed % 2**31)
+    else:
+        popxl.ops._random._round_stochastically(seed_of_run())
 
 
 # Whether sessions can hold the same device arrays, through the four functions below. The SDK's share nothing.
