@@ -19,6 +19,7 @@ _SMALLEST = 1 << 14
 _DEPTH, _BAND, _BLOCK = 256, 512, 128
 # Products are tried from this many terms and this width, and kept if no result is that many times below its terms.
 _FEWEST_FOR_PRODUCTS, _NARROWEST, _MOST_CANCELLED = 1 << 24, 64, 8
+_LEAST_SQUARE = 2.0**-100
 
 
 def _distance(code: Code, task: Value, a: Pointer, b: Pointer, out: Pointer, shape: tuple[int, ...], p: int) -> int:
@@ -186,6 +187,10 @@ def pull(site: KernelSite, w: jax.Array, a: jax.Array, b: jax.Array, *, p: int, 
         totals = w.sum(1 - side)[:, None]
         quick.append(totals * own - _product(site, weights, others, [[side, 1 - side], [0, 1]]))
         # The terms that cancel are those of rows close to this one, so its own length stands for theirs.
-        terms = (totals * totals + _squares(w, 1 - side).reshape(-1, 1)) * _squares(own)
-        is_sound &= jnp.all((_squares(quick[-1]) * _MOST_CANCELLED**2 >= terms) & (terms < jnp.inf))
+        factors = totals * totals + _squares(w, 1 - side).reshape(-1, 1), _squares(own)
+        terms = factors[0] * factors[1]
+        # Squares that underflow or overflow show nothing, unless the row is one of zeros.
+        in_range = (jnp.minimum(terms, jnp.minimum(*factors)) > _LEAST_SQUARE) & (terms < jnp.inf)
+        is_zero = (abs(w).sum(1 - side)[:, None] == 0) | (abs(own).sum(1, keepdims=True) == 0)
+        is_sound &= jnp.all((_squares(quick[-1]) * _MOST_CANCELLED**2 >= terms) & (in_range | is_zero))
     return jax.lax.cond(is_sound, lambda: quick, exact)
