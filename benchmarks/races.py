@@ -74,6 +74,8 @@ RACES = {
         "lstm", [Row("LSTM step, lax.scan", 0.65, (JAX,)), Row("LSTM step, nn.LSTM", 1, (TORCH,))], (TORCH, JAX)
     ),
     "replicas": _race("mlp", [Row("MLP step on 4 replicas", 1)], (JAX,), replicas=4)._replace(flops=None),
+    "per-example": _race("per_example", [Row("Per-example gradients", 1)], (TORCH, JAX))._replace(flops=None),
+    "clipped": _race("per_example", [Row("Clipped and summed", 1)], (TORCH, JAX), clipped=True)._replace(flops=None),
     "trivial": _race("overheads", [Row("1,000 trivial calls", 2)], (JAX,))._replace(flops=None),
     "sparse": _pair(
         "Sparse Adam, 100 times the rows",

@@ -122,6 +122,36 @@ def test_a_large_program_keeps_its_temporaries_and_an_idle_one_does_not():
     assert not workspace._kept
 
 
+def test_a_large_result_is_the_callers_own_until_it_is_dropped():
+    def program(x, step):
+        total = x + step
+        return x, total, total, ops.ones(x.shape)
+
+    compiled, x = pag.compile(program), np.zeros((8, 1 << 20), np.float32)
+    first = compiled(x, 1.0)
+    for result in first:
+        result += 1
+    row, places = first[1][3], {result.ctypes.data for result in first}
+    del first, result
+    second = compiled(x, 5.0)
+    assert len(places & {result.ctypes.data for result in second}) == 3
+    third = compiled(second[1], 1.0)
+    compiled.close()
+    assert [(each.min(), each.max()) for each in (x, row, *second, *third)] == [
+        (value, value) for value in (0, 2, 0, 5, 5, 1, 5, 6, 6, 1)
+    ]
+
+
+def test_l2_gradients_are_as_accurate_for_a_tiny_or_huge_cotangent():
+    rng = np.random.default_rng(0)
+    (a, b), weights = rng.normal(1000, 1, (2, 256, 256)), rng.normal(size=(256, 256))
+    compiled = pag.compile(lambda weights, a, b: pag.vjp(ops.l2_distance, a, b)[1](weights))
+    expected = np.array(compiled(weights, a, b))
+    for scale in 2.0 ** np.arange(-100, 101, 4):
+        found = np.array(compiled(weights * scale, a, b)) / scale
+        np.testing.assert_allclose(found, expected, rtol=0, atol=1e-5 * np.abs(expected).max())
+
+
 def test_fused_exp_and_tanh_over_their_whole_range():
     def both(x):
         for _ in range(12):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import threading
 import zlib
 from collections.abc import Iterable, Iterator
@@ -114,11 +115,16 @@ class Executable:
         self._can_fault = lowering.can_fault[ir.main_graph] or bool(lowering.uncertain)
         wanted = with_workspace and lowering.is_tuned and not self._spread
         self.spare_sizes = workspace.plan(summaries, ir.main_graph) if wanted else []
+        lends = self.spare_sizes and self.replicas == 1
+        shapes = {s: self._stream_shape(s, 1) for s in self.output_streams if lends}
+        self._lent = {s: shape for s, shape in shapes.items() if workspace.can_lend(shape, s.dtype.as_numpy())}
+        # JAX gives each donated array to the first result of its type, so those of the lent results come first.
+        self._donated_sizes = [*map(math.prod, self._lent.values()), *self.spare_sizes]
         with _default_settings(self._devices[self._local[0]]):
             with _lowering:
                 lowered = self._lower(lowering)
                 if self.spare_sizes:
-                    blanks = self._jitted(functools.partial(workspace.blanks, self.spare_sizes), (), _BY_REPLICA)
+                    blanks = self._jitted(functools.partial(workspace.blanks, self._donated_sizes), (), _BY_REPLICA)
                     self._make_spares = blanks.lower().compile()
             self.compiled = self._compile(lowering, lowered)
         heap.tidy_after_compiling(ir)
@@ -154,7 +160,7 @@ class Executable:
                 jax.ShapeDtypeStruct(self._stream_shape(s, self.replicas), s.dtype.as_numpy())
                 for s in self.input_streams
             ],
-            [jax.ShapeDtypeStruct((self.replicas * size,), np.float32) for size in self.spare_sizes],
+            [jax.ShapeDtypeStruct((self.replicas * size,), np.float32) for size in self._donated_sizes],
         )
 
     def _compile(self, lowering: Lowering, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
@@ -194,7 +200,10 @@ class Executable:
             frame.state[state_key(place)] if isinstance(place, RemoteBuffer) else frame.memory.read(place)
             for place in self.changing
         ]
-        outputs = [frame.state[state_key(s)].reshape(self._stream_shape(s, 1)) for s in self.output_streams]
+        outputs = [
+            frame.state[state_key(s)].reshape(-1 if s in self._lent else self._stream_shape(s, 1))
+            for s in self.output_streams
+        ]
         # A run must have something to wait for: replicated runs that queue up deadlock.
         fault = [frame.state[FAULT]] if self._can_fault or not outputs else []
         return [x.reshape(x.shape or (1,)) for x in changed], outputs, fault
@@ -210,14 +219,17 @@ class Executable:
             words = np.asarray(fault)
             if any(words.tobytes()):
                 raise self._faults.error(words)
-        return dict(zip(self.output_streams, map(np.array, outputs)))
+        results = dict(zip(self.output_streams, outputs))
+        for position, (stream, shape) in enumerate(self._lent.items()):
+            results[stream] = workspace.Loan(self, position, results[stream], shape)
+        return {stream: np.asarray(x) if stream in self._lent else np.array(x) for stream, x in results.items()}
 
     def _start(self, inputs: list[Any]) -> tuple[list[Any], list[Any]]:
         arrays = self._arrays
-        spares = workspace.take(self, self._make_spares) if self.spare_sizes else []
+        spares = workspace.take(self, len(self._donated_sizes), self._make_spares) if self.spare_sizes else []
         arrays[0], outputs, faults, spares = self.compiled(arrays[0], arrays[1], inputs, spares)
         if spares:
-            workspace.keep(self, spares)
+            workspace.keep(self, dict(enumerate(spares, len(self._lent))))
         return outputs, faults
 
     def _run_spread(self, inputs: list[np.ndarray]) -> tuple[list[Any], list[Any]]:

@@ -3,10 +3,13 @@
 XLA asks the system for its temporaries at each run, and past 32 MB every page of them is a fault. But it lays a
 temporary in any donated array whose contents are dead. So a large program takes spare arrays that it never reads, and
 gives them back from a kernel that writes nothing and runs last. A spare array that XLA does not use takes no memory.
+
+Large results are written to spare arrays too. The caller gets that very memory, which is spare again once dropped.
 """
 
 from __future__ import annotations
 
+import math
 import threading
 import weakref
 from collections import Counter
@@ -24,8 +27,8 @@ from .kernels.native.launch import launch
 # In words of four bytes. The C library keeps a total below the second for reuse by itself.
 _SMALLEST, _SMALLEST_TOTAL = 1 << 16, 1 << 23
 
-# Only the latest program keeps its arrays, so that idle ones hold no memory.
-_kept: weakref.WeakKeyDictionary[Any, list[jax.Array]] = weakref.WeakKeyDictionary()
+# Only the latest program keeps its arrays, by their positions, so that idle ones hold no memory.
+_kept: weakref.WeakKeyDictionary[Any, dict[int, jax.Array]] = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
 
 
@@ -75,17 +78,38 @@ def blanks(sizes: Sequence[int], after: Sequence[jax.Array] = ()) -> list[jax.Ar
     return launch(_blank, 1, waits, [(size,) for size in sizes], sizes=tuple(sizes)) if sizes else []
 
 
-def take(owner: Any, make: Callable[[], list[jax.Array]]) -> list[jax.Array]:
+def take(owner: Any, count: int, make: Callable[[], list[jax.Array]]) -> list[jax.Array]:
     with _lock:
-        arrays = _kept.pop(owner, None)
+        arrays = _kept.pop(owner, {})
         _kept.clear()
-    return arrays or make()
+    if len(arrays) < count:
+        arrays = dict(enumerate(make())) | arrays
+    return [arrays[position] for position in range(count)]
 
 
-def keep(owner: Any, arrays: list[jax.Array]) -> None:
+def keep(owner: Any, arrays: dict[int, jax.Array]) -> None:
     with _lock:
         _kept[owner] = arrays
 
 
 def drop(owner: Any) -> None:
     _kept.pop(owner, None)
+
+
+def can_lend(shape: tuple[int, ...], dtype: Any) -> bool:
+    return dtype == np.float32 and math.prod(shape) >= _SMALLEST
+
+
+class Loan:
+    """A flat result as memory that NumPy may read and write. Nothing else holds that array meanwhile."""
+
+    def __init__(self, owner: Any, position: int, array: jax.Array, shape: tuple[int, ...]) -> None:
+        self._owner, self._position, self._array = weakref.ref(owner), position, array.block_until_ready()
+        data = array.unsafe_buffer_pointer(), False
+        self.__array_interface__ = {"version": 3, "shape": shape, "typestr": array.dtype.str, "data": data}
+
+    def __del__(self) -> None:
+        # Without the lock, which this thread may be holding when the collector runs.
+        owner = self._owner()
+        if owner is not None:
+            _kept.get(owner, {})[self._position] = self._array
