@@ -88,6 +88,11 @@ def current_scope() -> Scope:
     return scope
 
 
+def is_sequenced() -> bool:
+    """Whether every op so far was made in `in_sequence`, which cannot be known of a graph built by hand."""
+    return _scope.get() is not None
+
+
 def is_training() -> bool:
     """False while `trainer.evaluate` or `trainer.compile` traces a function, and true otherwise."""
     scope = _scope.get()

@@ -211,6 +211,7 @@ def compile(
     seed: int = 0,
     device: Any = None,
     debug_nans: bool = False,
+    stochastic_rounding: bool = False,
 ) -> Compiled:
     """Turn a function written in our ops into one that takes NumPy arrays and returns fresh ones.
 
@@ -228,12 +229,14 @@ def compile(
         static_argnums: positions in the call, not counting `params` or `state`, of hashable values that `fn` gets as
             they are.
         seed: decides the random numbers, which are fresh at each call.
-        device: PopXL's name for it; by default "ipu_model". Hardware is "ipu_hw".
+        device: PopXL's name for it, "ipu_hw" or "ipu_model". With the SDK, the default is IPUs if there are any.
         debug_nans: raise `FloatingPointError` naming the first op that gives a NaN. It adds a check to every op.
+        stochastic_rounding: round to float16 up or down at random, so that the error is zero on average.
     """
     replicas = None if replicas is None else arguments.checked_count("replicas", replicas)
     if params is None and sharded:
         raise ValueError("sharded names parameters, but there is no params=")
     store = Store(replicas or 1, arguments.checked_seed(seed))
     parameters = Parameters(store, params, sharded, None if state is None else State(store, state, replicas))
-    return Compiled(fn, store, parameters, replicas, static_argnums, Options(device, debug_nans))
+    options = Options(device, debug_nans, store.counters.seed if stochastic_rounding else None)
+    return Compiled(fn, store, parameters, replicas, static_argnums, options)

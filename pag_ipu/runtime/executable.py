@@ -8,6 +8,7 @@ from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
+from pag_ipu import backend
 from pag_ipu.backend import ipu_of, popxl
 from pag_ipu.core import interrupts
 from pag_ipu.core.origin import noting_sites, placed, restoring
@@ -21,20 +22,24 @@ from pag_ipu.ops.faults import FAULT
 from pag_ipu.ops.operands import as_dtype, as_tensor
 from pag_ipu.ops.random import SEED
 from pag_ipu.runtime.costs import placement
+from pag_ipu.runtime.fingerprint import emit_fingerprint
 from pag_ipu.runtime.layouts import blank, dealt
 from pag_ipu.runtime.nans import NanWatch
 from pag_ipu.runtime.remote import RemoteTable
 
 DEVICES = ("cpu", "ipu_model", "ipu_hw")
-# What `device=None` means. Only the `--device` option of the tests, the self-test and the benchmarks changes it.
-default_device = "ipu_model"
+# What `device=None` means, in place of the backend's choice. The `--device` option of tests and benchmarks sets it.
+default_device: str | None = None
 
 
 class Options(NamedTuple):
-    """What all the programs of one function or trainer are built with."""
+    """What all the programs of one function or trainer are built with. Evaluation has neither float16 mode."""
 
     device: Any = None
     debug_nans: bool = False
+    # With one, float16 is rounded stochastically.
+    rounding_seed: int | None = None
+    nan_on_overflow: bool = False
 
 
 def seed_words(seed: int, count: int) -> np.ndarray:
@@ -72,7 +77,9 @@ class Executable:
     ) -> None:
         self.replicas, self.repeats, self.declared = replicas, repeats, dict(declared)
         self.options = options or Options()
-        self.device = default_device if self.options.device is None else self.options.device
+        self.device = self.options.device
+        if self.device is None:
+            self.device = default_device or backend.default_device()
         self.leading = tuple(size for size in (repeats, replicas) if size > 1)
         self.ir = popxl.Ir(replication=replicas)
         self.ir.num_host_transfers = repeats
@@ -92,6 +99,10 @@ class Executable:
         hidden = {SEED: self._load_seed, FAULT: lambda: zeros((), np.int32)}
         self.scope = Scope(self.record, training, hidden, observer=NanWatch() if self.options.debug_nans else None)
         with self.scope.entered(), noting_sites():
+            if training and self.options.nan_on_overflow:
+                backend.nan_on_overflow(self.ir)
+            if training and self.options.rounding_seed is not None:
+                backend.round_stochastically(self.ir, self.options.rounding_seed, lambda: read_state(SEED)._value.raw)
             yield
             # PopXL refuses a program that does nothing.
             if self.scope.faults or not any(port.stream is not None for port in self.outputs):
@@ -104,6 +115,7 @@ class Executable:
                     popxl.ops.repeat(self.record.graph, self.repeats, inputs_dict=inputs)
                 for table in self.tables.values():
                     table.emit_service()
+                emit_fingerprint(self.record.nodes)
             # The SDK deletes a variable that no op uses.
             self.on_chip = {name: held for name, held in self.on_chip.items() if ipu_of(held) is not None}
             self.written = [name for name in self.written if name in self.on_chip]
@@ -156,6 +168,7 @@ class Executable:
         return read_state(FAULT) if self.scope.faults else None
 
     def _load_seed(self) -> Tensor:
+        backend.warn_if_seed_is_ignored(self.device)
         self._seed_stream = popxl.h2d_stream((2,), popxl.uint32, name="seed")
         return as_tensor(popxl.ops.host_load(self._seed_stream))
 
