@@ -20,6 +20,7 @@ from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.core.tracking import no_grad
 from pag_ipu.core.transforms import grad, hvp, jvp, value_and_grad, vjp
 from pag_ipu.ops.fan import fan_in, fan_out
+from pag_ipu.ops.placement import stage
 from pag_ipu.ops.random import next_seed
 from pag_ipu.ops.replicas import Group
 from pag_ipu.ops.shape import broadcast_grad
@@ -81,6 +82,7 @@ __all__ = [
     "random",
     "scan",
     "shard_rows",
+    "stage",
     "subgraph",
     "value_and_grad",
     "vjp",

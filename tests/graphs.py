@@ -6,6 +6,7 @@ import pag_ipu as pag
 from pag_ipu import popxl
 from pag_ipu.core.origin import restoring
 from pag_ipu.emulator import inspect
+from pag_ipu.emulator.popxl._verify import verify
 
 
 @contextlib.contextmanager
@@ -36,6 +37,21 @@ def step_of(trainer, *batch):
 
 def live_ops(executable):
     return inspect.list_ops(executable.ir, live_only=True)
+
+
+def misplaced(executable):
+    """The live ops that read a tensor on another IPU, and the bodies that are given one there or hand one back."""
+    found = []
+    for summary in verify(executable.ir).values():
+        for op in summary.live_ops:
+            pairs = [] if op.name in ("ipu_copy", "all_reduce") else [(x._ipu, op.ipu) for x in op.inputs]
+            if op.called_graphs:
+                inner = [x for graph in op.called_graphs for x in graph._inputs]
+                pairs = [*zip(op.inputs[::-1], inner[::-1]), *zip(op.outputs, op.called_graphs[-1]._outputs)]
+                pairs += zip(op.inputs, op.outputs) if op.kind == "repeat" else []
+                pairs = [(a._ipu, b._ipu) for a, b in pairs]
+            found += [f"{op}: {a} and {b}" for a, b in pairs if None not in (a, b) and a != b]
+    return found
 
 
 def temporary_bytes(executable):

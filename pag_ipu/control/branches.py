@@ -14,7 +14,7 @@ from pag_ipu.control.emission import distinct, inputs_like, new_graph, ordered, 
 from pag_ipu.control.tracing import Body, Item, Spec, present, split, trace
 from pag_ipu.core import trees
 from pag_ipu.core.definition import Writer
-from pag_ipu.core.origin import attributed, current_origin, placed
+from pag_ipu.core.origin import attributed, current_origin, placed, restoring
 from pag_ipu.core.primitive import Call, Cotangent, Primitive, Tangent
 from pag_ipu.core.program import Program
 from pag_ipu.core.record import Node, Value, current_record
@@ -27,7 +27,7 @@ from pag_ipu.ops.faults import FAULT, flag_fault
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.lookup import NO_ROW, has_own_look_up
 from pag_ipu.ops.operands import as_tensor
-from pag_ipu.ops.placement import ipu_holding, move
+from pag_ipu.ops.placement import fetched, ipu_holding, move, settled
 from pag_ipu.ops.random import SEED, split_hidden_seed
 from pag_ipu.ops.scatter import take_checked
 from pag_ipu.ops.shape import reshape
@@ -36,7 +36,7 @@ Keyed = Dict[Hashable, Tensor]
 
 
 def as_predicate(what: str, pred: Any) -> Tensor:
-    x = as_tensor(pred)
+    (x,) = fetched([as_tensor(pred)])
     if x.size != 1:
         raise ValueError(f"{what} is {x._value}, but must be one value; use ops.any, ops.all, or ops.where")
     with placed(x._value.ipu):
@@ -103,9 +103,10 @@ def branch(
         for a, b in zip(then_outputs, else_outputs)
     ]
     places = [place for place, result in enumerate(results) if result is None]
+    _align(bodies, sides, places)
     programs, inputs = [], [pred]
     for body, (bound, outputs) in zip(bodies, sides):
-        program = Program.lean(bound, body.program.nodes, [outputs[place] for place in places])
+        program = Program.lean(bound, body.record.nodes, [outputs[place] for place in places])
         programs.append(program)
         inputs += [Tensor(bound[value]) for value in program.inputs]
     if places:
@@ -127,6 +128,20 @@ def _bound(body: Body, arguments: Sequence[Tensor], state: Sequence[str]) -> tup
             left[key] = Spec.of(outer).as_input(body.record)
             bound[left[key]] = outer._value
     return bound, [*body.results, *[left[key] for key in state]]
+
+
+def _align(bodies: Sequence[Body], sides: Sequence[tuple[dict[Value, Value], list[Value]]], places: list[int]) -> None:
+    """Make both branches give each result on one IPU: where it is computed, if one of them only passes it on."""
+    (first, then_outputs), (_, else_outputs) = sides
+    for place in places:
+        a, b = then_outputs[place], else_outputs[place]
+        ipu = b.ipu if a.ipu is None or (a in first and b.ipu is not None) else a.ipu
+        for body, (bound, outputs) in zip(bodies, sides):
+            value = outputs[place]
+            if value in bound and value.ipu is None:
+                bound[value] = settled(ipu, Tensor(bound[value]))._value
+            with restoring(body.record.graph):
+                outputs[place] = settled(ipu, Tensor(value))._value
 
 
 def _has_collective(program: Program) -> bool:
@@ -317,6 +332,7 @@ _cond = Primitive(
     _vjp,
     _jvp,
     costly=True,
+    spans_ipus=True,
     sketch=lambda *inputs, then, otherwise: sketch_of(then.outputs),
     rebind=_apply,
     onnx=_write,

@@ -60,7 +60,7 @@ def trace_step(step: Step, init: Sequence[Tensor], xs: Sequence[Tensor]) -> tupl
         counts.extend([len(carries), len(terms)])
         return [*carries, *terms, *ys]
 
-    body = trace(flat_step, [*map(Spec.of, init), *[Spec.of(x).row() for x in xs]])
+    body = trace(flat_step, [*map(Spec.of, init), *[Spec.of(x).row() for x in xs]], carries=len(init))
     return body, Results(*split(body.results, *counts))
 
 
@@ -279,6 +279,7 @@ _scan = Primitive(
     _vjp,
     _jvp,
     costly=True,
+    spans_ipus=True,
     sketch=sketch_loop,
     rebind=_rebind,
     onnx=write_loop,

@@ -17,6 +17,7 @@ from pag_ipu.core.origin import attributed, current_origin, placed
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.creation import cast, zeros
 from pag_ipu.ops.operands import as_tensor
+from pag_ipu.ops.placement import settled
 
 MODES = ("last", "sum", "all")
 _COUNTER = Spec((), popxl.int32, None)
@@ -123,6 +124,7 @@ def _run(
     """`body` takes the counter and the carries, and gives whether to go on, the carries and the outputs."""
     specs = list(map(Spec.of, body.results[1 + len(init) :]))
     last, summed, stacked = ([place for place, mode in enumerate(modes) if mode == kind] for kind in MODES)
+    init = [settled(value.ipu, x) for value, x in zip(body.arguments[1:], init)]
     start = [going, zeros((), np.int32), *init, *[specs[place].zeros() for place in last]]
 
     def taken(carried: list[Tensor]) -> list[Tensor]:

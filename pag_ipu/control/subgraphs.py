@@ -148,6 +148,7 @@ _call = Primitive(
     _vjp,
     _jvp,
     costly=True,
+    spans_ipus=True,
     sketch=lambda *inputs, body, kind: sketch_of(body.outputs),
     rebind=_apply,
     onnx=lambda g, node, *inputs, body, kind: g.run(body, inputs),

@@ -26,6 +26,7 @@ _load = Primitive(
     "remote_load",
     lambda index, token, swap: popxl.ops.remote_load(swap.buffer, index),
     pinned=True,
+    spans_ipus=True,
     sketch=lambda index, token, swap: raw_zeros(swap.spec),
     moved=lambda node: nbytes(node.outputs[0]),
     batch=_batch_load,
@@ -59,7 +60,7 @@ def _emit(*tensors: Any, count: int, reference: FlatFunction) -> Sequence[Any]:
     return tensors[:count]
 
 
-_differentiated_as = Primitive("differentiated_as", _emit, _vjp, _jvp, batch=with_mapped_rules)
+_differentiated_as = Primitive("differentiated_as", _emit, _vjp, _jvp, spans_ipus=True, batch=with_mapped_rules)
 
 
 def differentiated_as(reference: FlatFunction, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Callable, Iterable, Sequence, TypeVar
 
 from pag_ipu.core.origin import placed, restoring
-from pag_ipu.core.program import Program
+from pag_ipu.core.program import Program, ancestors
 from pag_ipu.core.record import Record, Value, current_record, record_of
 from pag_ipu.core.scope import current_scope
 from pag_ipu.core.state import read_state, write_state
@@ -14,6 +15,7 @@ from pag_ipu.core.tensor import Tensor
 from pag_ipu.core.tracking import detached
 from pag_ipu.core.variable import Variable
 from pag_ipu.ops.creation import zeros
+from pag_ipu.ops.placement import settled
 
 Item = TypeVar("Item")
 
@@ -73,8 +75,10 @@ class Body:
         return self.program.outputs[: len(self.program.outputs) - len(self.state)]
 
     def operands(self, arguments: Sequence[Any]) -> list[Any]:
-        """What the program takes in the current graph."""
-        captured = list(map(Tensor, self.captured))
+        """What the program takes in the current graph, each on the IPU where the program reads it."""
+        inner = self.program.inputs[len(self.program.inputs) - len(self.captured) :]
+        captured = [settled(value.ipu, Tensor(outer)) for value, outer in zip(inner, self.captured)]
+        arguments = [x if x is None else settled(value.ipu, x) for value, x in zip(self.arguments, arguments)]
         _release([*arguments, *captured])
         return [*arguments, *map(read_state, self.state), *captured]
 
@@ -92,16 +96,24 @@ class Body:
         return self.finish(self.program.run(self.operands(arguments)))
 
 
-def trace(function: Callable[[list[Tensor]], Sequence[Tensor]], specs: Iterable[Spec]) -> Body:
+def trace(function: Callable[[list[Tensor]], Sequence[Tensor]], specs: Iterable[Spec], carries: int = 0) -> Body:
+    """The first `carries` results are the next arguments, so each leaves on the IPU where it enters."""
     parent = current_record()
     record = record_of(parent.graph.ir.create_empty_graph("scratch"))
     scope = current_scope()
     record.parent, record.observer = parent, scope.observer if scope.in_reach else None
+    record.is_staged = parent.is_staged
     # A `no_grad` around the body holds for the op that runs it, and must not follow its nodes elsewhere.
     with restoring(record.graph), detached(False):
         arguments = [spec.as_input(record) for spec in specs]
         results = [record.localise(result._value) for result in function(list(map(Tensor, arguments)))]
         _release(map(Tensor, results))
+        if record.copies:
+            arguments = _where_used(record, arguments, results)
+        for place, (old, new) in enumerate(zip(arguments[:carries], results)):
+            if old.ipu is None:
+                settled(new.ipu, Tensor(old))
+            results[place] = settled(old.ipu, Tensor(new))._value
     state = sorted(record.state_inputs)
     inputs = [*arguments, *[record.state_inputs[key] for key in state]]
     outputs = [*results, *[record.state[key] for key in state]]
@@ -110,6 +122,14 @@ def trace(function: Callable[[list[Tensor]], Sequence[Tensor]], specs: Iterable[
     captured = {outer: inner for outer, inner in record.captured.items() if inner in used}
     program.inputs = [*inputs, *captured.values()]
     return Body(record, program, state, list(captured))
+
+
+def _where_used(record: Record, arguments: Sequence[Value], results: Sequence[Value]) -> list[Value]:
+    """An argument that is only copied to another IPU arrives there instead, so that the caller shares the copy."""
+    nodes = ancestors(record.nodes, [*results, *record.state.values()])
+    readers = Counter([*[value for node in nodes for value in node.inputs], *results])
+    copies = {value: copy for (value, _), copy in record.copies.items() if readers[copy] and readers[value] == 1}
+    return [value if value.hooks else copies.get(value, value) for value in arguments]
 
 
 def _release(tensors: Iterable[Tensor | None]) -> None:

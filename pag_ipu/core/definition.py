@@ -61,6 +61,8 @@ class Definition:
     collective: bool = False
     # It is ordered against others through its result, so it is never hoisted, and that result is never saved.
     pinned: bool = False
+    # It takes its inputs wherever they are, so a stage does not fetch them for it.
+    spans_ipus: bool = False
     # Stands in for `emit` in a scratch graph, where only the shapes matter.
     sketch: Callable[..., Any] | None = None
     # Stands in for the call itself on a replay, to save values if the inputs are now tracked. It may add outputs.

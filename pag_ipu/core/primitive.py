@@ -40,6 +40,8 @@ class Primitive(Definition):
         if interrupts.waiting:
             interrupts.deliver()
         record = current_record()
+        if record.is_staged and not self.spans_ipus:
+            inputs = library.fetched(inputs)
         values = tuple([record.localise(tensor._value) for tensor in inputs])
         storages = {id(value.raw): value.storage for value in values if value.storage is not None}
         for storage in storages.values():
@@ -134,6 +136,7 @@ alias = Primitive(
     jvp=lambda call, tangents: tangents,
     passes_rows=True,
     keeps_variable=True,
+    spans_ipus=True,
     role=Role.SAME,
     view=True,
 )

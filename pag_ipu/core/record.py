@@ -123,6 +123,9 @@ class Record:
         self.observer: Observer | None = None
         # Whether it is traced only to learn what a backward pass will read.
         self.is_rehearsal = False
+        # Whether ops fetch their inputs from other IPUs, and the copy of each value on each IPU that it has reached.
+        self.is_staged = False
+        self.copies: dict[tuple[Value, int], Value] = {}
         # A PopXL tensor made after the latest use of a remote buffer, for the next use to follow.
         self.after_remote: Any = None
 

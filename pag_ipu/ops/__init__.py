@@ -6,6 +6,7 @@ from pag_ipu.ops import inplace as _inplace
 from pag_ipu.ops import logic as _logic
 from pag_ipu.ops import lookup as _lookup
 from pag_ipu.ops import operands as _operands
+from pag_ipu.ops import placement as _placement
 from pag_ipu.ops import shape as _shape
 from pag_ipu.ops.activations import (
     celu,
@@ -155,6 +156,7 @@ vars(_library).update({name: globals()[name] for name in __all__})
 vars(_library).update(
     as_tensor=_operands.as_tensor,
     widen=_operands.widen,
+    fetched=_placement.fetched,
     sum_to=_shape.sum_to,
     join_rows=_lookup.join_rows,
     add_rows=_lookup.add_rows,

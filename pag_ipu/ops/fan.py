@@ -5,8 +5,6 @@ from __future__ import annotations
 import functools
 from typing import Any, Iterable, Sequence
 
-import numpy as np
-
 from pag_ipu.backend import popxl
 from pag_ipu.core.origin import op, placed
 from pag_ipu.core.primitive import Call, Primitive, Tangent, alias, linear, nbytes, or_zeros
@@ -14,10 +12,19 @@ from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.batching import along, broadcasting
 from pag_ipu.ops.collectives import sendable
 from pag_ipu.ops.operands import as_tensor, convert, is_tensor, same_dtype, widen
-from pag_ipu.ops.placement import ipu_holding, move
+from pag_ipu.ops.placement import as_ipu, ipu_holding, move
 
 # A value of its own, so that each branch has its own gradient. It shares its memory with the others on its IPU.
-branch = linear("branch", lambda x: x, lambda g, x: g, passes_rows=True, onnx="Identity", view=True, batch=broadcasting)
+branch = linear(
+    "branch",
+    lambda x: x,
+    lambda g, x: g,
+    passes_rows=True,
+    onnx="Identity",
+    view=True,
+    spans_ipus=True,
+    batch=broadcasting,
+)
 
 
 def _summed_with_zeros(parts: Sequence[Tangent], like: Tensor, ipus: tuple[int, ...]) -> tuple[Tensor, ...]:
@@ -39,6 +46,7 @@ _sum_across = Primitive(
     _own_transpose,
     _own_transpose,
     costly=True,
+    spans_ipus=True,
     onnx=lambda g, node, *parts, ipus: [functools.reduce(g.Add, parts)] * len(parts),
     moved=lambda node: 2 * nbytes(node.inputs[0]) * (len(node.inputs) - 1),
     batch=along(),
@@ -61,12 +69,6 @@ def _all_reduce(parts: dict[int, Tensor], receivers: Iterable[int]) -> dict[int,
     return totals
 
 
-def _as_ipu(ipu: Any) -> int:
-    if not isinstance(ipu, (int, np.integer)) or ipu < 0:
-        raise ValueError(f"an IPU is numbered within its replica, from 0 up, but got {ipu!r}")
-    return int(ipu)
-
-
 def _is_collective(transport: str) -> bool:
     if transport not in ("p2p", "collective"):
         raise ValueError(f"transport must be 'p2p' or 'collective', but got {transport!r}")
@@ -82,7 +84,7 @@ def fan_out(x: Any, ipus: Sequence[int], transport: str = "p2p") -> list[Tensor]
     """
     if not isinstance(ipus, Iterable):
         raise TypeError(f"ipus lists the IPU of each branch, as in [0, 1, 1], but got {ipus!r}")
-    x, ipus = as_tensor(x), [_as_ipu(ipu) for ipu in ipus]
+    x, ipus = as_tensor(x), [as_ipu(ipu) for ipu in ipus]
     source = ipu_holding(x)
     if _is_collective(transport) and x.size:
         copies = _all_reduce({source: x}, ipus)
@@ -99,7 +101,7 @@ def fan_in(xs: Sequence[Any], ipu: int = 0, transport: str = "p2p") -> Tensor:
     """
     if is_tensor(xs):
         raise TypeError("xs must be a list of tensors; for one, pass [x]")
-    ipu, collective, terms = _as_ipu(ipu), _is_collective(transport), same_dtype(*xs)
+    ipu, collective, terms = as_ipu(ipu), _is_collective(transport), same_dtype(*xs)
     if not terms:
         raise ValueError("needs at least one tensor")
     by_ipu: dict[int, list[Tensor]] = {}

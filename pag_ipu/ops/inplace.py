@@ -115,7 +115,9 @@ def overwrite(variable: Any, primitive: Primitive, *operands: Tensor) -> Tensor:
                 if result.raw is not old.raw:
                     with placed(result.ipu):
                         popxl.ops.identity(result.raw)
-        new = primitive(Tensor(old), *operands)._value
+        # Anywhere else, a stage would overwrite a copy.
+        with placed(old.ipu):
+            new = primitive(Tensor(old), *operands)._value
 
     old.storage.overwritten_by = current_origin("write_")
     new.storage = Storage(old.storage.owner, replaced=old)

@@ -10,6 +10,7 @@ import optree
 
 from pag_ipu import ops
 from pag_ipu.backend import popxl
+from pag_ipu.core.deferred import deferred
 from pag_ipu.core.primitive import linear
 from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.core.variable import Variable
@@ -96,9 +97,11 @@ class Model(Parameters):
         variable, dtype = self.variables[name], popxl.float16 if name in self.halves else master.dtype
         if variable.table is not None:
             return executable.table(variable.table).as_tensor(master, dtype)
-        if name not in self.halves or name not in self.sparse:
-            return convert(as_tensor(master), dtype)
-        table = _cast_table(master, dtype=dtype)
+        if name not in self.halves:
+            return as_tensor(master)
+        if name not in self.sparse:
+            return deferred(master, dtype, lambda: convert(master, dtype))
+        table = deferred(master, dtype, lambda: _cast_table(master, dtype=dtype))
         table._value.variable = variable.looked_up_by(lambda rows, gaps: convert(take(master, rows, 0, gaps), dtype))
         return table
 

@@ -126,7 +126,9 @@ class Objective:
 
 def _as_output(leaf: Any) -> Tensor:
     # A parameter that is returned as it is must not show the step's update.
-    return ops.stop_gradient(leaf) if as_tensor(leaf)._value.storage is None else ops.identity(leaf)
+    x = as_tensor(leaf)
+    with placed(x._value.ipu):
+        return ops.stop_gradient(x) if x._value.storage is None else ops.identity(x)
 
 
 def _total_and_count(loss: Any) -> tuple[Tensor, Tensor | None]:
