@@ -48,8 +48,8 @@ def _race(module, rows, peers=LIBRARIES, **options):
     return Race(contenders, rows, (module, options))
 
 
-def _pair(label, target, subject, peer):
-    return Race([subject, peer], [Row(label, target, (peer.name,), subject=subject.name)])
+def _pair(label, target, subject, peer, measure="seconds"):
+    return Race([subject, peer], [Row(label, target, (peer.name,), measure, subject.name)])
 
 
 def _checks(module, label):
@@ -82,6 +82,34 @@ RACES = {
         1.3,
         _ours("transe.ours", "2,000,000 rows", 10),
         _ours("transe.ours", "20,000 rows", 0.1),
+    ),
+    "remote": _pair(
+        "Remote Adam, 100 times the rows",
+        1.5,
+        _ours("state.remote", "1,000,000 rows", rows=1_000_000),
+        _ours("state.remote", "10,000 rows", rows=10_000),
+    ),
+    "turns": _pair(
+        "A step, then an evaluation",
+        1.5,
+        _ours("state.turns", "in turns", shared=True),
+        _ours("state.turns", "apart", shared=False),
+    ),
+    # A second copy of the table and its state would make it about 1.27.
+    "shapes": _pair(
+        "Peak memory, ten batch shapes",
+        1.1,
+        _ours("state.shapes", "ten shapes", count=10),
+        _ours("state.shapes", "one shape", count=1),
+        "memory",
+    ),
+    # One tensor more is about a quarter of the process.
+    "checkpoint": _pair(
+        "Peak memory, saving and loading",
+        1.25,
+        _ours("state.resumed", "saving", saves=True),
+        _ours("state.resumed", "steps alone", saves=False),
+        "memory",
     ),
     "chain": _pair(
         "Building 10 times the ops",
