@@ -15,6 +15,7 @@ class Variable:
         layout: its whole shape and dtype, and which replica has which block.
         dtype: NumPy's name for what the device holds it as.
         table: the remote table that holds it, with the other arrays of the same rows; None if it is on the chip.
+        offloaded: it lives in a remote buffer of its own, and is loaded whole.
         may_differ: replicas that began with one block may since have written different values to it.
         look_up: `look_up(indices, gaps)` gives rows of the block, so that the block itself need never be made.
     """
@@ -23,6 +24,7 @@ class Variable:
     layout: Any
     dtype: Any
     table: str | None = None
+    offloaded: bool = False
     may_differ: bool = False
     look_up: Callable[[Any, bool], Any] | None = None
 

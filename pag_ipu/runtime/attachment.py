@@ -64,7 +64,7 @@ class Shared:
     ) -> None:
         session = executable.session
         stack.callback(backend.release, session)
-        for name, variable in executable.on_chip.items():
+        for name, variable in executable.variables.items():
             values[name] = backend.share(session, variable, values[name])
         for table in executable.tables.values():
             values.update(_columns(table, backend.share(session, table.buffer, _entries(table, values))))
@@ -73,7 +73,7 @@ class Shared:
     def fetch(self, executable: Executable, versions: Mapping[str, int]) -> Values:
         """A run takes over the arrays that it may change, and leaves new ones."""
         session = executable.session
-        values = {name: backend.shared(session, variable) for name, variable in executable.on_chip.items()}
+        values = {name: backend.shared(session, variable) for name, variable in executable.variables.items()}
         for table in executable.tables.values():
             entries = backend.shared(session, table.buffer)
             values.update({} if entries is None else _columns(table, entries))
@@ -93,7 +93,7 @@ class ThroughHost:
         self, executable: Executable, values: Values, versions: Mapping[str, int], stack: contextlib.ExitStack
     ) -> None:
         session, held = executable.session, self._versions_held.pop(executable, {})
-        stale = [name for name in executable.on_chip if held.get(name) != versions[name]]
+        stale = [name for name in executable.variables if held.get(name) != versions[name]]
         session.write_variables_data(_host_data(executable, values, stale))
         stack.enter_context(session)
         if executable.tables:
@@ -113,7 +113,7 @@ class ThroughHost:
             session.weights_to_host()
         for name in executable.written:
             # Copied, since the session's views must not outlive it.
-            data = np.array(session.get_tensor_data(executable.on_chip[name]))
+            data = np.array(session.get_tensor_data(executable.variables[name]))
             grouping = dealt(executable.declared[name], executable.replicas)
             values[name] = for_each_replica(data if grouping.size > 1 else [data], grouping)
         if written:
@@ -133,7 +133,7 @@ def _as_on_host(blocks: list[np.ndarray]) -> np.ndarray:
 
 def _host_data(executable: Executable, values: Values, names: Iterable[str]) -> dict[Any, np.ndarray]:
     groupings = {name: dealt(executable.declared[name], executable.replicas) for name in names}
-    return {executable.on_chip[name]: _as_on_host(one_of_each(values[name], x)) for name, x in groupings.items()}
+    return {executable.variables[name]: _as_on_host(one_of_each(values[name], x)) for name, x in groupings.items()}
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
 from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
@@ -25,6 +26,7 @@ from pag_ipu.runtime.costs import placement
 from pag_ipu.runtime.fingerprint import emit_fingerprint
 from pag_ipu.runtime.layouts import blank, dealt
 from pag_ipu.runtime.nans import NanWatch
+from pag_ipu.runtime.offloading import Offloaded
 from pag_ipu.runtime.remote import RemoteTable
 
 DEVICES = ("cpu", "ipu_model", "ipu_hw")
@@ -63,8 +65,9 @@ class Executable:
     are as PopXL's: they lead with the repeats and the replicas, each unless there is only one.
 
     Attributes:
-        on_chip, tables: by name, the PopXL variables and the remote tables that it uses.
-        written: the names among `on_chip` that a run may change.
+        on_chip, offloaded, tables: by name, the PopXL variables, dense remote arrays and remote tables that it uses.
+        variables: the PopXL variables of the first two kinds.
+        written: the names among those that a run may change.
         ipus: where each value is. A session of the SDK frees the tensors that could tell.
     """
 
@@ -87,6 +90,8 @@ class Executable:
         self.inputs: list[Port] = []
         self.outputs: list[Port] = []
         self.on_chip: dict[str, Any] = {}
+        self.offloaded: dict[str, Offloaded] = {}
+        self.variables: dict[str, Any] = {}
         self.tables: dict[str, RemoteTable] = {}
         self.written: list[str] = []
         self.ipus: dict[Value, int | None] = {}
@@ -118,7 +123,10 @@ class Executable:
                 emit_fingerprint(self.record.nodes)
             # The SDK deletes a variable that no op uses.
             self.on_chip = {name: held for name, held in self.on_chip.items() if ipu_of(held) is not None}
-            self.written = [name for name in self.written if name in self.on_chip]
+            self.variables = {name: x.held for name, x in self.offloaded.items() if x.held is not None}
+            self.variables.update(self.on_chip)
+            self.written += [name for name, x in self.offloaded.items() if x.is_written]
+            self.written = [name for name in self.written if name in self.variables]
             self.ipus = placement(self.record.nodes, [port.value for port in self.outputs])
 
     def _may_change(self, name: str) -> bool:
@@ -154,6 +162,16 @@ class Executable:
                 data, grouping = blank(variable.layout.block_shape, variable.dtype, dealt(variable, self.replicas))
                 self.on_chip[name] = popxl.variable(data, name="weight", replica_grouping=grouping)
         return as_tensor(self.scope.passed_in(self.on_chip[name]))
+
+    def halved(self, name: str) -> str:
+        """The name under which it has a float16 copy of an array, in place of that. The store keeps the two in step."""
+        self.declared[f"{name} as float16"] = dataclasses.replace(self.declared[name], dtype=np.float16)
+        return f"{name} as float16"
+
+    def off_chip(self, name: str) -> Offloaded:
+        if name not in self.offloaded:
+            self.offloaded[name] = Offloaded(self.declared[name], self.replicas)
+        return self.offloaded[name]
 
     def table(self, name: str) -> RemoteTable:
         if name not in self.tables:

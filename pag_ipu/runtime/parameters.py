@@ -168,13 +168,17 @@ class Parameters:
         return dtype
 
     def blocks(self, executable: Executable) -> dict[str, Tensor]:
-        """This replica's block of each parameter. A remote one has only a scalar, to stand for it on the tape."""
+        """This replica's block of each parameter. One off the chip has only a scalar, to stand for it on the tape."""
         executable.scope.parameters = self.variables
         blocks = {}
         for name, variable in self.variables.items():
-            blocks[name] = executable.variable(variable.name) if variable.table is None else as_tensor(0.0)
+            is_on_chip = variable.table is None and not variable.offloaded
+            blocks[name] = executable.variable(self.held_name(executable, name)) if is_on_chip else as_tensor(0.0)
             blocks[name]._value.variable = variable
         return blocks
+
+    def held_name(self, executable: Executable, name: str) -> str:
+        return self.variables[name].name
 
     def state_tensors(self, executable: Executable) -> list[Tensor]:
         return [] if self.state is None else self.state.tensors(executable)

@@ -109,11 +109,12 @@ class Store:
             # Making a session takes a device, which the attached program may be holding.
             self.detach()
             columns = [column.name for table in executable.tables.values() for column in table.columns]
-            self._require([*executable.on_chip, *columns])
+            self._require([*[executable.declared[name].name for name in executable.variables], *columns])
             executable.session  # noqa: B018 (compiling can take minutes, so Ctrl-C does not wait for it)
         with interrupts.held():
             if self._attached is not executable:
                 self.detach()
+                self._refresh_copies(executable)
                 with contextlib.ExitStack() as stack:
                     self._link.attach(executable, self._values, self._versions, stack)
                     self._attached, self._attachment = executable, stack.pop_all()
@@ -134,6 +135,15 @@ class Store:
                 self._versions.update(self._attached.written)
                 self._values.update(self._link.fetch(self._attached, self._versions))
                 self._has_run = False
+
+    def _refresh_copies(self, executable: Executable) -> None:
+        """A program may hold an array in a narrower dtype, under a name of its own."""
+        for name in executable.variables:
+            copy = executable.declared[name]
+            if name != copy.name and (name not in self._values or self._versions[name] != self._versions[copy.name]):
+                blocks = one_of_each(self._values[copy.name], self._grouping(copy))
+                self._values[name] = for_each_replica([x.astype(copy.dtype) for x in blocks], self._grouping(copy))
+                self._versions[name] = self._versions[copy.name]
 
     def _grouping(self, variable: Variable) -> Grouping:
         return variable.layout.grouping or Grouping(self.replicas, 1, 1)
@@ -198,23 +208,27 @@ class Programs(Generic[Program]):
             self.by_key.move_to_end(key)
         return program
 
+    def draft(self, emit: Callable[[Executable], Program], training: bool = True, repeats: int = 1) -> Program:
+        """What `emit` gives, once it has put its ops into a new executable. Nothing is compiled."""
+        executable = Executable(self._store.replicas, self._store.variables, self.options, repeats)
+        with executable.building(training):
+            return emit(executable)
+
     def build(
         self, key: Hashable, emit: Callable[[Executable], Program], training: bool = True, repeats: int = 1
     ) -> Program:
-        """The program for `key`. The first time, `emit` puts its ops into an executable. Nothing is compiled."""
-        program = self.find(key)
-        if program is None:
-            executable = Executable(self._store.replicas, self._store.variables, self.options, repeats)
-            with executable.building(training):
-                program = emit(executable)
-            self.by_key[key] = program
-            if len(self.by_key) > MOST_PROGRAMS:
-                self.by_key.popitem(last=False)
-                warnings.warn(
-                    f"more than {MOST_PROGRAMS} programs were built for one function, so some will be compiled again; "
-                    "pad its arguments to a few shapes",
-                    stacklevel=1,
-                )
+        """The program for `key`, which the first time is a new draft."""
+        return self.find(key) or self.keep(key, self.draft(emit, training, repeats))
+
+    def keep(self, key: Hashable, program: Program) -> Program:
+        self.by_key[key] = program
+        if len(self.by_key) > MOST_PROGRAMS:
+            self.by_key.popitem(last=False)
+            warnings.warn(
+                f"more than {MOST_PROGRAMS} programs were built for one function, so some will be compiled again; "
+                "pad its arguments to a few shapes",
+                stacklevel=1,
+            )
         return program
 
     def close(self) -> None:

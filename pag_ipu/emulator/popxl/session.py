@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import numbers
 from typing import Any, Callable, Iterable, Mapping
@@ -195,7 +196,10 @@ class Session(PublicOnly):
     def _held(self, place: Variable | RemoteBuffer) -> Iterable[np.ndarray] | None:
         if not isinstance(place, Variable):
             return self._executable.held(place)
-        return self._executable.held(_weights.holder(place))
+        holder = _weights.holder(place)
+        held = self._executable.held(holder)
+        is_alone = isinstance(holder, RemoteBuffer) and holder.entries == 1 and holder.tensor_shape == place.shape
+        return dataclasses.replace(held, shape=place.shape) if held and is_alone else held  # type: ignore[type-var]
 
     def _enter_and_forget(self) -> None:
         """Attach with what `_hold` was given, whose host copies are then never read or written."""
