@@ -138,8 +138,11 @@ class TripleFile:
             number += len(chunk)
 
     def _read_layout(self, lines: list[str], sample: list[str]) -> None:
-        """Sets the delimiter and the columns, and blanks the header."""
+        """Sets the delimiter and the columns, and blanks the header and any comments above it."""
         self._delimiter = delimiter_of(sample, [self._columns.width if self._columns else 3])
+        # A name may start with # too, so a line that could be a row is one.
+        while len(sample) > 1 and sample[0].startswith("#") and len(fields_of(sample[0], self._delimiter)) < 3:
+            lines[lines.index(sample.pop(0))] = ""
         place, fields = lines.index(sample[0]), fields_of(sample[0], self._delimiter)
         order = None if self._header is False else header_order(fields)
         self.guessed = not (order or self._columns)

@@ -89,6 +89,8 @@ def read_queries(path: str | os.PathLike[str]) -> list[tuple[str | None, str, st
                 f"tail, but is {line[:100]!r}"
             )
         queries.append((head, relation, tail))
+    if not queries:
+        raise DataError(f"{path} has a header, and no queries")
     return queries
 
 

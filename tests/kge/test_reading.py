@@ -45,6 +45,7 @@ def test_files_as_people_save_them(text, tmp_path):
     [
         (ring("{h}\t{t}\t{r}"), {}),
         (ring("{r} {h} {t}"), {}),
+        ("# Exported: today\n#\n# head\ttail\trelation\n" + ring("{h}\t{t}\t{r}"), {}),
         ("source,target,label\n" + ring("{h},{t},{r}"), {}),
         ("head,relation,tail,label\n" + ring("{h},{r},{t},1"), {}),
         ("head,head_type,relation,tail,tail_type\n" + ring("{h},x,{r},{t},y"), {}),
@@ -83,6 +84,10 @@ def test_a_file_that_could_be_misread_is_refused_with_the_cause(data, words, tmp
     monkeypatch.setattr(files, "_CHUNK", 100)
     with pytest.raises(kge.DataError, match=words):
         read(tmp_path, data)
+
+
+def test_a_row_that_starts_with_a_hash_is_no_comment(tmp_path):
+    assert ("#1", "r0", "e1") in named(read(tmp_path, "# A note\n#1,r0,e1\n" + ring("{h},{r},{t}")))
 
 
 def test_half_a_gzip_file_is_refused(tmp_path):
