@@ -11,6 +11,7 @@ from pag_ipu.backend import popxl
 from pag_ipu.control.custom import custom_vjp
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.poptorch.errors import Error
+from pag_ipu.poptorch.stand_ins import blank
 from pag_ipu.poptorch.tracer import running
 
 
@@ -20,13 +21,14 @@ def _collective(
     tracer = running()
     if tracer is None:
         raise Error("a collective runs only inside poptorch.trainingModel or poptorch.inferenceModel")
-    if replication_factor != popxl.gir().replication_factor:
-        raise Error(
-            f"replication_factor is {replication_factor}, but there are {popxl.gir().replication_factor} replicas"
-        )
-    return tracer.substitute(
-        "collective", ours, lambda t: torch.stack([t] * replication_factor) if gathers else t.clone(), x
-    )
+
+    def emit(x: Tensor) -> Tensor:
+        replicas = popxl.gir().replication_factor
+        if replication_factor != replicas:
+            raise Error(f"replication_factor is {replication_factor}, but there are {replicas} replicas")
+        return ours(x)
+
+    return tracer.substitute("collective", emit, blank([replication_factor] * gathers + [*x.shape], x.dtype), x)
 
 
 def all_gather_cross_replica(x: torch.Tensor, replication_factor: int) -> torch.Tensor:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, Mapping, NamedTuple, Sequence
 
 import numpy as np
-import optree
 import torch
 
 from pag_ipu.ops.replicas import Group
-from pag_ipu.poptorch.bindings import to_numpy
 from pag_ipu.poptorch.enums import CommGroupType, OutputMode
 from pag_ipu.poptorch.errors import Error
 from pag_ipu.poptorch.loader import pieces_per_call
+from pag_ipu.poptorch.recording import to_numpy
+from pag_ipu.poptorch.structures import Holder, contents
 
 
 def across_groups(kind: CommGroupType, size: int, replicas: int) -> Group:
@@ -23,57 +23,71 @@ def across_groups(kind: CommGroupType, size: int, replicas: int) -> Group:
     return Group(size if kind == CommGroupType.Consecutive else 1, replicas // size)
 
 
-class Signature(NamedTuple):
+class Signature:
     """What the first call fixes: each tensor's shape and dtype, and every other argument."""
 
-    structure: Any
-    leaves: list[Any]
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        self._fixed = {path: _fixed(leaf) for path, leaf in contents(arguments)}
 
-    @classmethod
-    def of(cls, arguments: Any) -> Signature:
-        leaves, structure = optree.tree_flatten(arguments)
-        return cls(structure, [_Fixed(tuple(x.shape), x.dtype) if isinstance(x, torch.Tensor) else x for x in leaves])
-
-    def check(self, arguments: Any) -> None:
-        given = Signature.of(arguments)
-        if given.structure != self.structure:
-            raise Error(f"the model was compiled for the arguments {self.structure}, but is given {given.structure}")
-        for accessor, old, new in zip(self.structure.accessors(), self.leaves, given.leaves):
-            if (
-                type(old) is not type(new) or not np.array_equal(old, new)
-                if isinstance(old, np.ndarray)
-                else old != new
-            ):
-                path = "".join(f"[{entry.entry!r}]" for entry in accessor[1:])
-                raise Error(f"Mismatch in argument {path}: the model was compiled for {old}, but is given {new}")
-
-    def filled(self, tensors: Any) -> Any:
-        remaining = iter(tensors)
-        return self.structure.unflatten([next(remaining) if isinstance(x, _Fixed) else x for x in self.leaves])
+    def tensors(self, arguments: Mapping[str, Any]) -> list[torch.Tensor]:
+        """Those of a call with matching arguments, in the order of the first call."""
+        given = dict(contents(arguments))
+        for path in {**self._fixed, **given}:
+            old, new = self._fixed.get(path, _ABSENT), _fixed(given.get(path, _ABSENT))
+            if not _is_equal(old, new):
+                label = path[0] + "".join(f"[{key!r}]" for key in path[1:])
+                raise Error(
+                    f"{_difference(old, new)} mismatch for {label}: the model was compiled for {old}, but is given "
+                    f"{new}. Wrap it again, or call destroy(); for tensors in an object, see registerCustomArgParser"
+                )
+        return [given[path] for path, leaf in self._fixed.items() if isinstance(leaf, _Tensor)]
 
 
-class _Fixed(NamedTuple):
+class _Tensor(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
 
+    def __str__(self) -> str:
+        return f"a {self.dtype} tensor of shape {self.shape}"
 
-def divided(arguments: Any, options: Any) -> list[np.ndarray]:
-    """Each tensor among the arguments, with a new first axis for its micro-batches."""
+
+_ABSENT = "no such argument"
+
+
+def _fixed(leaf: Any) -> Any:
+    if isinstance(leaf, torch.Tensor):
+        return _Tensor(tuple(leaf.shape), leaf.dtype)
+    # PyTorch Geometric makes a batch's class anew in each process, so only the name can be compared.
+    return f"a {leaf.kind.__name__}" if isinstance(leaf, Holder) else leaf.copy() if type(leaf) is np.ndarray else leaf
+
+
+def _is_equal(old: Any, new: Any) -> bool:
+    if isinstance(old, np.ndarray) or isinstance(new, np.ndarray):
+        return type(old) is type(new) and np.array_equal(old, new)
+    return old is new or bool(old == new)
+
+
+def _difference(old: Any, new: Any) -> str:
+    if isinstance(old, _Tensor) and isinstance(new, _Tensor):
+        return "Shape" if old.dtype == new.dtype else "Data type"
+    return "Length" if old is _ABSENT or new is _ABSENT else "Value" if type(old) is type(new) else "Type"
+
+
+def divided(tensors: Sequence[torch.Tensor], options: Any) -> list[np.ndarray]:
+    """Each tensor with a new first axis for its micro-batches."""
     pieces, arrays = pieces_per_call(options), []
-    for t in optree.tree_leaves(arguments):
-        if isinstance(t, torch.Tensor):
-            if pieces > 1 and (not t.ndim or len(t) % pieces):
-                raise Error(
-                    f"Invalid batch dimension: an input of shape {tuple(t.shape)} must lead with a multiple of "
-                    f"{pieces}, which is device iterations x gradient accumulation x replicas with inputs of their own"
-                )
-            arrays.append(to_numpy(t).reshape(pieces, len(t) // pieces, *t.shape[1:]) if t.ndim else to_numpy(t)[None])
+    for t in tensors:
+        if pieces > 1 and (not t.ndim or len(t) % pieces):
+            raise Error(
+                f"Invalid batch dimension: an input of shape {tuple(t.shape)} must lead with a multiple of "
+                f"{pieces}, which is device iterations x gradient accumulation x replicas with inputs of their own"
+            )
+        arrays.append(to_numpy(t).reshape(pieces, len(t) // pieces, *t.shape[1:]) if t.ndim else to_numpy(t)[None])
     return arrays
 
 
-def returned(stacked: np.ndarray, dtype: torch.dtype | None, options: Any, default: OutputMode) -> torch.Tensor:
+def returned(stacked: np.ndarray, dtype: torch.dtype | None, mode: int, period: int) -> torch.Tensor:
     """One output, from its values on the axes [iteration and micro-batch, replica]."""
-    mode, period = default if options.defaultOutputMode() else options.output_mode, options.output_return_period
     if mode == OutputMode.EveryN and len(stacked) % period:
         raise Error(f"the output period {period} must divide the {len(stacked)} micro-batches of a call")
     if mode == OutputMode.Sum:

@@ -1,130 +1,143 @@
-"""Which of our tensors each torch tensor stands for. Torch has views and in-place writes, and our values have neither.
+"""Which symbol each torch tensor stands for. Torch has views and in-place writes, and symbols have neither.
 
-A tensor with no entry, or whose base has no value, depends on no input. It is a constant, and torch's data is right.
+A tensor whose base has no symbol depends on no input. It is a constant, and torch's data is right.
 """
 
 from __future__ import annotations
 
+from collections import ChainMap
 from dataclasses import dataclass
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
-import numpy as np
 import torch
+from torch.utils._mode_utils import no_dispatch
 
 from pag_ipu import ops
-from pag_ipu.core.record import current_record
 from pag_ipu.core.tensor import Tensor
-from pag_ipu.ops.operands import as_dtype, as_tensor
-from pag_ipu.poptorch.errors import Error
+from pag_ipu.poptorch.errors import Error, module_line
+from pag_ipu.poptorch.recording import Recording, Symbol, dtype_of, to_numpy
+from pag_ipu.poptorch.stand_ins import is_stand_in, meta_of, no_data
+from pag_ipu.poptorch.views import Write, reshaped
+
+__all__ = ["Bindings", "Entry", "View", "dtype_of", "to_numpy"]
 
 
-def to_numpy(t: torch.Tensor) -> np.ndarray:
-    if t.dtype == torch.bfloat16:
-        raise TypeError("an IPU has no bfloat16; convert the model and its inputs with .float() or .half()")
-    return t.detach().cpu().resolve_neg().numpy()
+class View(NamedTuple):
+    """`read` records the view of a symbol. No gradient passes through one that `detaches`."""
 
-
-def dtype_of(dtype: torch.dtype) -> Any:
-    return as_dtype(str(dtype).split(".")[1])
-
-
-def example_of(x: Tensor) -> torch.Tensor:
-    """Something for torch to compute with. Only its shape and dtype matter."""
-    dtype = torch.int64 if x.dtype.name == "int32" else getattr(torch, x.dtype.name)
-    return torch.full(x.shape, 0.5 if dtype.is_floating_point else 0, dtype=dtype)
+    parent: Entry
+    read: Callable[[Symbol], Symbol]
+    write: Write
+    detaches: bool
 
 
 @dataclass(eq=False)
 class Entry:
     # Kept so that no other tensor takes its identity.
     tensor: torch.Tensor
-    layout: tuple[Any, ...]
-    value: Tensor | None = None
-    parent: Entry | None = None
-    view: Callable[[Tensor], Tensor] | None = None
-    # For a view, the value of its parent from which `value` was made.
-    made_from: Any = None
-    detached: bool = False
+    # A meta tensor with its layout, which an op such as `t_` may change later.
+    like: torch.Tensor
+    symbol: Symbol | None = None
+    view: View | None = None
+    # For a view, the symbol of its parent from which its own was made.
+    made_from: Symbol | None = None
+    # Why it may not be written, if so.
+    read_only: str = ""
 
     @property
     def base(self) -> Entry:
-        return self if self.parent is None else self.parent.base
+        return self if self.view is None else self.view.parent.base
 
-    def read(self) -> Tensor:
-        if self.parent is not None and self.view is not None:
-            source = self.parent.read()
-            if source._value is not self.made_from or not _is_visible(self.value):
-                self.value, self.made_from = self.view(source), source._value
-        assert self.value is not None
-        return as_tensor(self.value)
-
-    def places(self) -> np.ndarray:
-        """Where each element lies in the storage."""
-        shape, strides, offset = self.layout
-        return sum((index * stride for index, stride in zip(np.indices(shape, sparse=True), strides)), np.array(offset))
+    def read(self, recording: Recording) -> Symbol:
+        if self.view is not None:
+            source = self.view.parent.read(recording)
+            if source is not self.made_from or self.symbol is None or not recording.sees(self.symbol):
+                self.symbol, self.made_from = self.view.read(source), source
+        assert self.symbol is not None
+        if not recording.sees(self.symbol):
+            raise Error(f"a tensor used at {module_line()} has escaped from a body; return it from that body instead")
+        return self.symbol
 
 
-def _is_visible(x: Tensor | None) -> bool:
-    return x is not None and x._value.record in current_record().lineage()
+def with_history(old: Tensor, new: Tensor) -> Tensor:
+    """The value of `new`, whose gradient goes to `old`."""
+    new = ops.stop_gradient(new)
+    return new + (old - ops.stop_gradient(old)) if old.requires_grad else new
 
 
-def _layout(t: torch.Tensor) -> tuple[Any, ...]:
-    return tuple(t.shape), t.stride(), t.storage_offset()
+def _storage(t: torch.Tensor) -> int:
+    return t.untyped_storage()._cdata
 
 
 class Bindings:
     def __init__(self, outer: Bindings | None = None) -> None:
-        self._entries: dict[int, Entry] = dict(outer._entries) if outer else {}
-        self._storages: set[int] = set(outer._storages) if outer else set()
+        self._entries: ChainMap[int, Entry] = outer._entries.new_child() if outer else ChainMap()
+        # By storage: the base that is traced although it has data, and where each constant was made.
+        self._traced: ChainMap[int, Entry] = outer._traced.new_child() if outer else ChainMap()
+        self._homes: ChainMap[int, Recording] = outer._homes.new_child() if outer else ChainMap()
+        self._constants: dict[Entry, Symbol] = {}
 
-    def bind(self, t: torch.Tensor, value: Tensor) -> None:
-        self._entries[t._cdata] = Entry(t, _layout(t), as_tensor(value))
-        self._storages.add(t.untyped_storage()._cdata)
+    def bind(self, t: torch.Tensor, symbol: Symbol | None = None, view: View | None = None) -> Entry:
+        entry = self._entries[t._cdata] = Entry(t, meta_of(t), symbol, view)
+        if symbol is not None and not is_stand_in(t):
+            self._traced[_storage(t)] = entry
+        return entry
+
+    def bind_twin(self, t: torch.Tensor, entry: Entry) -> None:
+        """A tensor with data as another name for a stand-in."""
+        self._traced[_storage(t)] = self.bind(t, view=View(entry, lambda x: x, reshaped, False))
+
+    def has_seen(self, t: torch.Tensor) -> bool:
+        return t._cdata in self._entries
 
     def entry(self, t: torch.Tensor) -> Entry:
         if t._cdata not in self._entries:
-            if t.untyped_storage()._cdata in self._storages:
-                raise Error("a tensor shares its memory with one that is traced, by a route that cannot be followed")
-            self._entries[t._cdata] = Entry(t, _layout(t))
+            if is_stand_in(t):
+                raise no_data(t)
+            if t.layout != torch.strided:
+                raise Error(f"the tensor used at {module_line()} is sparse, and an IPU's are dense; call .to_dense()")
+            self.bind(t)
         return self._entries[t._cdata]
 
-    def bind_view(self, t: torch.Tensor, parent: Entry, view: Callable[[Tensor], Tensor], detached: bool) -> None:
-        self._entries[t._cdata] = Entry(t, _layout(t), None, parent, view, detached=detached or parent.detached)
-
     def is_traced(self, t: Any) -> bool:
-        return isinstance(t, torch.Tensor) and self.entry(t).base.value is not None
-
-    def read(self, t: torch.Tensor) -> Tensor:
-        return self.entry(t).read() if self.is_traced(t) else as_tensor(to_numpy(t))
-
-    def prepare_write(self, t: torch.Tensor) -> None:
-        """Call it before torch overwrites a constant, whose other elements must be kept."""
+        if not isinstance(t, torch.Tensor):
+            return False
         base = self.entry(t).base
-        if base.value is None:
-            base.value = as_tensor(to_numpy(base.tensor.as_strided(*base.layout)))
-            self._storages.add(t.untyped_storage()._cdata)
+        if base.symbol is None and t.numel() and _storage(base.tensor) in self._traced:
+            raise Error(
+                f"a tensor used at {module_line()} shares its memory with a parameter, a buffer or a traced tensor, "
+                "by a route that cannot be followed; take the view inside forward"
+            )
+        return base.symbol is not None
 
-    def write(self, t: torch.Tensor, value: Tensor, tracked: bool) -> None:
-        """A write that torch's autograd does not see changes the value, and leaves its history as it was."""
-        entry = self.entry(t)
-        base, old = entry.base, entry.base.read()
-        if old._value.record is not current_record() and not _is_constant(old):
-            raise Error("a body of for_loop or cond cannot write to a tensor from outside it; return the result")
-        if entry is not base:
-            value = _written_into(old, base.places(), value, entry.places())
-        if old.requires_grad and (entry.detached or not tracked):
-            value = ops.stop_gradient(value) + (old - ops.stop_gradient(old))
-        base.value = value
+    def read(self, t: torch.Tensor, recording: Recording) -> Symbol:
+        return self.entry(t).read(recording) if self.is_traced(t) else self._constant(self.entry(t))
 
+    def _constant(self, entry: Entry) -> Symbol:
+        if entry not in self._constants:
+            like = entry.like
+            with no_dispatch():
+                data = entry.tensor.detach().as_strided(like.shape, like.stride(), like.storage_offset())
+                # An axis that only repeats is copied once.
+                once = data[tuple(slice(None if stride else 1) for stride in like.stride())]
+                self._constants[entry] = Symbol(tuple(like.shape), like.dtype, data=once.clone().expand(like.shape))
+        return self._constants[entry]
 
-def _is_constant(x: Tensor) -> bool:
-    return x._value.node is not None and not x._value.node.inputs
+    def note_made(self, t: torch.Tensor, recording: Recording) -> None:
+        self._homes[_storage(t)] = recording
 
+    def note_overwritten(self) -> None:
+        """Torch has changed the data of some constant."""
+        self._constants.clear()
 
-def _written_into(whole: Tensor, places: np.ndarray, part: Tensor, written: np.ndarray) -> Tensor:
-    if np.array_equal(places.ravel(), written.ravel()):
-        return ops.reshape(part, whole.shape)
-    sources = np.full(places.max() + 1, -1)
-    sources[written.ravel()] = np.arange(written.size)
-    sources = sources[places]
-    return ops.where(sources >= 0, ops.gather(ops.ravel(part), np.maximum(sources, 0)), whole)
+    def home(self, t: torch.Tensor) -> Recording | None:
+        """Where its memory was made. None is before the trace."""
+        base = self.entry(t).base
+        return base.symbol.home if base.symbol and base.symbol.home else self._homes.get(_storage(base.tensor))
+
+    def follow(self, t: torch.Tensor) -> None:
+        """Trace a constant from here on, with all that shares its base."""
+        base = self.entry(t).base
+        if not self.is_traced(t):
+            base.symbol = self._constant(base)
+            self._traced[_storage(base.tensor)] = base

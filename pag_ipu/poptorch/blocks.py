@@ -25,8 +25,9 @@ class Block(contextlib.ContextDecorator):
     def start(user_id: str | None = None, ipu_id: int | None = None) -> None:
         tracer = running()
         if tracer is not None:
-            name = str(len(tracer.blocks)) if user_id is None else user_id
-            tracer.ipu = tracer.blocks.setdefault(name, len(tracer.blocks) if ipu_id is None else ipu_id)
+            blocks = tracer.blocks = {} if tracer.blocks is None else tracer.blocks
+            name = str(len(blocks)) if user_id is None else user_id
+            tracer.place = tracer.place._replace(ipu=blocks.setdefault(name, len(blocks) if ipu_id is None else ipu_id))
 
     def __enter__(self) -> None:
         self.start(self._user_id, self._ipu_id)

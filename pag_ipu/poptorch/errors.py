@@ -1,5 +1,60 @@
-"""PopTorch's error type."""
+"""PopTorch's error types, and the line of the model that an error is about."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+from types import FrameType
+from typing import Any, Callable, Iterator
+
+import optree
+import torch
+
+_LIBRARIES = (
+    *[os.path.dirname(file) + os.sep for file in (os.path.dirname(__file__), torch.__file__, optree.__file__)],
+    contextlib.__file__,
+)
 
 
 class Error(RuntimeError):
     """A model, an input or an option that cannot be run as asked."""
+
+
+def call_model(function: Callable[[], Any]) -> Any:
+    """The frames inside this call are the model's."""
+    return function()
+
+
+def model_frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not call_model.__code__:
+        yield frame
+        frame = frame.f_back
+
+
+def module_line() -> str:
+    """The innermost line that is neither ours nor torch's, and failing that the one in a module of torch's."""
+    in_torch = ""
+    for frame in model_frames():
+        name = frame.f_code.co_filename
+        if not name.startswith(_LIBRARIES):
+            return f"{name}:{frame.f_lineno}"
+        in_torch = in_torch or f"{name}:{frame.f_lineno}" * (frame.f_code.co_name == "forward")
+    return in_torch or "a line that is not known"
+
+
+def line_of(function: Any) -> str:
+    """Where a function, or whatever it wraps, is defined."""
+    while isinstance(function, functools.partial) or hasattr(function, "hook"):
+        function = function.func if isinstance(function, functools.partial) else function.hook
+    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else repr(function)
+
+
+def data_dependence(what: str) -> Error:
+    return Error(
+        f"{what} at {module_line()} needs the data of a tensor, which is not known while the graph is built; "
+        "use torch.where, poptorch.cond or poptorch.for_loop"
+    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import weakref
-from typing import Any
+from typing import Any, Mapping
 
 import numpy as np
 import optree
@@ -16,15 +16,19 @@ from pag_ipu.control.scans import scan
 from pag_ipu.core import interrupts
 from pag_ipu.core.origin import entry_point, placed
 from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.placement import ipu_holding, on_ipu
 from pag_ipu.ops.replicas import as_grouping
 from pag_ipu.poptorch import staleness
 from pag_ipu.poptorch.batching import Signature, across_groups, divided, returned
-from pag_ipu.poptorch.bindings import to_numpy
+from pag_ipu.poptorch.capture import Outcome, capture, modes_of, weights_of
 from pag_ipu.poptorch.enums import CommGroupType, OutputMode, VariableRetrievalMode
 from pag_ipu.poptorch.errors import Error
-from pag_ipu.poptorch.modules import ModuleFunction, Outcome, rehearse
+from pag_ipu.poptorch.loader import pieces_per_call
 from pag_ipu.poptorch.options import Options
-from pag_ipu.poptorch.tracer import tensors_in
+from pag_ipu.poptorch.recording import Symbol, to_numpy
+from pag_ipu.poptorch.stand_ins import blank
+from pag_ipu.poptorch.structures import rebuilt, tensors_of
+from pag_ipu.poptorch.tracer import Tracer
 from pag_ipu.runtime.arguments import whole
 from pag_ipu.runtime.compile import compile
 from pag_ipu.runtime.layouts import Shard
@@ -32,6 +36,8 @@ from pag_ipu.runtime.layouts import Shard
 
 class PoplarExecutor:
     """A module on the device. The first call, or `compile`, fixes the inputs. Other attributes are the module's."""
+
+    _trains, _default_mode = False, OutputMode.All
 
     def __init__(self, model: Any, options: Options | None) -> None:
         self.model: torch.nn.Module = model.model if isinstance(model, PoplarExecutor) else model
@@ -43,6 +49,7 @@ class PoplarExecutor:
         self.per_replica_params: dict[str, tuple[CommGroupType, int, VariableRetrievalMode]] = {}
         self._signature: Signature | None = None
         self._program: Any = None
+        self._modes_at_wrap = modes_of(self.model)
 
     def __getattr__(self, name: str) -> Any:
         attribute = getattr(vars(self).get("model"), name)
@@ -62,73 +69,98 @@ class PoplarExecutor:
 
     @entry_point
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        arguments = self._arguments(args, kwargs)
-        self._prepare(arguments)
-        (stacked, overwritten), default = self._run(divided(arguments, self.options))
-        self._write_arguments(tensors_in(arguments), overwritten)
-        leaves, structure = optree.tree_flatten(stacked)
-        return structure.unflatten(
-            [returned(x, dtype, self.options, default) for x, dtype in zip(leaves, self._dtypes)]
-        )
+        tensors = self._prepare(args, kwargs)
+        results, overwritten = self._run(divided(tensors, self.options))
+        self._write_arguments(tensors, overwritten)
+        mode = self._default_mode if self.options.defaultOutputMode() else self.options.output_mode
+        period, symbols = self.options.output_return_period, self._capture.symbols.results
+        return rebuilt(self._capture.result, [returned(x, s.dtype, mode, period) for x, s in zip(results, symbols)])
 
     def _write_arguments(self, tensors: list[torch.Tensor], overwritten: dict[int, np.ndarray]) -> None:
         """What `forward` writes in place shows in the caller's tensor, as the first replica of each group has it."""
         for place, stacked in overwritten.items():
             ranks = as_grouping(self._data_group, self.options.replication_factor).ranks
             pieces = stacked[:, np.unique(ranks, return_index=True)[1]]
-            tensors[place].data.copy_(torch.tensor(pieces).reshape(tensors[place].shape))
+            with torch.inference_mode(tensors[place].is_inference()):
+                tensors[place].data.copy_(torch.tensor(pieces).reshape(tensors[place].shape))
 
     @entry_point
     def compile(self, *args: Any, **kwargs: Any) -> None:
-        """Trace the model for such inputs. The device's code is made at the first call."""
-        self._prepare(self._arguments(args, kwargs))
+        """Trace the model for inputs of such shapes. The device's code is made at the first call."""
+        self._prepare(args, kwargs)
 
-    def _arguments(self, args: Any, kwargs: Any) -> Any:
+    def _prepare(self, args: Any, kwargs: Any) -> list[torch.Tensor]:
+        """The tensors of a call. The first one traces the model."""
         bound = inspect.signature(self.model.forward).bind(*args, **kwargs)
-        return bound.args, bound.kwargs
+        defaults = {name: each.default for name, each in bound.signature.parameters.items()}
+        if pieces_per_call(self.options) == 1:
+            # A tensor that is a default is an input too, so that a later call may give another.
+            bound.arguments = {**{name: x for name, x in defaults.items() if tensors_of(x)}, **bound.arguments}
+        named = {name: bound.arguments.get(name, default) for name, default in defaults.items()}
+        named = {name: x for name, x in named.items() if name in bound.arguments or not tensors_of(x)}
+        if self._signature is None:
+            self._trace((bound.args, bound.kwargs))
+            self._signature = Signature(named)
+        return self._signature.tensors(named)
 
-    def _prepare(self, arguments: Any) -> None:
-        if self._signature is not None:
-            self._signature.check(arguments)
-            return
-        options, signature = self.options, Signature.of(arguments)
-        replicas = options.replication_factor
+    def _trace(self, arguments: Any) -> None:
+        options, replicas = self.options, self.options.replication_factor
         self._data_group = across_groups(options.input_cgt, options.input_group_size, replicas)
         self._shards = {
             name: Shard(0, across_groups(kind, size, replicas))
             for name, (kind, size, _) in self.per_replica_params.items()
             if kind != CommGroupType.All
         }
-        params = {name: to_numpy(t) for name, t in self.model.named_parameters()}
+        weights, tensors = weights_of(self.model), tensors_of(arguments)
         for name, shard in self._shards.items():
-            if params[name].shape[:1] != (shard.group.size,):
-                raise Error(f"{name} has shape {params[name].shape}, but must lead with its {shard.group.size} groups")
-        examples = signature.filled(torch.tensor(x[0]) for x in divided(arguments, options))
-        self._function = ModuleFunction(self.model, examples, options.execution_strategy._ipus())
-        outcome = rehearse(self._function, self._own(params), examples[0], examples[1], replicas)
-        if outcome.changed and replicas > 1 and options.broadcast_buffers:
+            if weights[name].shape[:1] != (shard.group.size,):
+                shape = tuple(weights[name].shape)
+                raise Error(f"{name} has shape {shape}, but must lead with its {shard.group.size} groups")
+        self._examples = [np.broadcast_to(np.zeros((), x.dtype), x.shape) for x in divided(tensors, options)]
+        self._capture = capture(
+            self.model,
+            rebuilt(arguments, [blank(x.shape[1:], t.dtype) for x, t in zip(self._examples, tensors)]),
+            {name: blank(t.shape[name in self._shards :], t.dtype) for name, t in weights.items()},
+            self._modes(),
+            keeps_changes=True,
+            prepare=lambda tracer: setattr(tracer, "blocks", options.execution_strategy._ipus()),
+            extras=self._extras,
+        )
+        self._changing = list(self._capture.symbols.changed)
+        if self._changing and replicas > 1 and options.broadcast_buffers:
+            # Programs match PopTorch's words.
             raise Error(
-                f"forward changes the buffer {min(outcome.changed)}, which PopTorch cannot broadcast across replicas; "
-                "call options.broadcastBuffers(False)"
+                f"forward changes the buffer {self._changing[0]}. PopTorch does not support broadcasting buffers. If "
+                "your model is able to tolerate buffers becoming out of sync between replicas, you can disable buffer "
+                "broadcasting using poptorch.Options.broadcastBuffers(False)."
             )
-        self._dtypes, self._changing = outcome.dtypes, list(outcome.changed)
-        self._build(signature, outcome)
-        self._signature = signature
+        self._build()
 
-    def _own(self, params: Any) -> Any:
-        return {name: x[0] if name in self._shards else x for name, x in params.items()}
+    def _modes(self) -> dict[torch.nn.Module, bool]:
+        """The modes as they are now, unless the whole model has since been switched for some other wrapper."""
+        wrapped = self._modes_at_wrap
+        return wrapped if wrapped[self.model] == self._trains != self.model.training else modes_of(self.model)
 
-    def _forward(
-        self, signature: Signature, weights: Any, state: Any, inputs: Any
-    ) -> tuple[Outcome, dict[str, Tensor]]:
+    def train(self, mode: bool = True) -> PoplarExecutor:
+        """Set the module's mode. It has no effect on a model that is already compiled."""
+        self._modes_at_wrap = modes_of(self.model.train(mode))
+        return self
+
+    def eval(self) -> PoplarExecutor:
+        return self.train(False)
+
+    def _extras(self, tracer: Tracer, weights: Mapping[str, Symbol]) -> dict[Any, Symbol]:
+        return {}
+
+    def _forward(self, weights: Any, state: Any, inputs: Any) -> tuple[Outcome, dict[str, Tensor]]:
         """`weights` has the parameters, and the buffers that do not change."""
-        params = {name: weights[name] for name, _ in self.model.named_parameters()}
-        buffers = {**{name: x for name, x in weights.items() if name not in params}, **state}
-        outcome = self._function._run(self._own(params), buffers, *signature.filled(inputs))
-        return outcome, {name: outcome.changed.get(name, state[name]) for name in state}
+        own = {name: x[0] if name in self._shards else x for name, x in weights.items()}
+        outcome = self._capture.emit({**own, **state}, inputs)
+        return outcome, {name: on_ipu(ipu_holding(old), outcome.changed[name]) for name, old in state.items()}
 
     def _host_tensors(self) -> dict[str, torch.Tensor]:
-        return {**dict(self.model.named_parameters()), **dict(self.model.named_buffers())}
+        weights = weights_of(self.model)
+        return {name: weights[name] for name in self._capture.weights} if "_capture" in vars(self) else weights
 
     def _host_values(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
         """The weights, and the buffers that `forward` changes."""
@@ -147,14 +179,14 @@ class PoplarExecutor:
             "debug_nans": self.options.Precision.floating_point_exceptions,
         }
 
-    def _build(self, signature: Signature, rehearsed: Outcome) -> None:
+    def _build(self) -> None:
         # The program must not keep its owner alive, or a dropped wrapper would hold the device.
         owner, count = weakref.proxy(self), self.options.device_iterations
 
         def iterations(weights: Any, state: Any, inputs: list[Tensor]) -> Any:
             def one(state: Any, inputs: list[Tensor]) -> Any:
-                outcome, state = owner._forward(signature, weights, state, inputs)
-                return state, (outcome.result, outcome.overwritten)
+                outcome, state = owner._forward(weights, state, inputs)
+                return state, (outcome.results, outcome.overwritten)
 
             if count > 1:
                 return scan(one, state, inputs, length=count)[::-1]
@@ -165,19 +197,23 @@ class PoplarExecutor:
         self._program = compile(
             iterations, params=weights, state=whole(state), sharded=self._shards, **self._device_options()
         )
+        self._program.report(self._dealt(self._examples))
         self._generation = staleness.generation(self._host_tensors().values())
 
-    def _run(self, arrays: list[np.ndarray]) -> tuple[Any, OutputMode]:
+    def _dealt(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
+        grouping = as_grouping(self._data_group, self.options.replication_factor)
+        by_rank = [x.reshape(len(x) // grouping.size, grouping.size, *x.shape[1:]).swapaxes(0, 1) for x in arrays]
+        return [x if list(grouping.ranks) == list(range(len(x))) else x[grouping.ranks] for x in by_rank]
+
+    def _run(self, arrays: list[np.ndarray]) -> Any:
         if self._generation != staleness.generation(self._host_tensors().values()):
             self.copyWeightsToDevice()
-        grouping = as_grouping(self._data_group, self.options.replication_factor)
-        inputs = [x.reshape(-1, grouping.size, *x.shape[1:]).swapaxes(0, 1)[grouping.ranks] for x in arrays]
         try:
-            results = self._program(inputs)
+            results = self._program(self._dealt(arrays))
         finally:
             if self._changing:
                 self._write_to_host({name: x[0] for name, x in self._program.state.items()})
-        return optree.tree_map(lambda x: x.swapaxes(0, 1), results), OutputMode.All
+        return optree.tree_map(lambda x: x.swapaxes(0, 1), results)
 
     def _write_to_host(self, arrays: dict[str, np.ndarray]) -> None:
         tensors = self._host_tensors()

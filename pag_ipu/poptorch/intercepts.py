@@ -1,28 +1,27 @@
-"""What ATen ops do not show: losses, whole recurrent layers, `torch.autograd.grad`, and custom backward functions."""
+"""What ATen ops do not show: losses, whole recurrent layers, `.data`, hooks, devices and the IPU's types."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Any, Callable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any, Callable, Iterator
 from unittest import mock
 
-import optree
 import torch
-from torch.autograd.function import FunctionCtx, _SingleLevelFunction
+from torch.autograd.function import _SingleLevelFunction
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import CheckpointFunction
 
 from pag_ipu import ops
-from pag_ipu.control.custom import custom_vjp
-from pag_ipu.core.primitive import or_zeros
-from pag_ipu.core.record import current_record
-from pag_ipu.core.reverse import ReversePass
-from pag_ipu.core.tensor import Tensor
-from pag_ipu.core.tracking import no_grad
+from pag_ipu.poptorch import gradients, views
+from pag_ipu.poptorch.bindings import View, with_history
 from pag_ipu.poptorch.ctc import ctc_loss
-from pag_ipu.poptorch.errors import Error
-from pag_ipu.poptorch.recurrent import CELLS, recurrent
-from pag_ipu.poptorch.tracer import Tracer, data_dependence, module_line, running, tensors_in
+from pag_ipu.poptorch.errors import Error, data_dependence, module_line
+from pag_ipu.poptorch.recording import Symbol
+from pag_ipu.poptorch.recurrent import CELLS, recurrent, recurrent_shapes
+from pag_ipu.poptorch.stand_ins import blank, change_layout, describe, is_stand_in, map_tensors, tensors_in
+from pag_ipu.poptorch.tracer import Tracer, running
 
 _OTHER_LOSSES = ("cross_entropy", "kl_div", "binary_cross_entropy", "binary_cross_entropy_with_logits")
 
@@ -39,9 +38,19 @@ def _intercepting() -> Iterator[None]:
         # Libraries such as transformers skip their looks at the data when they see this, as under torch.export.
         if hasattr(getattr(torch, "compiler", None), "_is_compiling_flag"):
             stack.enter_context(mock.patch.object(torch.compiler, "_is_compiling_flag", True))
+        stack.enter_context(mock.patch.object(torch.distributions.Distribution, "_validate_args", False))
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.enter_context(_Calls())
         yield
+
+
+def _apply_function(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    tracer = running()
+    if tracer is None:
+        return super(_SingleLevelFunction, cls).apply(*args, **kwargs)
+    if cls is CheckpointFunction:
+        return args[0](*args[2:])
+    return gradients.apply_function(trace, tracer, cls, *args, **kwargs)
 
 
 class _Calls(TorchFunctionMode):
@@ -49,147 +58,123 @@ class _Calls(TorchFunctionMode):
         tracer, name, kwargs = running(), getattr(func, "__name__", ""), kwargs or {}
         if tracer is None:
             return func(*args, **kwargs)
-        if name in ("tolist", "numpy", "__array__") and tracer.bindings.is_traced(args[0]):
-            raise data_dependence(f".{name}()")
-        if name in ("tensor", "as_tensor", "new_tensor"):
-            data = kwargs["data"] if "data" in kwargs else args[name == "new_tensor"]
-            if not isinstance(data, torch.Tensor) and any(map(tracer.bindings.is_traced, tensors_in(data))):
-                raise data_dependence(f"torch.{name}() of a list of tensors, unlike torch.stack,")
-        if name in ("backward", "register_hook"):
-            raise Error(f".{name}() at {module_line()} cannot be traced; use torch.autograd.grad or a Function")
-        if func is torch.autograd.grad:
-            return _grad(tracer, *args, **kwargs)
-        if name in CELLS and func is getattr(torch, name):
-            if isinstance(args[3], (list, tuple)):
-                raise data_dependence("a PackedSequence")
-            return tracer.substitute(name, functools.partial(recurrent, CELLS[name]), func, *args)
-        if name == "one_hot" and tracer.bindings.is_traced(args[0]):
-            if [*args[1:], *kwargs.values(), -1][0] < 0:
-                raise data_dependence("one_hot without num_classes")
-            return tracer.substitute(name, ops.one_hot, func, *args, **kwargs)
-        # Torch reads the lengths of a CTC loss on the host, where they would be frozen.
-        is_ctc = func is torch.nn.functional.ctc_loss
-        result = tracer.substitute(name, ctc_loss, func, *args, **kwargs) if is_ctc else func(*args, **kwargs)
+        if name in ("__get__", "__set__"):
+            name = f"{name[2:5]} {getattr(func.__self__, '__name__', '')}"
+        if "device" in kwargs or name == "to":
+            args, kwargs = tuple(map(_off_ipu, args)), {key: _off_ipu(x) for key, x in kwargs.items()}
+        result = _special(tracer, func, name, args, kwargs)
+        if result is NotImplemented:
+            result = _with_ipu_types(tracer, func, name, args, kwargs)
         if (name.endswith("_loss") or name in _OTHER_LOSSES) and isinstance(result, torch.Tensor):
-            mark_loss(tracer, result)
+            tracer.losses.append(tracer.read(result))
         return result
 
 
-def mark_loss(tracer: Tracer, loss: torch.Tensor) -> None:
-    with tracer.emitting("loss"):
-        tracer.losses.append(tracer.bindings.read(loss)._value)
+def _off_ipu(argument: Any) -> Any:
+    """Stand-ins seem to be on the CPU."""
+    return "cpu" if isinstance(argument, (str, torch.device)) and str(argument).startswith("ipu") else argument
 
 
-def fresh_like(t: torch.Tensor, requires_grad: bool) -> torch.Tensor:
-    """A copy that is no leaf, so that it may be written in place."""
-    with torch.enable_grad():
-        return t.detach().requires_grad_(requires_grad and t.is_floating_point()).clone()
-
-
-def _grad(tracer: Tracer, outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any) -> tuple[Any, ...]:
-    """`torch.autograd.grad`, by our own reverse walk."""
-    if options.get("is_grads_batched"):
-        raise Error(f"torch.autograd.grad at {module_line()}: is_grads_batched is not supported")
-    seeds = grad_outputs if isinstance(grad_outputs, (tuple, list)) else [grad_outputs] * len(outputs)
-    create_graph = bool(options.get("create_graph"))
-    with tracer.emitting("torch.autograd.grad", tracked=True):
-        if not all(t.requires_grad for t in (*outputs, *inputs)):
-            raise RuntimeError("an output or an input does not require grad")
-        walk, targets = ReversePass(tracer.tracker, current_record()), [tracer.bindings.read(t)._value for t in inputs]
-        with contextlib.nullcontext() if create_graph else no_grad():
-            for output, seed in zip(outputs, seeds):
-                if seed is None and output.numel() != 1:
-                    raise RuntimeError("an output that is not a scalar needs grad_outputs")
-                y = tracer.bindings.read(output)
-                start = ops.ones_like(y) if seed is None else ops.cast(tracer.read(seed), y.dtype)
-                walk.add(walk.record.localise(y._value), start)
-            walk.run(targets)
-            found = [walk.gradients[target].whole() if target in walk.gradients else None for target in targets]
-        results: list[Any] = []
-        for t, gradient in zip(inputs, found):
-            if gradient is None and not options.get("allow_unused"):
-                raise RuntimeError("an input is not used in the graph; pass allow_unused=True if that is meant")
-            absent = gradient is None and not options.get("materialize_grads")
-            results.append(None if absent else fresh_like(t, create_graph))
-            if not absent:
-                tracer.bindings.bind(results[-1], or_zeros(gradient, tracer.bindings.read(t)))
-    return tuple(results)
-
-
-class _Context(FunctionCtx):
-    to_save: Any = ()
-    non_differentiable: Any = ()
-    dirty_tensors: Any = ()
-    needs_input_grad: tuple[bool, ...]
-
-    @property
-    def saved_tensors(self) -> tuple[Any, ...]:
-        return tuple(self.to_save)
-
-
-def _apply_function(cls: Any, *args: Any, **kwargs: Any) -> Any:
-    tracer = running()
-    if tracer is None:
-        return super(_SingleLevelFunction, cls).apply(*args, **kwargs)
-    places = [place for place, argument in enumerate(args) if isinstance(argument, torch.Tensor)]
-    with tracer.emitting(cls.__name__):
-        inputs = [tracer.read(args[place]) for place in places]
-    context = _Context()
-    context.needs_input_grad = tuple(isinstance(x, torch.Tensor) and x.requires_grad for x in args)
-    with torch.no_grad():
-        if cls.setup_context is _SingleLevelFunction.setup_context:
-            result = cls.forward(context, *args, **kwargs)
-        else:
-            result = cls.forward(*args, **kwargs)
-            cls.setup_context(context, args, result)
-    if not torch.is_grad_enabled() or not any(context.needs_input_grad):
-        return result
-    leaves, structure = optree.tree_flatten(result, none_is_leaf=True)
-    outputs, kept = tensors_in(leaves), list(filter(tracer.bindings.is_traced, tensors_in(vars(context))))
-
-    def rule(gradients: Sequence[Tensor], out: Sequence[Tensor], *given: Tensor) -> tuple[Any, ...]:
-        inner = Tracer(tracer)
-        # Later bindings win: a saved output or input stays attached to its graph, as in torch.
-        for t, x in [*zip(kept, given[len(places) :]), *zip(outputs, out), *zip([args[i] for i in places], given)]:
-            inner.bindings.bind(t, x)
-        return _run_backward(inner, cls, context, leaves, gradients, places)
-
-    with tracer.emitting(cls.__name__):
-        values = tuple(ops.stop_gradient(tracer.read(t)) for t in outputs)
-        rules = {tuple(range(len(places))): rule, tuple(range(len(places), len(places) + len(kept))): None}
-        attached = custom_vjp(_named(lambda *_: values, cls.__name__), rules)(*inputs, *map(tracer.read, kept))
-        replaced = {}
-        for t, value in zip(outputs, attached):
-            if any(t is dirty for dirty in context.dirty_tensors):
-                tracer.bindings.write(t, value, tracked=True)
-            elif not any(t is constant for constant in context.non_differentiable):
-                replaced[id(t)] = fresh_like(t, True)
-                tracer.bindings.bind(replaced[id(t)], value)
-    return structure.unflatten([replaced.get(id(leaf), leaf) for leaf in leaves])
-
-
-def _named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
-    function.__name__ = name
-    return function
-
-
-def _run_backward(
-    tracer: Tracer,
-    cls: Any,
-    context: _Context,
-    results: Sequence[Any],
-    gradients: Sequence[Tensor],
-    places: Sequence[int],
-) -> tuple[Any, ...]:
-    def backward() -> tuple[Any, ...]:
-        with tracer.suspended():
-            seeds = [torch.ones_like(t) if isinstance(t, torch.Tensor) else None for t in results]
-        for seed, gradient in zip(tensors_in(seeds), gradients):
-            tracer.bindings.bind(seed, gradient)
+def _special(tracer: Tracer, func: Any, name: str, args: Any, kwargs: Any) -> Any:
+    is_traced = tracer.bindings.is_traced
+    if name in ("tolist", "numpy", "__array__") and is_traced(args[0]):
+        raise data_dependence(f".{name}()")
+    if name in ("tensor", "as_tensor", "new_tensor"):
+        data = kwargs["data"] if "data" in kwargs else args[name == "new_tensor"]
+        if not isinstance(data, torch.Tensor) and any(map(is_traced, tensors_in(data))):
+            raise data_dependence(f"torch.{name}() of a list of tensors, unlike torch.stack,")
+    if name in ("backward", "retain_grad", "register_post_accumulate_grad_hook"):
+        raise Error(f".{name}() at {module_line()} cannot be traced; use torch.autograd.grad or a Function")
+    if name in ("__repr__", "__format__") and is_traced(args[0]):
+        return describe(args[0])
+    if name == "__deepcopy__" and is_traced(args[0]):
+        return args[0].detach().clone().requires_grad_(args[0].requires_grad)
+    if name in ("ipu", "get data"):
+        return args[0] if name == "ipu" else args[0].detach()
+    if name == "set data":
+        return _set_data(tracer, *args)
+    if name in ("requires_grad_", "set requires_grad") and args[0].is_leaf and is_traced(args[0]):
+        _start_history(tracer, args[0], [*args[1:], *kwargs.values(), True][0])
+    if name == "register_hook" and args[0].requires_grad:
         with torch.enable_grad():
-            parts = (cls.vjp if cls.backward is _SingleLevelFunction.backward else cls.backward)(context, *seeds)
-        parts = parts if isinstance(parts, tuple) else (parts,)
-        with tracer.emitting(f"{cls.__name__}.backward", tracked=True):
-            return tuple(None if parts[place] is None else tracer.bindings.read(parts[place]) for place in places)
+            return SimpleNamespace(remove=gradients.add_hook(trace, tracer, tracer.read(args[0]), args[1]))
+    if func is torch.autograd.grad:
+        return gradients.grad(tracer, *args, **kwargs)
+    if name in CELLS and func is getattr(torch, name):
+        if isinstance(args[3], (list, tuple)):
+            raise data_dependence("a PackedSequence")
+        args = _widened(args) if len({t.dtype for t in tensors_in(args)}) > 1 else args
+        return tracer.substitute(name, functools.partial(recurrent, CELLS[name]), recurrent_shapes(*args), *args)
+    if name == "one_hot" and is_traced(args[0]):
+        classes = [*args[1:], *kwargs.values(), -1][0]
+        if classes < 0:
+            raise data_dependence("one_hot without num_classes")
+        return tracer.substitute(name, ops.one_hot, blank((*args[0].shape, classes), torch.int64), args[0], classes)
+    # Torch reads the lengths of a CTC loss on the host.
+    if func is torch.nn.functional.ctc_loss:
+        scores = args[0]
+        like = blank(scores.shape[1:-1] if kwargs.get("reduction") == "none" else (), scores.dtype)
+        return tracer.substitute(name, functools.partial(ctc_loss, **kwargs), like, *args)
+    return NotImplemented
 
-    return trace(tracer, backward)
+
+def _widened(tree: Any) -> Any:
+    halves = any(t.dtype in (torch.float32, torch.float64) for t in tensors_in(tree))
+    wider = {torch.int32: torch.int64, **({torch.float16: torch.float32} if halves else {})}
+    return map_tensors(lambda t: t.to(wider.get(t.dtype, t.dtype)), tree)
+
+
+def _with_ipu_types(tracer: Tracer, func: Any, name: str, args: Any, kwargs: Any) -> Any:
+    """Where torch refuses int32 for int64, or float16 beside float32, it is asked again with the wider type."""
+    writes = tracer.writes
+    try:
+        return func(*args, **kwargs)
+    except (RuntimeError, AssertionError, IndexError) as error:
+        in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+        narrow = any(t.dtype in (torch.int32, torch.float16) for t in tensors_in((args, kwargs)))
+        # A failed op in place has been counted, and has written nothing.
+        if narrow and not isinstance(error, Error) and tracer.writes <= writes + in_place:
+            wide_args, wide_kwargs = _widened((args, kwargs))
+            with contextlib.suppress(RuntimeError, AssertionError, IndexError):
+                return func(*args[:in_place], *wide_args[in_place:], **wide_kwargs)
+        raise
+
+
+def _start_history(tracer: Tracer, t: torch.Tensor, requires_grad: bool) -> None:
+    """A leaf's gradient comes only from the ops that use it while it requires one."""
+    entry = tracer.bindings.entry(t)
+    if requires_grad != t.requires_grad:
+        resumes = requires_grad and isinstance(t, torch.nn.Parameter)
+        source = entry.view.parent if resumes and entry.view else entry
+        origin = tracer.origin("requires_grad")
+
+        def read(x: Symbol) -> Symbol:
+            return (running() or tracer).record(origin, lambda x: x, (x,), [t], tracked=requires_grad, stays=True)[0]
+
+        tracer.bindings.bind(t, view=View(source, read, views.reshaped, not requires_grad))
+
+
+def _set_data(tracer: Tracer, t: torch.Tensor, new: torch.Tensor) -> None:
+    """`t.data = new`: `t` shows the memory of `new` from here on, and keeps its history."""
+    bindings = tracer.bindings
+    traced = bindings.is_traced(t) or bindings.is_traced(new) or t.requires_grad
+    tracer.check_writable("assigning .data", t, traced)
+    if not traced:
+        t.data = new
+        bindings.bind(t, view=View(bindings.entry(new), lambda x: x, views.reshaped, True))
+        return
+    if (t.shape, t.dtype) != (new.shape, new.dtype):
+        if t.requires_grad or not is_stand_in(t):
+            raise Error(f"assigning .data at {module_line()} changes the shape or dtype; assign the tensor itself")
+        with tracer.suspended():
+            change_layout(t, new)
+    origin, old = tracer.origin("assigning .data"), tracer.read(t) if t.requires_grad else None
+    if bindings.entry(t).base is not bindings.entry(new).base:
+        bindings.follow(t)
+    bindings.follow(new)
+
+    def read(x: Symbol) -> Symbol:
+        function, operands = (ops.stop_gradient, (x,)) if old is None else (with_history, (old, x))
+        return (running() or tracer).record(origin, function, operands, [x], tracked=True)[0]
+
+    bindings.bind(t, view=View(bindings.entry(new), read, views.reshaped, True))

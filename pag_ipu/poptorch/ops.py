@@ -7,10 +7,10 @@ from typing import Any, Callable, Sequence
 import torch
 
 from pag_ipu.control import branches, scans
-from pag_ipu.core.origin import attributed
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.poptorch.errors import Error
-from pag_ipu.poptorch.intercepts import fresh_like, mark_loss
+from pag_ipu.poptorch.recording import EMISSION, Emission, Recording
+from pag_ipu.poptorch.stand_ins import map_tensors, tensors_in
 from pag_ipu.poptorch.tracer import Tracer, running
 
 
@@ -25,7 +25,7 @@ def identity_loss(x: torch.Tensor, reduction: str) -> torch.Tensor:
         raise Error(f"the reduction must be 'sum', 'mean' or 'none', not {reduction!r}")
     loss, tracer = x if reduction == "none" else getattr(x, reduction)(), running()
     if tracer is not None:
-        mark_loss(tracer, loss)
+        tracer.losses.append(tracer.read(loss))
     return loss
 
 
@@ -45,29 +45,24 @@ def _check_inputs(inputs: Any) -> None:
             raise ValueError(f"{_WANTS_TENSORS} (Object contained in list at index {place} is not torch.tensor)")
 
 
-def _as_body(tracer: Tracer, body: Callable[..., Any], examples: Sequence[Any], seen: list[Any]) -> Callable[..., Any]:
-    """`body` as a function of our tensors, which stand for the tensors among `examples`. Its results go to `seen`."""
-
-    def traced(values: Sequence[Tensor]) -> list[Tensor]:
-        remaining, home = iter(values), tracer.ipu
-        arguments = [fresh_like(x, True) if isinstance(x, torch.Tensor) else x for x in examples]
-        for argument in arguments:
-            if isinstance(argument, torch.Tensor):
-                tracer.bindings.bind(argument, next(remaining))
-        with tracer.suspended(False), attributed(None):
-            seen[:] = _listed(body(*arguments))
-        tracer.ipu = home if home is not None or tracer.ipu is None else 0
-        with tracer.emitting("the body's result"):
-            return list(map(tracer.read, seen))
-
-    return traced
+def _body(tracer: Tracer, body: Callable[..., Any], examples: Sequence[Any]) -> tuple[Recording, list[torch.Tensor]]:
+    """The recording of `body`, whose inputs are the tensors among `examples`, and its results."""
+    outer, home = tracer.recording, tracer.place
+    inner = tracer.recording = Recording(outer)
+    try:
+        results = _listed(body(*map_tensors(lambda t: tracer.tensor_for(inner.new_input(t), True), list(examples))))
+        if tracer.place != home:
+            tracer.place = home if home.ipu is not None else home._replace(ipu=0)
+            results = [t.clone() for t in results]
+        inner.finish(list(map(tracer.read, results)))
+    finally:
+        tracer.recording = outer
+    return inner, results
 
 
-def _bound(tracer: Tracer, examples: Sequence[torch.Tensor], values: Sequence[Tensor]) -> list[torch.Tensor]:
-    results = [fresh_like(t, t.requires_grad) for t in examples]
-    for t, value in zip(results, values):
-        tracer.bindings.bind(t, value)
-    return results
+def _as_results(tracer: Tracer, name: str, emit: Callable[..., Any], likes: Any, *arguments: Any) -> list[torch.Tensor]:
+    symbols = tracer.record(tracer.origin(name), emit, (EMISSION, *arguments), likes)
+    return [tracer.tensor_for(symbol, torch.is_grad_enabled()) for symbol in symbols]
 
 
 def for_loop(count: int, body: Callable[..., Any], inputs: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -79,11 +74,12 @@ def for_loop(count: int, body: Callable[..., Any], inputs: list[torch.Tensor]) -
         for _ in range(count):
             results = _listed(body(*results))
         return results
-    seen: list[torch.Tensor] = []
-    step = _as_body(tracer, body, inputs, seen)
-    with tracer.emitting("for_loop"):
-        final, _ = scans.scan(lambda carry, _: (step(carry), None), tracer.ours(inputs), length=count)
-        return _bound(tracer, seen, final)
+    step, results = _body(tracer, body, inputs)
+
+    def emit(emission: Emission, first: list[Tensor], *captured: Any) -> list[Tensor]:
+        return scans.scan(lambda carry, _: (emission.call(step, carry), None), first, length=count)[0]
+
+    return _as_results(tracer, "for_loop", emit, results, inputs, step.captured())
 
 
 def cond(
@@ -97,12 +93,14 @@ def cond(
     tracer = running()
     if tracer is None:
         return _listed(then_body(*then_inps) if condition else else_body(*else_inps))
-    seen: list[torch.Tensor] = []
-    first, second = _as_body(tracer, then_body, then_inps, seen), _as_body(tracer, else_body, else_inps, seen)
-    with tracer.emitting("cond"):
-        operands = [[tracer.read(x) for x in each if isinstance(x, torch.Tensor)] for each in (then_inps, else_inps)]
-        results = branches.cond(tracer.ours(condition), lambda a, b: first(a), lambda a, b: second(b), *operands)
-        return _bound(tracer, [fresh_like(t, True) for t in seen], results)
+    (first, results), (second, _) = _body(tracer, then_body, then_inps), _body(tracer, else_body, else_inps)
+
+    def emit(emission: Emission, chosen: Any, operands: Any, *captured: Any) -> list[Tensor]:
+        bodies = lambda a, b: emission.call(first, a), lambda a, b: emission.call(second, b)
+        return branches.cond(chosen, *bodies, *operands)
+
+    operands = [tensors_in(list(each)) for each in (then_inps, else_inps)]
+    return _as_results(tracer, "cond", emit, results, condition, operands, first.captured(), second.captured())
 
 
 def recomputationCheckpoint(*tensors: torch.Tensor) -> Any:

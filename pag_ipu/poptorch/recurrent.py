@@ -7,6 +7,7 @@ from typing import Any, Callable, Sequence
 from pag_ipu import ops
 from pag_ipu.control.scans import scan
 from pag_ipu.core.tensor import Tensor
+from pag_ipu.poptorch.stand_ins import blank, tensors_in
 
 # From the input's term, the hidden state's term and the state, to the new state.
 Cell = Callable[[Tensor, Tensor, Sequence[Tensor]], Sequence[Tensor]]
@@ -57,3 +58,10 @@ def recurrent(cell: Cell, xs: Tensor, initial: Any, weights: Sequence[Tensor], *
             outputs.append(ys)
         xs = ops.concat(outputs, 2)
     return [xs.swapaxes(0, 1) if batch_first else xs, *map(ops.stack, zip(*finals))]
+
+
+def recurrent_shapes(xs: Any, initial: Any, weights: Any, *options: Any) -> tuple[Any, ...]:
+    """Meta tensors like the results, for the same arguments as torch's tensors."""
+    states, directions = tensors_in(initial), 1 + options[4]
+    outputs = blank((*xs.shape[:2], directions * states[0].shape[2]), xs.dtype)
+    return outputs, *[blank(state.shape, state.dtype) for state in states]

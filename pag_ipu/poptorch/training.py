@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import weakref
-from typing import Any
+from typing import Any, Mapping
 
 import numpy as np
 import optree
@@ -13,29 +14,27 @@ import torch
 from pag_ipu import ops
 from pag_ipu.core import interrupts
 from pag_ipu.core.origin import placed
-from pag_ipu.core.program import ancestors
-from pag_ipu.core.record import Value
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.poptorch import optim, settings, staleness
-from pag_ipu.poptorch.batching import Signature
 from pag_ipu.poptorch.enums import MeanReductionStrategy, OutputMode, ReductionType
 from pag_ipu.poptorch.errors import Error
 from pag_ipu.poptorch.executor import PoplarExecutor
-from pag_ipu.poptorch.modules import Outcome
 from pag_ipu.poptorch.options import Options
+from pag_ipu.poptorch.recording import Recording, Symbol
+from pag_ipu.poptorch.tracer import Tracer
 from pag_ipu.train import checkpoint
 from pag_ipu.train.scaling import LossScale
 from pag_ipu.train.trainer import Trainer
 
-_FROZEN = "frozen"
+_FROZEN, _LOSS = "frozen", ("loss",)
 _being_trained: weakref.WeakValueDictionary[int, TrainingExecutor] = weakref.WeakValueDictionary()
 
 
-def final_loss(marked: list[Value]) -> Tensor:
+def final_loss(recording: Recording, marked: list[Symbol]) -> Symbol:
     """The one marked value that feeds no other."""
-    marked = [value for value in dict.fromkeys(marked) if value.record is marked[-1].record]
-    feeding = {x for value in marked for node in ancestors(value.record.nodes, [value]) for x in node.inputs}
-    final = [value for value in marked if value not in feeding]
+    marked = [symbol for symbol in dict.fromkeys(marked) if recording.sees(symbol)]
+    feeding = recording.ancestors(marked)
+    final = [symbol for symbol in marked if symbol not in feeding]
     if not final:
         raise Error("Couldn't find a loss in graph! Use one of torch's losses, or mark one with poptorch.identity_loss")
     if len(final) > 1:
@@ -44,12 +43,13 @@ def final_loss(marked: list[Value]) -> Tensor:
             "Multiple independent losses found in graph. Graph must have one final loss. "
             "Wrap final graph loss in poptorch.identity_loss."
         )
-    if Tensor(final[0]).size != 1:
-        raise Error(f"the loss is {final[0]}, but must be a scalar; use the reduction 'mean' or 'sum'")
-    return Tensor(final[0])
+    if math.prod(final[0].shape) != 1:
+        raise Error(f"the loss has shape {final[0].shape}, but must be a scalar; use the reduction 'mean' or 'sum'")
+    return final[0]
 
 
 class TrainingExecutor(PoplarExecutor):
+    _trains, _default_mode = True, OutputMode.Final
     _optimizer: Any
     _groups: dict[str, str]
     _settings: dict[Any, Any]
@@ -99,8 +99,10 @@ class TrainingExecutor(PoplarExecutor):
             tree.setdefault(self._groups.get(name, _FROZEN), {})[name] = x
         return tree
 
-    def _build(self, signature: Signature, rehearsed: Outcome) -> None:
-        final_loss(rehearsed.losses)
+    def _extras(self, tracer: Tracer, weights: Mapping[str, Symbol]) -> dict[Any, Symbol]:
+        return {_LOSS: final_loss(tracer.recording, tracer.losses)}
+
+    def _build(self) -> None:
         training, replicas = self.options.Training, self.options.replication_factor
         sums = training.accumulation_and_replication_reduction_type == ReductionType.Sum
         running = not sums and training.meanAccumulationAndReplicationReductionStrategy == MeanReductionStrategy.Running
@@ -112,8 +114,8 @@ class TrainingExecutor(PoplarExecutor):
             for name, shard in owner._shards.items() if running else ():
                 # This strategy divides by the size of the weight's group, and not by the number of replicas.
                 weights[name].register_hook(lambda g, groups=shard.group.size: g * groups)
-            outcome, state = owner._forward(signature, weights, state, [_only_piece(x) for x in inputs])
-            total = final_loss(outcome.losses)
+            outcome, state = owner._forward(weights, state, [_only_piece(x) for x in inputs])
+            total = outcome.extras[_LOSS]
             with placed(total._value.ipu):
                 total = ops.cast(total.reshape(()), np.float32) * (
                     training.gradient_accumulation * replicas if sums else 1
@@ -121,7 +123,7 @@ class TrainingExecutor(PoplarExecutor):
             return (
                 total,
                 {name: _of_first_replica(x) for name, x in state.items()},
-                (outcome.result, outcome.overwritten),
+                (outcome.results, outcome.overwritten),
             )
 
         weights, state = self._host_values()
@@ -143,17 +145,17 @@ class TrainingExecutor(PoplarExecutor):
             loss_scale=LossScale() if training.automatic_loss_scaling else scale if halves else None,
             **self._device_options(),
         )
+        self._program._prepare("Trainer.steps", self.options.device_iterations, (self._examples,), True)
 
-    def _run(self, arrays: list[np.ndarray]) -> tuple[Any, OutputMode]:
+    def _run(self, arrays: list[np.ndarray]) -> Any:
         self._load_optimizer_state()
-        # Before the run, since Ctrl-C may come between its end and the next line. Tracing reads the host's tensors.
-        self._program._prepare("Trainer.steps", self.options.device_iterations, (arrays,), True)
+        # Before the run, since Ctrl-C may come between its end and the next line.
         if not self._stale:
             with interrupts.held():
                 self._stale = True
                 staleness.mark_stale(self._host_tensors().values(), weakref.WeakMethod(self.copyWeightsToHost))
         _, results = self._program.steps(self.options.device_iterations, arrays)
-        return optree.tree_map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), results), OutputMode.Final
+        return optree.tree_map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), results)
 
     def copyWeightsToHost(self) -> None:
         with interrupts.held():
@@ -173,6 +175,9 @@ class TrainingExecutor(PoplarExecutor):
 
     def copyWeightsToDevice(self) -> None:
         if self.isCompiled():
+            # What has not been read since the last call is still the host's older value, and that is what is sent.
+            self._stale = False
+            staleness.mark_fresh(self._host_tensors().values())
             weights, state = self._host_values()
             self._program.params, self._program.state = self._nested(weights), state
 
