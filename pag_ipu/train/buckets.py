@@ -48,6 +48,12 @@ class Holders:
             x = ops.all_reduce(x, group=stage)
         return x
 
+    def broadcast(self, x: Tensor) -> Tensor:
+        """The first holder's."""
+        for stage in self.stages:
+            x = ops.broadcast(x, group=stage)
+        return x
+
     def reduce_scatter(self, x: Tensor) -> Tensor:
         """Divides axis 0."""
         for stage in self.stages:

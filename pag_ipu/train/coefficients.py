@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from types import SimpleNamespace
 from typing import Any, Mapping, Sequence
 
 import numpy as np
+import optree
 
 from pag_ipu import ops
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.runtime.executable import Executable
 from pag_ipu.train.optimizer import Optimizer
 from pag_ipu.train.settings import Settings, checked_number
+from pag_ipu.train.update import Row
+
+_STREAMED = object()
 
 
 class Coefficients:
@@ -20,26 +23,41 @@ class Coefficients:
     Attributes:
         slots: for each trained parameter, the optimiser state that it has.
         changes: what `change` has been given so far, by pattern, with None for the defaults.
+        form: equal for settings that one program can serve, which are those that differ only in their floats.
     """
 
-    def __init__(self, optimizer: Optimizer, names: Sequence[str], trained: Sequence[str]) -> None:
-        self.optimizer = optimizer
+    def __init__(self, optimizer: Optimizer, names: Sequence[str], trained: Mapping[str, tuple[int, ...]]) -> None:
+        self.optimizer, self._shapes = optimizer, trained
         self.changes: dict[str | None, dict[str, Any]] = {}
         patterns = optimizer._settings.patterns_of(names)
         self._patterns = {name: patterns[name] for name in trained}
-        self._rows = list(dict.fromkeys(self._patterns.values()))
-        self.slots = {name: optimizer._slots(optimizer._settings.under(patterns[name])) for name in trained}
-        self._keys = ["lr", *optimizer._coefficients(optimizer._settings.defaults)]
+        self._forms: list[Any] = []
+        self.slots = self._slots(optimizer._settings)
         self._adopt(optimizer._settings)
+
+    def optimizer_of(self, name: str) -> Optimizer:
+        return self.optimizer._for(self._patterns[name])
+
+    def _slots(self, settings: Settings) -> dict[str, dict[str, Any]]:
+        return {
+            name: self.optimizer._all_slots(name, patterns, settings, self._shapes[name])
+            for name, patterns in self._patterns.items()
+        }
 
     def _adopt(self, settings: Settings) -> None:
         self.settings = settings
-        rows = [settings.under(patterns) for patterns in self._rows]
-        self._schedules = {i * len(self._keys): row["lr"] for i, row in enumerate(rows) if callable(row["lr"])}
-        numbers = []
-        for row in rows:
-            coefficients = {"lr": 0 if callable(row["lr"]) else row["lr"], **self.optimizer._coefficients(row)}
-            numbers += [coefficients[key] for key in self._keys]
+        self._rows, self._schedules = {}, {}
+        numbers: list[float] = []
+        for patterns in dict.fromkeys(self._patterns.values()):
+            lr = settings.under(patterns)["lr"]
+            if callable(lr):
+                self._schedules[len(numbers)] = lr
+            row = self.optimizer._all_coefficients(patterns, settings)
+            numbers += [0 if callable(lr) else lr, *[x for x in optree.tree_leaves(row) if isinstance(x, float)]]
+            self._rows[patterns] = optree.tree_map(lambda x: _STREAMED if isinstance(x, float) else x, row)
+        if self._rows not in self._forms:
+            self._forms.append(self._rows)
+        self.form = self._forms.index(self._rows)
         if "max_grad_norm" in settings.defaults:
             numbers.append(settings.defaults["max_grad_norm"])
         self._vector = np.array(numbers, np.float32)
@@ -50,8 +68,10 @@ class Coefficients:
         settings = self.settings
         for pattern, given in changes.items():
             settings = settings.changed(pattern, given)
-        for name, patterns in self._patterns.items():
-            missing = self.optimizer._slots(settings.under(patterns)).keys() - self.slots[name].keys()
+        for patterns in self._rows:
+            self.optimizer._all_coefficients(patterns, settings)
+        for name, slots in self._slots(settings).items():
+            missing = slots.keys() - self.slots[name].keys()
             if missing:
                 raise ValueError(
                     f"these settings need a {min(missing)} for {name!r}; turn them on when the optimiser is made"
@@ -88,9 +108,12 @@ class Coefficients:
                 rows[:, position] = checked_number(f"the lr for step {step}", schedule(step))
         return array
 
-    def load(self, executable: Executable) -> tuple[dict[str, Any], Tensor | None]:
+    def load(self, executable: Executable) -> tuple[dict[str, Row], Tensor | None]:
         """Add the input. It gives each parameter's coefficients, and the limit on the gradient norm."""
         vector = executable.input(self._vector.shape, np.float32, "coefficients")
         scalars = iter([x.reshape(()) for x in ops.split(vector, len(vector))])
-        rows = {patterns: SimpleNamespace(**{key: next(scalars) for key in self._keys}) for patterns in self._rows}
+        rows = {}
+        for patterns, row in self._rows.items():
+            lr, others = next(scalars), optree.tree_map(lambda x: next(scalars) if x is _STREAMED else x, row)
+            rows[patterns] = Row(self.optimizer._for(patterns), {**others, "lr": lr})
         return {name: rows[patterns] for name, patterns in self._patterns.items()}, next(scalars, None)

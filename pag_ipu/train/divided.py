@@ -12,13 +12,12 @@ from pag_ipu import ops
 from pag_ipu.core.origin import placed
 from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.ops.lookup import NO_ROW, take
-from pag_ipu.ops.placement import ipu_holding, on_ipu
+from pag_ipu.ops.placement import ipu_holding
 from pag_ipu.ops.replicas import Grouping, per_replica
 from pag_ipu.runtime.layouts import Layout
-from pag_ipu.runtime.parameters import write_if
 from pag_ipu.train.buckets import Holders, bucketed
+from pag_ipu.train.pieces import Piece, put
 from pag_ipu.train.rows import RowPiece
-from pag_ipu.train.update import Piece, Slots
 
 
 @dataclass(frozen=True)
@@ -79,34 +78,38 @@ def as_chunks(x: Tensor, count: int) -> Tensor:
         return ops.concat([x.reshape(-1), ops.zeros(-x.size % count, x.dtype)]).reshape(count, -1)
 
 
+def own_chunk(x: Tensor, holders: Holders) -> Tensor:
+    return take(as_chunks(x, holders.size), per_replica(holders.ranks), axis=0)
+
+
 class ChunkPiece(Piece):
-    """This replica's chunk of a block. The change that it commits reaches the weights in `share_changes`."""
+    """This replica's chunk of a block. What it commits reaches the weights in `share_chunks`."""
 
-    def __init__(self, name: str, gradient: Tensor, variable: Tensor, slots: Slots, holders: Holders) -> None:
-        self.variable, self.holders, self._slot_variables = variable, holders, slots
-        with placed(ipu_holding(gradient)):
-            weight = take(as_chunks(variable, holders.size), per_replica(holders.ranks), axis=0)
-            super().__init__(name, gradient, weight, {slot: Tensor(held._value) for slot, held in slots.items()})
-        self.copies = 1
-
-    def commit(self, change: Tensor, slots: Slots, go: Tensor | None) -> None:
-        self.change = change.reshape(1, -1)
-        for slot, new in slots.items():
-            write_if(go, self._slot_variables[slot], new)
+    def __init__(
+        self, name: str, gradient: Tensor, variable: Tensor, slots: Mapping[str, Any], holders: Holders
+    ) -> None:
+        super().__init__(name, gradient, variable, slots)
+        self.holders, self.copies, self.is_whole, self.ndim = holders, 1, False, variable.ndim
 
     def counted(self, x: Tensor) -> Tensor:
         if x.size * self.holders.size == self.variable.size:
             return x
         return ops.where(ops.arange(x.size) + per_replica(self.holders.ranks) * x.size < self.variable.size, x, 0)
 
+    def read(self) -> tuple[Tensor, Tensor]:
+        return own_chunk(self.variable, self.holders), self.gradient
 
-def share_changes(pieces: Sequence[Piece], go: Tensor | None) -> None:
+    def commit(self, weight: Tensor) -> Tensor:
+        self.committed = weight.reshape(1, -1)
+        return weight
+
+
+def share_chunks(pieces: Sequence[Piece]) -> None:
     chunks = [piece for piece in pieces if isinstance(piece, ChunkPiece)]
-    changes = bucketed(Holders.all_gather, {piece.name: (piece.holders, piece.change) for piece in chunks})
+    blocks = bucketed(Holders.all_gather, {piece.name: (piece.holders, piece.committed) for piece in chunks})
     for piece in chunks:
         with placed(piece.ipu):
-            change = changes[piece.name].reshape(-1)[: piece.variable.size].reshape(piece.variable.shape)
-            write_if(on_ipu(piece.ipu, go), piece.variable, piece.variable - change)
+            put(piece.variable, blocks[piece.name].reshape(-1)[: piece.variable.size].reshape(piece.variable.shape))
 
 
 class ChunkRowPiece(RowPiece):
@@ -123,5 +126,5 @@ class ChunkRowPiece(RowPiece):
         local = indices - per_replica(self._holders.ranks) * self._length
         return ops.where((indices != NO_ROW) & (local >= 0) & (local < self._length), local, NO_ROW)
 
-    def _subtract(self, change: Tensor) -> None:
-        super()._subtract(self._holders.all_reduce(change))
+    def _move(self, change: Tensor) -> None:
+        super()._move(self._holders.all_reduce(change))

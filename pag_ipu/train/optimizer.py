@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import abc
 import math
-from types import SimpleNamespace
-from typing import Any, Mapping
+from typing import Any, Mapping, Sequence
 
 import numpy as np
 import optree
 
 from pag_ipu.backend import popxl
-from pag_ipu.core.origin import op
+from pag_ipu.core.origin import op, placed
 from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.core.tracking import no_grad
 from pag_ipu.ops.inplace import write_
+from pag_ipu.ops.logic import where
 from pag_ipu.ops.operands import as_tensor, widen
+from pag_ipu.ops.placement import current_ipu, ipu_holding, on_ipu
 from pag_ipu.runtime.parameters import leaf_names
+from pag_ipu.train.pieces import EMA, Piece, Slots
 from pag_ipu.train.rows import RowPiece
-from pag_ipu.train.settings import Settings
-from pag_ipu.train.update import DensePiece, Piece, Slots, Update
+from pag_ipu.train.settings import COMMON, Settings, checked_setting
+from pag_ipu.train.update import Row, Update
 
 
 class Optimizer(abc.ABC):
@@ -28,39 +30,91 @@ class Optimizer(abc.ABC):
     Besides PyTorch's arguments, each takes:
         lr: a number, or a function from the number of steps taken so far to one.
         max_grad_norm: scale the gradients down until their norm, taken together, is at most this.
-        per_parameter: a dict from a name or pattern to the settings that differ for those parameters.
+        per_parameter: a dict from a name or pattern to the settings that differ for those parameters, or to another
+            optimiser for them.
+        ema: keep a moving average of the weights, of which each step keeps this share, as `Trainer.ema_params`.
     """
 
-    # Whether each parameter's change is rescaled to the norm of its weights, as LAMB's is.
+    # Whether the rule gives a direction, to be rescaled to the norm of the parameter's weights, as LAMB's is.
     _layerwise = False
+    # Whether the rule must see whole tensors.
+    _whole = False
+    # Whether a weight of 0 with a gradient of 0 stays 0, as the padding of a shard must.
+    _keeps_zeros = True
+    _settings: Settings
 
     def __init__(
         self,
         settings: Mapping[str, Any],
         max_grad_norm: float | None = None,
-        per_parameter: Mapping[str, Mapping[str, Any]] | None = None,
+        per_parameter: Mapping[str, Mapping[str, Any] | Optimizer] | None = None,
+        ema: float | None = None,
     ) -> None:
-        clipping = {} if max_grad_norm is None else {"max_grad_norm": max_grad_norm}
-        self._settings = Settings({**settings, **clipping}, per_parameter or {})
-        for patterns in [(), *[(pattern,) for pattern in self._settings.per_parameter]]:
-            self._slots(self._settings.under(patterns))
+        common = {name: x for name, x in {"max_grad_norm": max_grad_norm, "ema": ema}.items() if x is not None}
+        given = dict(per_parameter or {})
+        self._others = {pattern: x for pattern, x in given.items() if isinstance(x, Optimizer)}
+        for pattern, other in self._others.items():
+            if other._settings.per_parameter or not other._settings.defaults.keys().isdisjoint(COMMON):
+                raise ValueError(
+                    f"the optimiser for {pattern!r} has max_grad_norm, ema or per_parameter; give them to the outer one"
+                )
+        self._settings = Settings(
+            {**settings, **common},
+            {pattern: {} if isinstance(x, Optimizer) else x for pattern, x in given.items()},
+            self._checked,
+            {pattern: other._settings for pattern, other in self._others.items()},
+        )
+        for patterns in [(), *[(pattern,) for pattern in given]]:
+            self._for(patterns)._coefficients(self._settings.under(patterns))
+
+    @staticmethod
+    def _checked(name: str, value: Any) -> Any:
+        """A setting as it is kept."""
+        return checked_setting(name, value)
+
+    def _slots(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """The arrays kept for each parameter, and the number that each starts from."""
+        return {}
+
+    def _slots_for(self, settings: Mapping[str, Any], shape: tuple[int, ...]) -> dict[str, Any]:
+        """The same where they depend on its shape. An array in place of a number starts a slot of another shape."""
+        return self._slots(settings)
 
     @abc.abstractmethod
-    def _slots(self, settings: Mapping[str, Any]) -> dict[str, float]:
-        """The arrays kept for each parameter, and what each starts from. It raises if the settings conflict."""
+    def _coefficients(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """What `_rule` needs besides `lr`, worked out in float64. It raises if the settings conflict.
+
+        Floats reach the rule as scalar tensors. Anything else is built into the program.
+        """
 
     @abc.abstractmethod
-    def _coefficients(self, settings: Mapping[str, Any]) -> dict[str, float]:
-        """The numbers that `_rule` needs besides `lr`. They are worked out here, in float64."""
+    def _rule(self, weight: Tensor, gradient: Tensor, slots: Slots, c: Any) -> tuple[Tensor, Slots]:
+        """The new weights and slots. The true gradient is `gradient * c.scale`.
 
-    @abc.abstractmethod
-    def _rule(self, weight: Tensor, gradient: Tensor, slots: Slots, c: Any, step: Tensor) -> tuple[Tensor, Slots]:
-        """What to subtract from `weight`, and the new slots. `c` has the coefficients, and `step` counts from 1."""
+        `c` also has the coefficients, `lr`, `step` from 1, the parameter's `ndim`, and `go` for the ops of `fused`.
+        """
+
+    def _for(self, patterns: Sequence[str]) -> Optimizer:
+        """The optimiser of a parameter that matches these patterns."""
+        return next((self._others[pattern] for pattern in reversed(patterns) if pattern in self._others), self)
+
+    def _all_slots(self, name: str, patterns: Sequence[str], settings: Settings, shape: Any) -> dict[str, Any]:
+        own = settings.under(patterns)
+        try:
+            slots = self._for(patterns)._slots_for(own, tuple(shape))
+        except ValueError as error:
+            raise ValueError(f"parameter {name!r}: {error}") from None
+        return {**slots, EMA: 0.0} if own.get("ema") else slots
+
+    def _all_coefficients(self, patterns: Sequence[str], settings: Settings) -> dict[str, Any]:
+        own = settings.under(patterns)
+        coefficients = self._for(patterns)._coefficients(own)
+        return {**coefficients, "ema": own["ema"]} if "ema" in own else coefficients
 
     def __repr__(self) -> str:
         shown = dict(self._settings.defaults)
         if self._settings.per_parameter:
-            shown["per_parameter"] = self._settings.per_parameter
+            shown["per_parameter"] = {**self._settings.per_parameter, **self._others}
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
 
     @op
@@ -71,11 +125,14 @@ class Optimizer(abc.ABC):
         patterns = self._settings.patterns_of(list(owners))
         state: dict[str, Any] = {"step": popxl.variable(np.int32(0), name="step"), "slots": {}}
         for name, owner in owners.items():
+            groups = owner.shape_on_host[: len(owner.shape_on_host) - len(owner.shape)]
             state["slots"][name] = {
                 slot: popxl.variable(
-                    np.full(owner.shape_on_host, first, np.float32), name=slot, replica_grouping=owner.replica_grouping
+                    np.full((*groups, *getattr(first, "shape", owner.shape)), first, np.float32),
+                    name=slot,
+                    replica_grouping=owner.replica_grouping,
                 )
-                for slot, first in self._slots(self._settings.under(patterns[name])).items()
+                for slot, first in self._all_slots(name, patterns[name], self._settings, owner.shape).items()
             }
         if any(owner.replica_grouping.num_groups > 1 for owner in owners.values()):
             copies = np.array([owner.replica_grouping.group_size for owner in owners.values()], np.float32)
@@ -106,22 +163,35 @@ class Optimizer(abc.ABC):
             if "copies" in state:
                 for piece in pieces:
                     piece.copies = as_tensor(state["copies"])[names.index(piece.name)]
-            update = Update(self, pieces)
+            rows = {each: self._row(each, lr) for each in dict.fromkeys(patterns[piece.name] for piece in pieces)}
+            for piece in pieces:
+                if not piece.is_whole and self._for(patterns[piece.name])._whole:
+                    raise ValueError(f"the optimiser works on whole tensors, but the gradient of {piece.name} is Rows")
+            update = Update(pieces, {piece.name: rows[patterns[piece.name]] for piece in pieces})
             if "max_grad_norm" in self._settings.defaults:
                 update.clip(update.gradient_norm(), self._settings.defaults["max_grad_norm"])
             step = write_(state["step"], as_tensor(state["step"]) + 1)
-            update.apply({piece.name: self._constants(patterns[piece.name], lr) for piece in pieces}, step, None)
+            for name, leaf in zip(names, leaves):
+                if EMA in state["slots"][name]:
+                    # The host cannot read a variable's first value here, so the first step copies it.
+                    average = state["slots"][name][EMA]
+                    with placed(ipu_holding(as_tensor(leaf))):
+                        write_(average, where(on_ipu(current_ipu(), step) == 1, widen(as_tensor(leaf)), average))
+            update.apply(step, None)
 
-    def _constants(self, patterns: tuple[str, ...], lr: Any) -> SimpleNamespace:
-        settings = self._settings.under(patterns)
-        if lr is None or any("lr" in self._settings.per_parameter[pattern] for pattern in patterns):
-            lr = settings["lr"]
+    def _row(self, patterns: tuple[str, ...], lr: Any) -> Row:
+        own = self._settings.per_parameter
+        if lr is None or any("lr" in own[pattern] or pattern in self._others for pattern in patterns):
+            lr = self._settings.under(patterns)["lr"]
         if callable(lr):
             raise TypeError("only a Trainer can follow a schedule; here, load its value from a stream and pass lr=")
         rate = widen(as_tensor(lr, np.float32))
         if rate.shape or not rate.dtype.is_floating_point:
             raise TypeError(f"lr must be a float scalar, but is {rate._value}")
-        return SimpleNamespace(lr=rate, **self._coefficients(settings))
+        coefficients = optree.tree_map(
+            lambda x: as_tensor(x) if isinstance(x, float) else x, self._all_coefficients(patterns, self._settings)
+        )
+        return Row(self._for(patterns), {**coefficients, "lr": rate})
 
 
 def _variable(name: str, leaf: Any) -> Any:
@@ -142,4 +212,4 @@ def _piece(name: str, variable: Any, gradient: Any, slots: Mapping[str, Any]) ->
         raise ValueError(f"the gradient of {name or 'the variable'} is {values._value}, but must have shape {needed}")
     if isinstance(gradient, Rows):
         return RowPiece(name, gradient, variable, slots)
-    return DensePiece(name, widen(values), variable, slots)
+    return Piece(name, widen(values), variable, slots)

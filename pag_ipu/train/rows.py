@@ -16,7 +16,7 @@ from pag_ipu.ops.lookup import NO_ROW, index_add, take
 from pag_ipu.ops.operands import as_tensor, convert, widen
 from pag_ipu.ops.placement import ipu_holding
 from pag_ipu.runtime.remote import RemoteTable
-from pag_ipu.train.update import Piece, Slots
+from pag_ipu.train.pieces import EMA, Piece, Slots
 
 _sort = Primitive("sort", lambda x: popxl.ops.topk(x, x.shape[0], 0, False, True))
 _add_rows = Primitive(
@@ -53,18 +53,21 @@ def _add(table: Any, indices: Tensor, values: Tensor) -> None:
 
 
 class RowPiece(Piece):
-    """The rows that a gradient names, of tables in variables. The others keep their weights and optimiser state."""
+    """The rows that a gradient names, of tables in variables. The others keep their weights and optimiser state.
+
+    The average of the weights is the exception: all of it moves at every step.
+    """
 
     def __init__(self, name: str, gradient: Rows, table: Any, slots: Mapping[str, Any]) -> None:
-        self._table, self._slot_tables = table, slots
         with placed(ipu_holding(gradient.values)):
             indices, values = merge_duplicates(gradient)
             state_rows = self._state_rows(indices)
             self._named = per_row(state_rows != NO_ROW, values)
             # The free places add zeros to row 0, since PopXL has no index that is safe to ignore.
             self._indices, self._slot_indices = (ops.where(x == NO_ROW, 0, x) for x in (indices, state_rows))
-            held = {slot: _read(table, self._slot_indices) for slot, table in slots.items()}
-            super().__init__(name, values, _read(self._table, self._indices), held)
+            super().__init__(name, values, table, slots)
+        self.is_whole = False
+        self._loaded: Slots = {}
 
     def _state_rows(self, indices: Tensor) -> Tensor:
         """Where the optimiser state of these rows is, or `NO_ROW` if another replica has it."""
@@ -73,29 +76,51 @@ class RowPiece(Piece):
     def counted(self, x: Tensor) -> Tensor:
         return ops.where(self._named, x, 0)
 
-    def commit(self, change: Tensor, slots: Slots, go: Tensor | None) -> None:
-        wanted = self._named if go is None else self._named & go
-        self._subtract(ops.where(wanted, change, 0))
-        for slot, new in slots.items():
-            _add(self._slot_tables[slot], self._slot_indices, ops.where(wanted, new - self.slots[slot], 0))
+    def read(self) -> tuple[Tensor, Tensor]:
+        self._weight = _read(self.variable, self._indices)
+        return self._weight, self.gradient
 
-    def _subtract(self, change: Tensor) -> None:
-        _add(self._table, self._indices, -change)
+    def load(self, slot: str) -> Tensor:
+        self._loaded[slot] = super().load(slot) if slot == EMA else _read(self.slots[slot], self._slot_indices)
+        return self._loaded[slot]
+
+    def store(self, slot: str, new: Tensor) -> None:
+        if slot == EMA:
+            super().store(slot, new)
+        else:
+            _add(self.slots[slot], self._slot_indices, self.counted(new - self._loaded[slot]))
+
+    def commit(self, weight: Tensor) -> Tensor:
+        self._move(self.counted(weight - self._weight))
+        return widen(as_tensor(self.variable))
+
+    def _move(self, change: Tensor) -> None:
+        _add(self.variable, self._indices, change)
 
 
 class RemoteRowPiece(Piece):
     """The same for a remote table, each of whose entries has a row's weights and then its `slots`."""
 
     def __init__(self, name: str, gradient: Rows, table: RemoteTable, slots: Iterable[str]) -> None:
-        self._table = table
         with placed(ipu_holding(gradient.values)):
             self._indices, values = merge_duplicates(gradient)
-            entries = table.read(self._indices)
-            super().__init__(name, values, entries[:, 0], {slot: entries[:, i] for i, slot in enumerate(slots, 1)})
+            super().__init__(name, values, table, {slot: column for column, slot in enumerate(slots, 1)})
+        self.is_whole = False
+        self._stored: Slots = {}
 
     def counted(self, x: Tensor) -> Tensor:
         return ops.where(per_row(self._indices != NO_ROW, x), x, 0)
 
-    def commit(self, change: Tensor, slots: Slots, go: Tensor | None) -> None:
-        entries = ops.stack([self.weight - change, *[slots[slot] for slot in self.slots]], axis=1)
-        self._table.write(self._indices if go is None else ops.where(go, self._indices, NO_ROW), entries)
+    def read(self) -> tuple[Tensor, Tensor]:
+        self._entries = self.variable.read(self._indices)
+        return self._entries[:, 0], self.gradient
+
+    def load(self, slot: str) -> Tensor:
+        return self._entries[:, self.slots[slot]]
+
+    def store(self, slot: str, new: Tensor) -> None:
+        self._stored[slot] = new
+
+    def commit(self, weight: Tensor) -> Tensor:
+        self.variable.write(self._indices, ops.stack([weight, *[self._stored[slot] for slot in self.slots]], axis=1))
+        return weight

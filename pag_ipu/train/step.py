@@ -14,18 +14,21 @@ from pag_ipu.core.origin import placed, restoring
 from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.ops.lookup import NO_ROW
 from pag_ipu.ops.operands import as_tensor, widen
-from pag_ipu.ops.placement import ipu_holding, on_ipu
+from pag_ipu.ops.placement import ipu_holding
 from pag_ipu.runtime.executable import Executable
 from pag_ipu.runtime.parameters import shard_rows, write_if
 from pag_ipu.train.batches import Batch, Division
 from pag_ipu.train.buckets import Holders, bucketed, summed
 from pag_ipu.train.coefficients import Coefficients
-from pag_ipu.train.divided import ChunkPiece, ChunkRowPiece, as_chunks, share_changes
+from pag_ipu.train.divided import ChunkPiece, ChunkRowPiece, as_chunks, share_chunks
 from pag_ipu.train.model import Model
 from pag_ipu.train.objective import Each, Objective, Sums
+from pag_ipu.train.optimizer import Optimizer
+from pag_ipu.train.pieces import EMA, Piece
 from pag_ipu.train.rows import RemoteRowPiece, RowPiece
 from pag_ipu.train.scaling import LossScale
-from pag_ipu.train.update import DensePiece, Piece, Update
+from pag_ipu.train.update import Update
+from pag_ipu.train.whole import WholePiece
 
 UPDATES, SCALE, CALM_STEPS = "trainer/updates", "trainer/loss_scale", "trainer/calm_steps"
 
@@ -75,11 +78,11 @@ class Program:
         totals = self._reduced(sums, state, code)
         loss, count = self._mean(totals)
         factor = ops.where(count == 0, 0, 1 / (count * scale)) if sums.count is not None else 1 / (count * scale)
-        pieces = [self._dense_piece(name, totals["gradient", name], factor) for name in sums.gradients]
-        pieces += [self._row_piece(name, rows, factor) for name, rows in each.rows.items()]
+        pieces = [self._dense_piece(name, totals["gradient", name]) for name in sums.gradients]
+        pieces += [self._row_piece(name, rows) for name, rows in each.rows.items()]
 
         coefficients, limit = self._recipe.coefficients.load(self.executable)
-        update = Update(self._recipe.coefficients.optimizer, pieces)
+        update = Update(pieces, coefficients, factor)
         go = self._unharmed(totals.get("failed"))
         summary = [loss]
         if loss_scale is not None or limit is not None:
@@ -93,8 +96,9 @@ class Program:
                 go = finite if go is None else finite & go
 
         updates = self.executable.variable(UPDATES)
-        update.apply(coefficients, updates + 1, go)
-        share_changes(pieces, go)
+        update.apply(updates + 1, go)
+        share_chunks(pieces)
+        self._clear_padding(pieces)
         write_if(go, updates, updates + 1)
         self._write_state(state, totals, go)
         self._output(summary, each)
@@ -121,7 +125,7 @@ class Program:
                     wanted[path] = self._everyone, widen(new)
         for name, gradient in sums.gradients.items():
             holders, gradient = model.holders(name), self._without_padding(name, gradient)
-            if model.is_divided(name):
+            if model.is_divided(name) and not self._optimizer(name)._whole:
                 scattered["gradient", name] = holders, as_chunks(gradient, holders.size)
             else:
                 wanted["gradient", name] = holders, gradient
@@ -142,19 +146,25 @@ class Program:
     def _slots(self, name: str) -> dict[str, Tensor]:
         return {slot: self.executable.variable(held.name) for slot, held in self._model.slots[name].items()}
 
-    def _dense_piece(self, name: str, gradient: Tensor, factor: Tensor | float) -> Piece:
-        holders, ipu = self._model.holders(name), ipu_holding(gradient)
-        with placed(ipu):
-            gradient = _scaled(gradient, on_ipu(ipu, factor))
-            if self._model.is_divided(name):
-                return ChunkPiece(name, gradient.reshape(-1), self._masters[name], self._slots(name), holders)
-            return self._with_copies(DensePiece(name, gradient, self._masters[name], self._slots(name)))
+    def _optimizer(self, name: str) -> Optimizer:
+        return self._recipe.coefficients.optimizer_of(name)
 
-    def _row_piece(self, name: str, rows: Rows, factor: Tensor | float) -> Piece:
+    def _dense_piece(self, name: str, gradient: Tensor) -> Piece:
+        model, master = self._model, self._masters[name]
+        with placed(ipu_holding(gradient)):
+            slots = self._slots(name)
+            if self._optimizer(name)._whole:
+                layouts = {slot: held.layout for slot, held in model.slots[name].items()}
+                return self._with_copies(WholePiece(name, gradient, master, slots, model.layouts[name], layouts))
+            if model.is_divided(name):
+                return ChunkPiece(name, gradient.reshape(-1), master, slots, model.holders(name))
+            return self._with_copies(Piece(name, gradient, master, slots))
+
+    def _row_piece(self, name: str, rows: Rows) -> Piece:
         model, holders, ipu = self._model, self._model.holders(name), ipu_holding(rows.values)
         layout = model.layouts[name]
         with placed(ipu):
-            indices, values = rows.indices, _scaled(widen(rows.values), on_ipu(ipu, factor))
+            indices, values = rows.indices, widen(rows.values)
             if self._is_padded(name) and layout.axis == 0:
                 real = layout.shape[0] - ops.replica_index(layout.grouping) * layout.block_shape[0]
                 indices = ops.where(indices < real, indices, NO_ROW)
@@ -166,13 +176,25 @@ class Program:
                 return self._with_copies(RemoteRowPiece(name, rows, table, model.slots[name]))
             slots = self._slots(name)
             if model.is_divided(name):
-                return ChunkRowPiece(name, rows, self._masters[name], slots, holders, len(next(iter(slots.values()))))
+                length = next(len(held) for slot, held in slots.items() if slot != EMA)
+                return ChunkRowPiece(name, rows, self._masters[name], slots, holders, length)
             return self._with_copies(RowPiece(name, rows, self._masters[name], slots))
 
     def _with_copies(self, piece: Piece) -> Piece:
+        holders = self._model.holders(piece.name)
+        piece.twins = self._everyone if isinstance(piece, WholePiece) else holders
         if self._model.layouts[piece.name].shards > 1:
-            piece.copies = self._model.holders(piece.name).size
+            piece.copies, piece.is_whole = holders.size, isinstance(piece, WholePiece)
         return piece
+
+    def _clear_padding(self, pieces: list[Piece]) -> None:
+        """A user's rule may move a weight of 0 that has no gradient, or divide 0 by 0 there."""
+        for piece in pieces:
+            name, layout = piece.name, self._model.layouts[piece.name]
+            is_spared = piece.is_whole or name in self._model.remote or (name in self._model.sparse and not layout.axis)
+            if self._is_padded(name) and not self._optimizer(name)._keeps_zeros and not is_spared:
+                with placed(piece.ipu):
+                    ops.write_(piece.variable, self._without_padding(name, piece.variable))
 
     def _unharmed(self, failed: Tensor | None) -> Tensor | None:
         """Whether no check has failed on any replica, in this step or an earlier one of the same run."""
@@ -209,7 +231,3 @@ class Program:
         leaves, self.aux_structure = trees.flatten(each.aux)
         for leaf in leaves:
             self.executable.output(leaf, "aux")
-
-
-def _scaled(x: Tensor, factor: Tensor | float) -> Tensor:
-    return x if not isinstance(factor, Tensor) and factor == 1 else x * factor

@@ -26,6 +26,7 @@ from pag_ipu.train.model import Model
 from pag_ipu.train.objective import Objective
 from pag_ipu.train.optimizer import Optimizer
 from pag_ipu.train.scaling import LossScale, as_loss_scale
+from pag_ipu.train.slots import Averages, add_slots
 from pag_ipu.train.step import CALM_STEPS, SCALE, UPDATES, Program, Recipe
 
 
@@ -65,8 +66,9 @@ class Trainer:
         loss_scale: a `pag.optim.LossScale`, which is the default with float16, or a fixed number. With either, a step
             whose gradient is not finite is skipped.
         seed: with the number of the step, decides its random numbers.
-        device: PopXL's name for it; by default "ipu_model". Hardware is "ipu_hw".
+        device: PopXL's name for it, "ipu_hw" or "ipu_model". With the SDK the default is IPUs, if there are any.
         debug_nans: raise `FloatingPointError`, and skip the step, naming the first op that gives a NaN.
+        stochastic_rounding: round to float16 up or down at random in a step, so that the error is zero on average.
 
     Attributes:
         step_count: the steps taken so far, skipped ones included.
@@ -100,6 +102,7 @@ class Trainer:
         seed: int = 0,
         device: Any = None,
         debug_nans: bool = False,
+        stochastic_rounding: bool = False,
     ) -> None:
         with attributed(current_origin("Trainer")):
             if not callable(loss_fn):
@@ -111,10 +114,11 @@ class Trainer:
             self._data = as_grouping(data_group, self._replicas or 1)
             store = self._store = Store(self._replicas or 1, checked_seed(seed))
             model = self._model = Model(store, params, state, dtype, sharded, sparse, remote, frozen)
-            self._coefficients = Coefficients(optimizer, model.names, model.trained)
+            shapes = {name: model.layouts[name].shape for name in model.trained}
+            self._coefficients = Coefficients(optimizer, model.names, shapes)
             scaling = as_loss_scale(loss_scale, bool(model.halves))
-        for name, slots in self._coefficients.slots.items():
-            model.add_slots(store, name, slots, shard_optimizer)
+            add_slots(store, model, self._coefficients, shard_optimizer)
+        self._averages = Averages(store, model, UPDATES)
         self.loss_scale = 1.0 if scaling is None else float(scaling.init_scale)
         scalars: dict[str, np.generic] = {UPDATES: np.int32(0)}
         if scaling is not None and scaling._dynamic:
@@ -123,7 +127,9 @@ class Trainer:
             store.add(Variable(path, Layout((), first.dtype), first.dtype), np.array(first))
         self._recipe = Recipe(model, Objective(loss_fn, model, has_aux, self._accumulate), self._coefficients, scaling)
         self._has_aux, self._stack_aux = has_aux, stack_aux
-        self._programs: Programs[Program] = Programs(store, Options(device, debug_nans))
+        rounding_seed = store.counters.seed if stochastic_rounding else None
+        options = Options(device, debug_nans, rounding_seed, nan_on_overflow=scaling is not None)
+        self._programs: Programs[Program] = Programs(store, options)
         self._first_batch: Batch | None = None
 
     @entry_point
@@ -179,6 +185,12 @@ class Trainer:
 
     @property
     @entry_point
+    def ema_params(self) -> Any:
+        """Like `params`, with the moving average of each weight that the optimiser's `ema` keeps one of."""
+        return self._averages.get()
+
+    @property
+    @entry_point
     def state(self) -> Any:
         """A copy of the state that is not trained. It too can be assigned."""
         return self._model.state and self._model.state.get(self._store)
@@ -211,6 +223,7 @@ class Trainer:
     def save(self, path: str | os.PathLike[str], metadata: Any = None) -> None:
         """Write a checkpoint, all or nothing. `metadata` is the caller's own, up to 1 MB of what JSON can hold."""
         with self._store.lock:
+            self._averages.catch_up()
             resuming.save(path, self._store, self._coefficients, metadata)
 
     @entry_point
@@ -220,6 +233,7 @@ class Trainer:
         With `weights_only`, take only `params` and `state`. If the file is refused, the trainer is unchanged.
         """
         with self._store.lock:
+            self._averages.have_begun = False
             return resuming.load(path, self._store, self._coefficients, weights_only)
 
     def close(self) -> None:
@@ -246,7 +260,8 @@ class Trainer:
                 (program.emit_step if training else program.emit_evaluation)()
             return program
 
-        return self._programs.build((batch, steps, training), emit, training, steps), arrays
+        form = self._coefficients.form if training else None
+        return self._programs.build((batch, steps, form), emit, training, steps), arrays
 
     def _run(self, program: Program, arrays: Sequence[np.ndarray], *more: np.ndarray) -> tuple[list[Any], Any]:
         dealt = [program.division.deal(array, part.divided) for array, part in zip(arrays, program.batch.parts)]
@@ -256,6 +271,7 @@ class Trainer:
         with self._store.lock:
             program, arrays = self._prepare(caller, steps, args, True)
             executable, counters = program.executable, self._store.counters
+            self._averages.catch_up()
             with self._store.running(executable):
                 coefficients = self._coefficients.host_array(executable, counters.step_count)
                 (summary, *aux), codes = self._run(program, arrays, coefficients)

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import functools
+from collections import Counter
+from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, Dict, Mapping, Protocol, Sequence
+from typing import Any, Callable, Hashable, Mapping, Protocol, Sequence
+
+import optree
 
 from pag_ipu import ops
 from pag_ipu.backend import popxl
 from pag_ipu.core.origin import placed
 from pag_ipu.core.tensor import Tensor
-from pag_ipu.ops.operands import as_tensor, convert, widen
-from pag_ipu.ops.placement import current_ipu, ipu_holding, on_ipu
-from pag_ipu.runtime.parameters import write_if
-
-Slots = Dict[str, Tensor]
+from pag_ipu.ops.operands import as_tensor, convert
+from pag_ipu.ops.placement import current_ipu, on_ipu
+from pag_ipu.train import fused
+from pag_ipu.train.formula import Formula
+from pag_ipu.train.pieces import EMA, Piece, Slots
 
 
 class Rule(Protocol):
@@ -21,102 +26,149 @@ class Rule(Protocol):
 
     _layerwise: bool
 
-    def _rule(self, weight: Tensor, gradient: Tensor, slots: Slots, c: Any, step: Tensor) -> tuple[Tensor, Slots]: ...
+    def _rule(self, weight: Tensor, gradient: Tensor, slots: Slots, c: Any) -> tuple[Tensor, Slots]: ...
 
 
-class Piece:
-    """Some elements of one parameter, in float32, with their gradient and optimiser state."""
+@dataclass(eq=False)
+class Row:
+    """What parameters with the same settings share. A coefficient is a float32 scalar, or anything but a tensor."""
 
-    def __init__(self, name: str, gradient: Tensor, weight: Tensor, slots: Slots) -> None:
-        self.name = name
-        self.ipu = ipu_holding(gradient)
-        self.gradient = gradient
-        self.weight = weight
-        self.slots = slots
-        # How many replicas have these very elements. None means all of them.
-        self.copies: Any = None
-
-    def counted(self, x: Tensor) -> Tensor:
-        """`x`, with zeros for the elements that only fill up the piece."""
-        return x
-
-    def commit(self, change: Tensor, slots: Slots, go: Tensor | None) -> None:
-        """Subtract `change` from the weights and store the slots, unless `go` is false."""
-        raise NotImplementedError
-
-
-class DensePiece(Piece):
-    """All that this replica holds of a parameter."""
-
-    def __init__(self, name: str, gradient: Tensor, variable: Any, slots: Mapping[str, Any]) -> None:
-        self._variable, self._slot_variables = variable, slots
-        with placed(ipu_holding(gradient)):
-            held = {slot: as_tensor(variable) for slot, variable in slots.items()}
-            super().__init__(name, gradient, widen(as_tensor(self._variable)), held)
-
-    def commit(self, change: Tensor, slots: Slots, go: Tensor | None) -> None:
-        write_if(go, self._variable, convert(self.weight - change, self._variable.dtype))
-        for slot, new in slots.items():
-            write_if(go, self._slot_variables[slot], new)
+    optimizer: Rule
+    coefficients: dict[str, Any]
 
 
 class Update:
-    def __init__(self, optimizer: Rule, pieces: Sequence[Piece]) -> None:
-        self._optimizer = optimizer
-        self._pieces = pieces
+    """The true gradients are those of the pieces times `scale`, which the rules take in with their other factors."""
 
-    def _squared_norms(self, *groups: Sequence[Tensor]) -> Tensor:
-        """For each group, which has a tensor for each piece, a row with each whole parameter's sum of squares."""
-        here, replicas = current_ipu(), popxl.gir().replication_factor
-        divided = any(piece.copies is not None for piece in self._pieces)
-        sums = []
-        for group in groups:
-            for piece, x in zip(self._pieces, group):
-                with placed(piece.ipu):
-                    x = piece.counted(x)
-                    total = ops.sum(x * x).reshape(1)
-                total = on_ipu(here, total)
-                sums.append(total / (replicas if piece.copies is None else piece.copies) if divided else total)
-        joined = ops.concat(sums).reshape(len(groups), -1)
-        return ops.all_reduce(joined) if divided else joined
+    def __init__(self, pieces: Sequence[Piece], rows: Mapping[str, Row], scale: Tensor | float = 1.0) -> None:
+        self._pieces, self._rows, self._scale = pieces, rows, scale
+        self._alike = Counter(map(self._kind, pieces))
+        self._common: dict[str, Any] = {}
+        self._scalars: dict[Hashable, tuple[list[Any], Any]] = {}
+        self._formulas: dict[Hashable, Formula] = {}
+        self._preludes: dict[Hashable, list[Tensor]] = {}
+
+    def _kind(self, piece: Piece) -> Hashable:
+        return id(self._rows[piece.name].optimizer), piece.shape, piece.ipu
 
     def gradient_norm(self) -> Tensor:
         """The norm of all the gradients together, which is the same on every replica."""
-        return ops.sqrt(ops.sum(self._squared_norms([piece.gradient for piece in self._pieces])))
+        here, replicas = current_ipu(), popxl.gir().replication_factor
+        divided = any(piece.copies is not None for piece in self._pieces)
+        # Sums of one rank can be joined as they are, which leaves one op for each parameter.
+        groups: dict[Hashable, tuple[Piece, list[Tensor]]] = {}
+        for piece in self._pieces:
+            with placed(piece.ipu):
+                square = fused.sum_of_squares(piece.counted(piece.gradient), keepdims=True)
+                square = square if square.shape else square.reshape(1)
+            copies = id(piece.copies) if isinstance(piece.copies, Tensor) else piece.copies
+            groups.setdefault((piece.ipu, square.ndim, copies), (piece, []))[1].append(square)
+        sums = []
+        for piece, squares in groups.values():
+            with placed(piece.ipu):
+                total = ops.sum(ops.concat(squares))
+            total = on_ipu(here, total)
+            sums.append(total / (replicas if piece.copies is None else piece.copies) if divided else total)
+        total = functools.reduce(ops.add, sums)
+        return ops.sqrt(ops.all_reduce(total) if divided else total) * self._scale
 
     def clip(self, norm: Tensor, limit: Tensor | float) -> None:
         factor = limit / (norm + 1e-6)
-        factor = ops.where(factor > 1, 1, factor)
+        self._scale = ops.where(factor > 1, 1, factor) * self._scale
+
+    def apply(self, step: Tensor, go: Tensor | None) -> None:
+        """Take step number `step`, counted from 1, unless `go` is false."""
+        scale = fused.gated(go, self._scale, 0.0) if isinstance(self._scale, Tensor) else float(self._scale)
+        self._common = {"step": convert(step, popxl.float32), "go": go, "scale": scale}
+        waiting = []
+        # One piece at a time, so that an IPU holds the temporaries of only one.
         for piece in self._pieces:
             with placed(piece.ipu):
-                piece.gradient = piece.gradient * on_ipu(piece.ipu, factor)
+                weight, gradient = piece.read()
+                result = self._stepped(piece, weight, gradient)
+                if not self._rows[piece.name].optimizer._layerwise:
+                    self._commit(piece, result)
+                    continue
+                squares = [fused.sum_of_squares(piece.counted(x)) for x in (weight, result)]
+                if piece.copies is None:
+                    self._descend(piece, weight, result, *squares)
+                else:
+                    waiting.append((piece, weight, result, ops.stack(squares)))
+        if waiting:
+            # The norms of all that is divided travel in one collective.
+            here = current_ipu()
+            totals = ops.all_reduce(ops.stack([on_ipu(here, pair) / piece.copies for piece, *_, pair in waiting]))
+            for (piece, weight, direction, _), pair in zip(waiting, totals):
+                pair = on_ipu(piece.ipu, pair)
+                with placed(piece.ipu):
+                    self._descend(piece, weight, direction, *pair)
 
-    def apply(self, coefficients: Mapping[str, Any], step: Tensor, go: Tensor | None) -> None:
-        """Take step number `step`, counted from 1, unless `go` is false."""
-        step = convert(step, popxl.float32)
-        proposals = (self._proposal(piece, coefficients[piece.name], step) for piece in self._pieces)
-        if self._optimizer._layerwise:
-            local, changes, new_slots = zip(*proposals)
-            proposals = (each for each in zip(local, self._trusted(changes, local), new_slots))
-        # One piece at a time, so that an IPU holds the temporaries of only one.
-        for piece, (_, change, slots) in zip(self._pieces, proposals):
-            with placed(piece.ipu):
-                piece.commit(change, slots, on_ipu(piece.ipu, go))
+    def _stepped(self, piece: Piece, weight: Tensor, gradient: Tensor) -> Tensor:
+        """Apply the rule and store its slots. It gives the new weights, or if it is layerwise, a direction."""
+        optimizer, names = self._rows[piece.name].optimizer, [slot for slot in piece.slots if slot != EMA]
 
-    def _proposal(self, piece: Piece, coefficients: Any, step: Tensor) -> tuple[Any, Tensor, Slots]:
-        """A piece's coefficients on its own IPU, its change, and its new slots."""
-        with placed(piece.ipu):
-            c = SimpleNamespace(**{key: on_ipu(piece.ipu, x) for key, x in vars(coefficients).items()})
-            return (c, *self._optimizer._rule(piece.weight, piece.gradient, piece.slots, c, on_ipu(piece.ipu, step)))
+        def rule(c: Any, weight: Tensor, gradient: Tensor, *slots: Tensor) -> list[Tensor]:
+            c.ndim, olds = piece.ndim, [x._value for x in (weight, *slots)]
+            result, new = optimizer._rule(weight, gradient, dict(zip(names, slots)), c)
+            results = [result, *[new[slot] for slot in names]]
+            for position in range(optimizer._layerwise, len(results)):
+                x = results[position]
+                if x._value is olds[position] or fused.is_in_place(x._value):
+                    continue
+                if c.go is not None:
+                    results[position] = ops.where(c.go, x, Tensor(olds[position]))
+                elif x._value.node is None or x._value.node.primitive.view:
+                    # It may be another's old value, which is about to be overwritten.
+                    results[position] = ops.identity(x)
+            return results
 
-    def _trusted(self, directions: Sequence[Tensor], coefficients: Sequence[Any]) -> list[Tensor]:
-        """Each direction at `lr` times the length of its parameter, or times its own if either length is 0."""
-        norms = ops.sqrt(self._squared_norms([piece.weight for piece in self._pieces], directions))
-        changes = []
-        for position, (piece, direction, c) in enumerate(zip(self._pieces, directions, coefficients)):
-            pair = on_ipu(piece.ipu, norms[:, position])
-            with placed(piece.ipu):
-                weight_norm, direction_norm = ops.minimum(pair[0], c.max_weight_norm), pair[1]
-                trust = ops.where((weight_norm > 0) & (direction_norm > 0), weight_norm / direction_norm, 1)
-                changes.append(direction * (c.lr * trust))
-        return changes
+        arrays = [weight, gradient, *map(piece.load, names)]
+        formula, (result, *slots) = self._run(("rule", piece.ndim, *names), rule, piece, arrays)
+        if formula.mixing is not None and not piece.is_whole:
+            raise ValueError(
+                f"the rule's {formula.mixing.primitive.name} mixes elements, but sees only a part of {piece.name!r}, "
+                "which is sharded, sparse or under shard_optimizer; give from_rule scope='tensor'"
+            )
+        if formula.is_random and piece.twins is not None:
+            result, *slots = map(piece.twins.broadcast, [result, *slots])
+        for slot, new in zip(names, slots):
+            piece.store(slot, new)
+        return result
+
+    def _descend(self, piece: Piece, *arrays: Tensor) -> None:
+        def descend(c: Any, weight: Tensor, direction: Tensor, of_weight: Tensor, of_direction: Tensor) -> list[Tensor]:
+            return [fused.descend_(c.go, weight, direction, of_weight, of_direction, c.lr, c.max_weight_norm)]
+
+        _, (weight,) = self._run("descend", descend, piece, arrays)
+        self._commit(piece, weight)
+
+    def _commit(self, piece: Piece, weight: Tensor) -> None:
+        weight = piece.commit(weight)
+        if EMA in piece.slots:
+            arrays = [piece.load(EMA), weight]
+            _, (average,) = self._run(EMA, lambda c, old, x: [fused.average_(c.go, old, x, c.ema)], piece, arrays)
+            piece.store(EMA, average)
+
+    def _run(
+        self, title: Hashable, function: Callable[..., list[Tensor]], piece: Piece, arrays: Sequence[Tensor]
+    ) -> tuple[Formula, list[Tensor]]:
+        """Emit `function(c, *arrays)`, where `c` has the piece's coefficients and `step`, `go` and `scale`."""
+        place = (self._rows[piece.name], piece.ipu)
+        if place not in self._scalars:
+            leaves, structure = optree.tree_flatten({**place[0].coefficients, **self._common})
+            self._scalars[place] = [on_ipu(piece.ipu, leaf) for leaf in leaves], structure
+        leaves, structure = self._scalars[place]
+        scalars = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+
+        def traced(arrays: list[Tensor], scalars: list[Tensor]) -> list[Tensor]:
+            remaining = iter(scalars)
+            named = structure.unflatten([next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in leaves])
+            return function(SimpleNamespace(**named), *map(as_tensor, arrays))
+
+        key = (title, place, *[x.shape for x in arrays])
+        if key not in self._formulas:
+            self._formulas[key] = Formula(traced, arrays, scalars, piece.ipu)
+        formula = self._formulas[key]
+        if (place, formula.prelude) not in self._preludes:
+            self._preludes[place, formula.prelude] = formula.prelude.run(scalars)
+        return formula, formula(arrays, self._preludes[place, formula.prelude], self._alike[self._kind(piece)] > 1)

@@ -34,6 +34,7 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
     "sqrt": lambda x: x.code.intrinsic("sqrt", x),
     "exp": vectors.exp,
     "tanh": vectors.tanh,
+    "sign": lambda x: x.code.select(x > 0, 1.0, x.code.select(-x > 0, -1.0, x)),
     "equal": Value.equals,
     "greater": Value.__gt__,
     "logical_and": operator.and_,
@@ -42,6 +43,22 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
     "identity": lambda x: x,
     "copy_var_update": lambda variable, x: x,
 }
+# PopXL's fused updates: the attributes that follow the positional inputs, and how many ops each stands for.
+_UPDATES: dict[str, tuple[tuple[str, ...], int, Callable[..., Value]]] = {
+    "scaled_add": (("a", "b"), 4, lambda x, y, a, b: a * x + b * y),
+    "accumulate": (("f",), 4, lambda t, x, f: t + f * x),
+    "accumulate_square": (("f",), 4, lambda t, x, f: t + f * (x * x)),
+    "accumulate_moving_average": (("f",), 4, lambda t, x, f: f * t + (t.code.lift(1.0) - f) * x),
+    "accumulate_moving_average_square": (("f",), 5, lambda t, x, f: f * t + (t.code.lift(1.0) - f) * (x * x)),
+    "adam_updater": (
+        ("epsilon", "weight", "weight_decay"),
+        4,
+        lambda m, v, eps, *decayed: sum(
+            [decayed[0] * decayed[1]] if decayed else [], m / (v.code.intrinsic("sqrt", v) + eps)
+        ),
+    ),
+}
+_FORMULAS.update({kind: formula for kind, (_, _, formula) in _UPDATES.items()})
 # A step is an op's kind and the numbers of earlier steps, or else "array", "scalar" or "constant" and its source.
 Step = tuple[Any, ...]
 
@@ -55,7 +72,16 @@ class Run(NamedTuple):
     overwritten: dict[int, int]
 
 
+def _operands(op: Op) -> list[Tensor | float]:
+    named = [op.attrs[name] for name in (_UPDATES[op.kind][0] if op.kind in _UPDATES else ())]
+    if op.kind == "adam_updater" and op.attrs["weight"] is None:
+        named = named[:1]
+    return [*op.inputs[: op.positional], *[1.0 if x is None else x for x in named]]
+
+
 def _is_eligible(op: Op) -> bool:
+    if op.kind == "adam_updater" and (op.writes or not op.attrs["root"]):
+        return False
     if op.kind not in _FORMULAS or op.outputs[0].nelms < _SMALLEST or (op.writes and op.inputs[0]._home._producer):
         return False
     flags = {"where": 1, "logical_and": 2, "logical_or": 2}.get(op.kind, 0)
@@ -101,7 +127,7 @@ def schedule(graph: Graph, ops: Sequence[Op]) -> Iterator[Op | Run]:
 
 
 def _fused(ops: list[Op], readers: Counter[Tensor]) -> Sequence[Op | Run]:
-    if len(ops) < _FEWEST_OPS:
+    if sum(_UPDATES[op.kind][1] if op.kind in _UPDATES else 1 for op in ops) < _FEWEST_OPS:
         return ops
     steps: list[Step] = []
     inputs: list[Tensor] = []
@@ -114,7 +140,12 @@ def _fused(ops: list[Op], readers: Counter[Tensor]) -> Sequence[Op | Run]:
             else:
                 steps.append(("scalar" if home.nelms == 1 else "array", len(inputs), home.dtype is dtypes.bool))
                 inputs.append(home)
-        steps.append((op.kind, *[latest[t._home] for t in op.inputs]))
+        numbers = []
+        for x in _operands(op):
+            if not isinstance(x, Tensor):
+                steps.append(("constant", np.float32(x).tobytes()))
+            numbers.append(latest[x._home] if isinstance(x, Tensor) else len(steps) - 1)
+        steps.append((op.kind, *numbers))
         latest[op.outputs[0]._home] = len(steps) - 1
     inside = Counter(t._home for op in ops for t in op.inputs)
     homes = [op.outputs[0]._home for op in ops if op.writes or readers[op.outputs[0]] > inside[op.outputs[0]]]

@@ -1,0 +1,78 @@
+"""The optimiser's state in the store: how it is divided, and when the averaged weights begin."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping
+
+import numpy as np
+
+from pag_ipu.core.variable import Variable
+from pag_ipu.runtime.layouts import Layout
+from pag_ipu.runtime.store import Store
+from pag_ipu.train.coefficients import Coefficients
+from pag_ipu.train.divided import ChunkLayout
+from pag_ipu.train.model import Model
+from pag_ipu.train.pieces import EMA
+
+
+def add_slots(store: Store, model: Model, coefficients: Coefficients, divided: bool) -> None:
+    """Keep the optimiser's state. With `divided`, each of a parameter's holders keeps a part."""
+    model.slots = {
+        name: _declared(model, name, slots, coefficients.optimizer_of(name)._whole, divided)
+        for name, slots in coefficients.slots.items()
+    }
+    for name, slots in coefficients.slots.items():
+        for slot, first in slots.items():
+            if isinstance(first, np.ndarray):
+                store.add(model.slots[name][slot], first.astype(np.float32))
+            else:
+                store.fill(model.slots[name][slot], first)
+
+
+def _declared(model: Model, name: str, slots: Mapping[str, Any], whole: bool, divided: bool) -> dict[str, Variable]:
+    """A number starts a slot of the parameter's shape. An array starts one that every replica holds all of."""
+    block, table, sparse = model.layouts[name], model.variables[name].table, name in model.sparse
+    if whole and sparse:
+        raise ValueError(
+            f"the optimiser works on whole tensors, but {name!r} is sparse; take it out of sparse= and remote=, or "
+            f"give it another optimiser, as with per_parameter={{{name!r}: pag.optim.Adam()}}"
+        )
+    if EMA in slots and table is not None:
+        raise ValueError(
+            f"ema moves every row at every step, which remote table {name!r} is there to avoid; leave it out with "
+            f"per_parameter={{{name!r}: {{'ema': 0}}}}"
+        )
+    part: Any = block
+    if divided and model.holders(name).size > 1 and table is None:
+        part = ChunkLayout(block, model.holders(name), by_rows=sparse)
+
+    def layout_of(slot: str) -> Any:
+        if isinstance(slots[slot], np.ndarray):
+            return Layout(slots[slot].shape, block.dtype)
+        return block if slot == EMA and (whole or sparse) else part
+
+    return {slot: Variable(f"optimizer/{slot}/{name}", layout_of(slot), np.float32, table) for slot in slots}
+
+
+class Averages:
+    """The moving averages of the weights. Until the first update they follow whatever is assigned or loaded."""
+
+    def __init__(self, store: Store, model: Model, updates: str) -> None:
+        self._store, self._tree, self._updates = store, model.params, updates
+        self._paths = {model.variables[name].name: held[EMA].name for name, held in model.slots.items() if EMA in held}
+        self.have_begun = False
+
+    def catch_up(self) -> None:
+        """Call it before they are used, and clear `have_begun` when the count of updates is replaced."""
+        if self._paths and not self.have_begun:
+            self.have_begun = bool(self._store.read(self._updates))
+            for weights, average in () if self.have_begun else self._paths.items():
+                self._store.replace([average], [np.array(self._store.read(weights))])
+
+    def get(self) -> Any:
+        if not self._paths:
+            raise AttributeError("there are no ema_params unless the optimiser is made with ema=, such as ema=0.999")
+        with self._store.lock:
+            self.catch_up()
+            arrays = [np.array(self._store.read(self._paths.get(path, path))) for path in self._tree.paths]
+        return self._tree.structure.unflatten(arrays)
