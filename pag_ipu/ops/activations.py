@@ -206,7 +206,7 @@ def gelu(x: Any, approximate: str = "none") -> Tensor:
 
 @op
 def glu(x: Any, axis: int = -1) -> Tensor:
-    """The first half of `x` along `axis`, times the sigmoid of the second."""
+    """The first half of `x` along `axis`, times the sigmoid of the second. float16 is worked in float32."""
     x = as_float(x)
     value, gate = split(x, 2, as_axis(axis, x.ndim))
-    return value * sigmoid(gate)
+    return in_float32(lambda value, gate: value * sigmoid(gate), value, gate)

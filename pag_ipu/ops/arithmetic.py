@@ -15,7 +15,8 @@ from pag_ipu.ops.batching import broadcasting
 from pag_ipu.ops.codelets import in_int32
 from pag_ipu.ops.elementwise import elementwise
 from pag_ipu.ops.logic import where
-from pag_ipu.ops.operands import as_float, as_tensor, broadcastable, convert, is_tensor, widen
+from pag_ipu.ops.operands import as_float, as_tensor, broadcastable, convert, is_tensor, same_dtype, widen
+from pag_ipu.ops.totals import is_total, keeps_totals, unrounded
 
 _neg = linear("neg", in_int32(popxl.ops.negate), lambda g, x: -g, onnx="Neg", batch=broadcasting)
 _add = elementwise("add", popxl.ops.add, lambda out, a, b: 1, lambda out, a, b: 1, onnx="Add", role=Role.SUM)
@@ -53,24 +54,28 @@ def _scaled(primitive: Primitive, a: Any, b: Any) -> Tensor:
 
 
 @op
+@keeps_totals
 def add(a: Any, b: Any) -> Tensor:
     """`a + b`, broadcast. Tensors must have one dtype, which numbers and arrays take. Two bools add as int32."""
     return _add(*_numbers(a, b))
 
 
 @op
+@keeps_totals
 def sub(a: Any, b: Any) -> Tensor:
     """`a - b`, with the broadcasting and dtypes of `add`."""
     return _sub(*_numbers(a, b))
 
 
 @op
+@keeps_totals
 def mul(a: Any, b: Any) -> Tensor:
     """`a * b`, as in `add`. A number that float16 cannot hold meets a float16 tensor in float32."""
     return _scaled(_mul, a, b)
 
 
 @op
+@keeps_totals
 def div(a: Any, b: Any) -> Tensor:
     """True division. Integer tensors raise: cast them, or use `//`."""
     if not any(is_tensor(x) and x.dtype.is_floating_point for x in (a, b)):
@@ -78,10 +83,13 @@ def div(a: Any, b: Any) -> Tensor:
             found = " and ".join(str(as_tensor(x)._value) for x in (a, b))
             raise TypeError(f"`/` needs floats, but got {found}; cast to a float, or use `//`")
         a = as_float(a)
+    if is_total(b) and b.size == 1:
+        return convert(_div(*_numbers(widen(same_dtype(a, b)[0]), unrounded(b))), popxl.float16)
     return _scaled(_div, a, b)
 
 
 @op
+@keeps_totals
 def neg(x: Any) -> Tensor:
     """`-x`. Unsigned integers wrap around, and bool becomes int32."""
     x = as_tensor(x)

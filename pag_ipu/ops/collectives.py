@@ -23,6 +23,7 @@ from pag_ipu.ops.logic import where
 from pag_ipu.ops.operands import as_axis, as_float, as_tensor, convert
 from pag_ipu.ops.replicas import Grouping, as_grouping, per_replica
 from pag_ipu.ops.shape import concat, moveaxis, reshape, resized
+from pag_ipu.ops.totals import as_total, is_total, unrounded
 
 _REDUCTIONS = ("add", "mean", "max", "min")
 
@@ -149,6 +150,8 @@ def all_reduce(x: Any, op: str = "add", *, group: Any = None) -> Tensor:
     bool and small integers are added as int32. Replicas that tie for an extreme share its gradient equally.
     """
     x = as_tensor(x)
+    if is_total(x) and x.size == 1:
+        return as_total(all_reduce(unrounded(x), op, group=group), x.dtype)
     return reshape(_reduced(_reduce, reshape(x, x.shape or 1), op, as_grouping(group)), x.shape)
 
 

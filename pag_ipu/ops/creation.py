@@ -14,6 +14,7 @@ from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.codelets import emit_zeros, in_int32
 from pag_ipu.ops.off_chip import is_off_chip, row_by_row
 from pag_ipu.ops.operands import as_dtype, as_shape, as_tensor, convert, host_array, is_tensor
+from pag_ipu.ops.totals import as_total, is_total, keeps_totals, unrounded
 
 _zeros = Primitive("zeros", emit_zeros, onnx=lambda g, node, shape, dtype: g.zeros(shape, dtype))
 _identity = linear(
@@ -106,7 +107,11 @@ def cast(x: Any, dtype: Any) -> Tensor:
             return as_tensor(data != 0)
         return as_tensor(data.astype(np.int64) if dtype.is_int and data.dtype.kind == "f" else data, dtype)
     x = as_tensor(x)
-    return row_by_row(x, dtype, lambda rows: convert(rows, dtype)) if is_off_chip(x) else convert(x, dtype)
+    if is_off_chip(x):
+        return row_by_row(x, dtype, lambda rows: convert(rows, dtype))
+    if dtype == popxl.float16 and x.size == 1 and x.dtype in (popxl.int32, popxl.uint32):
+        return as_total(convert(x, popxl.float32), dtype)  # It may be a count.
+    return convert(unrounded(x) if is_total(x) and dtype != x.dtype else x, dtype)
 
 
 @op
@@ -116,6 +121,7 @@ def identity(x: Any) -> Tensor:
 
 
 @op
+@keeps_totals
 def stop_gradient(x: Any) -> Tensor:
     """The value of `x` as a constant, for every tape and in both modes."""
     x = as_tensor(x)

@@ -13,6 +13,7 @@ from pag_ipu.ops.formulas import above, choose, either, fitted, in_float32, poly
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.operands import as_float
 from pag_ipu.ops.piecewise import isinf
+from pag_ipu.ops.totals import keeps_totals
 
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
 _ERF_SERIES = [_ERF_SLOPE * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(11)]
@@ -84,6 +85,7 @@ def expm1(x: Any) -> Tensor:
 
 
 @op
+@keeps_totals
 def log(x: Any) -> Tensor:
     """The natural logarithm: -inf at 0, and NaN below. A gradient of zero that arrives there stays zero."""
     return _log(as_float(x))

@@ -16,6 +16,7 @@ from pag_ipu.ops.batching import broadcasting
 from pag_ipu.ops.codelets import in_int32
 from pag_ipu.ops.creation import cast
 from pag_ipu.ops.operands import as_tensor, broadcast_shape, broadcastable, known_data, same_dtype
+from pag_ipu.ops.totals import keeps_totals
 
 
 def _write_where(g: Writer, node: Node, condition: str, a: str, b: str) -> str:
@@ -50,6 +51,7 @@ _where = jointly_linear(
 
 
 @op
+@keeps_totals
 def where(condition: Any, a: Any, b: Any) -> Tensor:
     """`a` where `condition` holds and `b` elsewhere. A NaN that is not chosen reaches neither result nor gradient."""
     operands = [cast(condition, bool), *same_dtype(a, b)]

@@ -37,6 +37,7 @@ from pag_ipu.ops.piecewise import abs
 from pag_ipu.ops.powers import square
 from pag_ipu.ops.probabilities import log_softmax, shifted
 from pag_ipu.ops.shape import moveaxis, reshape, sum
+from pag_ipu.ops.totals import as_total
 
 
 def _reduce(losses: Tensor, reduction: str, dtype: Any, count: Tensor | None = None) -> Tensor:
@@ -44,7 +45,7 @@ def _reduce(losses: Tensor, reduction: str, dtype: Any, count: Tensor | None = N
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', but is {reduction!r}")
     if reduction == "mean":
         losses = sum(losses) / (losses.size if count is None else count)
-    return convert(sum(losses) if reduction == "sum" else losses, dtype)
+    return as_total(sum(losses), dtype) if reduction == "sum" else convert(losses, dtype)
 
 
 def _is_label(labels: Tensor, classes: int) -> Tensor:

@@ -30,7 +30,7 @@ def _write_cast(g: Writer, node: Node, x: str, dtype: Any) -> str:
 _constant = Primitive(
     "constant", lambda data: popxl.constant(data, as_dtype(data.dtype)), onnx=lambda g, node, data: g.constant(data)
 )
-_cast = linear(
+plain_cast = linear(
     "cast",
     lambda x, dtype: popxl.ops.cast(x, dtype),
     lambda g, x, dtype: convert(g, x.dtype),
@@ -104,7 +104,7 @@ def known_data(x: Tensor) -> np.ndarray | None:
 
 
 def convert(x: Tensor, dtype: Any) -> Tensor:
-    return Tensor(x._value) if x.dtype == dtype else _cast(x, dtype=dtype)
+    return Tensor(x._value) if x.dtype == dtype else plain_cast(x, dtype=dtype)
 
 
 def widen(x: Tensor) -> Tensor:

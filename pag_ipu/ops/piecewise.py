@@ -21,6 +21,7 @@ from pag_ipu.ops.elementwise import elementwise
 from pag_ipu.ops.formulas import either
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.operands import as_tensor, broadcastable, convert, widen
+from pag_ipu.ops.totals import keeps_totals
 
 
 def _write_sign(g: Writer, node: Node, x: str) -> str:
@@ -73,6 +74,7 @@ def nan_to_num(x: Any, nan: float = 0.0, posinf: float | None = None, neginf: fl
 
 
 @op
+@keeps_totals
 def abs(x: Any) -> Tensor:
     """The gradient at 0 is 0."""
     x = as_tensor(x)
@@ -163,18 +165,21 @@ def _pairwise_extreme(a: Any, b: Any, largest: bool, ties: str) -> Tensor:
 
 
 @op
+@keeps_totals
 def maximum(a: Any, b: Any, *, ties: str = "split") -> Tensor:
     """On a tie each side gets half the gradient, or all of it with `ties="both"`. NaN wins."""
     return _pairwise_extreme(a, b, True, ties)
 
 
 @op
+@keeps_totals
 def minimum(a: Any, b: Any, *, ties: str = "split") -> Tensor:
     """On a tie each side gets half the gradient, or all of it with `ties="both"`. NaN wins."""
     return _pairwise_extreme(a, b, False, ties)
 
 
 @op
+@keeps_totals
 def clip(x: Any, min: Any = None, max: Any = None) -> Tensor:
     """Limit `x` to bounds, which may be tensors. Exactly at a bound, `x` keeps the gradient, as in PyTorch."""
     x = as_tensor(x)

@@ -15,6 +15,7 @@ from pag_ipu.ops.exponential import log
 from pag_ipu.ops.formulas import above, choose, either, in_float32, same
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.operands import as_float, as_tensor, convert, is_tensor
+from pag_ipu.ops.totals import keeps_totals
 
 # Up to here, products are more exact than PopXL's pow, and cheaper.
 _MOST_FACTORS = 8
@@ -61,6 +62,7 @@ _hypot = elementwise(
 
 
 @op
+@keeps_totals
 def pow(a: Any, b: Any) -> Tensor:
     """`a ** b`. An integer tensor takes only a plain integer from 0 up as its exponent.
 
@@ -103,12 +105,14 @@ def reciprocal(x: Any) -> Tensor:
 
 
 @op
+@keeps_totals
 def sqrt(x: Any) -> Tensor:
     """The slope at 0 is infinite, but a gradient of zero that arrives there stays zero."""
     return _sqrt(as_float(x))
 
 
 @op
+@keeps_totals
 def rsqrt(x: Any) -> Tensor:
     """`1 / sqrt(x)`."""
     return _rsqrt(as_float(x))

@@ -21,6 +21,7 @@ from pag_ipu.ops.piecewise import abs, isfinite, isnan
 from pag_ipu.ops.powers import pow, sqrt, square
 from pag_ipu.ops.rearrange import diagonal, pad_axis, ravel
 from pag_ipu.ops.shape import kept_shape, moveaxis, reshape, slice, split, sum
+from pag_ipu.ops.totals import keeps_totals
 
 
 def _result_shape(x: Tensor, axis: Axes, keepdims: bool) -> Sequence[int]:
@@ -153,6 +154,7 @@ def all(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 
 @op
+@keeps_totals
 def mean(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """float16 is summed in float32 and rounded once. An integer tensor raises. Of no elements it is NaN."""
     x = as_float(x)

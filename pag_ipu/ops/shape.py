@@ -18,7 +18,8 @@ from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.batching import along
 from pag_ipu.ops.codelets import in_int32
 from pag_ipu.ops.creation import broadcast_to, cast, zeros
-from pag_ipu.ops.operands import Axes, as_axes, as_axis, as_shape, as_tensor, convert, same_dtype, widen
+from pag_ipu.ops.operands import Axes, as_axes, as_axis, as_shape, as_tensor, same_dtype, widen
+from pag_ipu.ops.totals import as_total, keeps_totals
 
 
 def resized(shape: Sequence[int], axis: int, size: int) -> tuple[int, ...]:
@@ -190,6 +191,7 @@ def kept_shape(shape: Sequence[int], axes: Sequence[int]) -> tuple[int, ...]:
 
 
 @op
+@keeps_totals
 def sum(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """float16 is summed in float32 and rounded once. bool and small integers are summed as int32."""
     x = as_tensor(x)
@@ -200,7 +202,7 @@ def sum(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
     if not x.size:
         return zeros(shape, x.dtype)
     long_axes = tuple(axis for axis in axes if x.shape[axis] > 1)
-    return reshape(convert(_sum(widen(x), axes=long_axes), x.dtype) if long_axes else x, shape)
+    return as_total(reshape(_sum(widen(x), axes=long_axes), shape), x.dtype) if long_axes else reshape(x, shape)
 
 
 def sum_to(x: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -17,6 +17,7 @@ from pag_ipu.ops.lookup import checked_indices, take
 from pag_ipu.ops.operands import as_axis, as_float, as_tensor, convert, known_data, widen
 from pag_ipu.ops.replicas import Grouping, as_grouping, replica_index
 from pag_ipu.ops.shape import resized
+from pag_ipu.ops.totals import as_total
 
 
 @op
@@ -145,4 +146,4 @@ def vocab_parallel_cross_entropy(
     losses = ops.where(counted, ops.log(total) - picked, 0)
     if reduction == "mean":
         losses = ops.sum(losses) / ops.maximum(ops.cast(ops.sum(counted), np.float32), 1)
-    return convert(ops.sum(losses) if reduction == "sum" else losses, logits.dtype)
+    return as_total(ops.sum(losses), logits.dtype) if reduction == "sum" else convert(losses, logits.dtype)
