@@ -25,7 +25,6 @@ _unround = Primitive(
     lambda rounded, exact: exact,
     lambda call, gradients, needed: [gradients[0], None],
     lambda call, tangents: [widen(tangents[0]) if tangents[1] is None else tangents[1]],
-    onnx=lambda g, node, rounded, exact: exact,
     batch=broadcasting,
     view=True,
 )

@@ -15,6 +15,7 @@ from pag_ipu.core.origin import attributed, placed
 from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.ops.operands import as_tensor, is_tensor, widen
 from pag_ipu.ops.placement import ipu_holding, on_ipu
+from pag_ipu.ops.totals import unrounded
 from pag_ipu.runtime.executable import Executable
 from pag_ipu.train.batches import Batch, Mean
 from pag_ipu.train.model import Model
@@ -82,7 +83,7 @@ class Objective:
             loss, new_state, aux = self._unpack(result)
             total, count = _total_and_count(loss)
             new_state = [] if model.state is None else model.state.checked(new_state, state, "loss_fn")
-            found.extend([count, new_state, optree.tree_map(_as_output, aux)])
+            found.extend([count, new_state, optree.tree_map(_as_output, aux, is_leaf=_is_mean)])
             return [total]
 
         trained = set(() if scale is None else model.trained)
@@ -94,16 +95,22 @@ class Objective:
         if scale is None:
             return state, sums, each
 
-        seed = on_ipu(ipu_holding(total), as_tensor(scale))
+        seed, weight = on_ipu(ipu_holding(total), as_tensor(scale)), None
+        if count is not None and model.halves:
+            # The gradient of the total would overflow float16 where that of this micro-batch's mean fits.
+            with placed(ipu_holding(total)):
+                weight = ops.maximum(on_ipu(ipu_holding(total), count), 1)
+                seed = seed / weight
         with attributed(None):
             gradients = linearisation.gradients([seed])
         for name, gradient in zip(model.names, gradients):
             if gradient is None:
                 continue
             if name not in model.sparse:
-                sums.gradients[name] = gradient.whole()
+                sums.gradients[name] = _weighted(gradient.whole(), weight)
             elif gradient.dense is None:
-                each.rows[name] = gradient.compact()  # type: ignore[assignment]
+                indices, values = gradient.compact()
+                each.rows[name] = Rows(indices, _weighted(values, weight))
             else:
                 raise ValueError(
                     f"sparse parameter {name!r} may only be looked up by rows, but the {gradient.dense_origin} "
@@ -124,10 +131,24 @@ class Objective:
         return named["loss"], named.get("new_state"), named.get("aux")
 
 
-def _as_output(leaf: Any) -> Tensor:
-    # A parameter that is returned as it is must not show the step's update.
+def _weighted(gradient: Tensor, weight: Tensor | None) -> Tensor:
+    if weight is None:
+        return gradient
+    with placed(ipu_holding(gradient)):
+        return widen(gradient) * on_ipu(ipu_holding(gradient), weight)
+
+
+def _is_mean(x: Any) -> bool:
+    return isinstance(x, Mean)
+
+
+def _as_output(leaf: Any, exact: bool = False) -> Any:
+    if _is_mean(leaf):
+        return Mean(*[_as_output(part, exact=True) for part in leaf])
     x = as_tensor(leaf)
     with placed(x._value.ipu):
+        x = unrounded(x) if exact else x
+        # A parameter that is returned as it is must not show the step's update.
         return ops.stop_gradient(x) if x._value.storage is None else ops.identity(x)
 
 
@@ -145,4 +166,4 @@ def _total_and_count(loss: Any) -> tuple[Tensor, Tensor | None]:
         with placed(as_tensor(count)._value.ipu):
             count = ops.cast(count, np.float32)
     with placed(ipu_holding(total)):
-        return widen(total), count
+        return ops.cast(total, np.float32), count

@@ -68,7 +68,7 @@ def test_the_trainer_takes_a_mean_whose_parts_overflow(accumulate):
         return mean, {"loss": mean}
 
     labels = np.where(MASK.ravel(), 0, -100)
-    options = {"dtype": "float16", "loss_scale": 0.125, "accumulate": accumulate, "has_aux": True}
+    options = {"dtype": "float16", "accumulate": accumulate, "has_aux": True}
     with pag.Trainer(loss, np.zeros(4), pag.optim.SGD(1), **options) as trainer:
         unrolled.assert_trees_close(trainer.step(labels, MASK.ravel()), (np.log(4), {"loss": np.log(4)}), 1e-4)
         np.testing.assert_allclose(trainer.params, [0.75, -0.25, -0.25, -0.25], rtol=2e-3)
