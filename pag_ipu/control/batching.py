@@ -17,8 +17,8 @@ from pag_ipu.control.tracing import Spec, present, split, spread, trace
 from pag_ipu.core.library import library
 from pag_ipu.core.origin import attributed, placed
 from pag_ipu.core.primitive import Call, Cotangent, Primitive, Tangent, alias
-from pag_ipu.core.program import Program
-from pag_ipu.core.record import Value, current_record
+from pag_ipu.core.program import Program, programs_of
+from pag_ipu.core.record import Node, Value, current_record
 from pag_ipu.core.reverse import Gradient, check_like
 from pag_ipu.core.scope import current_scope
 from pag_ipu.core.tensor import Rows, Tensor
@@ -26,7 +26,9 @@ from pag_ipu.core.tracking import no_grad
 from pag_ipu.ops.batching import Batch, broadcasting, is_mapped, merged, repeated
 from pag_ipu.ops.faults import FAULT
 from pag_ipu.ops.logic import where
+from pag_ipu.ops.placement import ipu_holding, on_ipu
 from pag_ipu.ops.random import SEED
+from pag_ipu.ops.shape import reshape
 
 
 def map_flat(
@@ -42,7 +44,7 @@ def map_flat(
         place = len(inputs) + body.state.index(SEED)
         operands[place] = repeated(operands[place], size)
     with _unobserved():
-        results, state = split(_replay(body.program, operands, size), len(body.results))
+        results, state = split(replay_batch(body.program, operands, size), len(body.results))
         with placed(0):
             body.put_state(
                 [
@@ -81,15 +83,49 @@ def _unobserved() -> Iterator[None]:
         scope.observer, record.observer = observers
 
 
-def _replay(program: Program, arguments: Sequence[Tensor], size: int) -> list[Tensor]:
-    values = {old: _with_hooks(old, new) for old, new in zip(program.inputs, arguments)}
+def replay_batch(
+    program: Program, arguments: Sequence[Tensor], size: int, active: Tensor | None = None
+) -> list[Tensor]:
+    """Elements that are not `active` get gradients of zero. What a user's rule or hook makes of those is dropped."""
+
+    def gated(x: Tensor, old: Value) -> Tensor:
+        if active is None or not x.dtype.is_floating_point:
+            return x
+        with placed(x._value.ipu):
+            rows = x if is_mapped(x, old) else repeated(x, size)
+            return _gate(reshape(on_ipu(ipu_holding(rows), active), (size, *[1] * len(old.shape))), rows)
+
+    def hooked(old: Value, new: Tensor) -> Tensor:
+        return _with_hooks(old, gated(new, old)) if old.hooks else new
+
+    values = {old: hooked(old, new) for old, new in zip(program.inputs, arguments)}
     for node in program.nodes:
         with attributed(node.origin), placed(node.ipu), no_grad() if node.detached else contextlib.nullcontext():
-            results = _apply(Batch(node, size, [values[value] for value in node.inputs]))
+            inputs = [values[value] for value in node.inputs]
+            if active is not None and _holds_users_rules(node):
+                inputs = list(map(gated, inputs, node.inputs))
+            results = _apply(Batch(node, size, inputs))
         for old, new in zip(node.outputs, [results] if isinstance(results, Tensor) else results):
             if old not in values:
-                values[old] = _with_hooks(old, new)
+                values[old] = hooked(old, new)
     return [Tensor(values[output]._value) for output in program.outputs]
+
+
+def _holds_users_rules(node: Node) -> bool:
+    inside = [inner for program in programs_of(node) for inner in program.all_nodes()]
+    hooks = any(value.hooks for inner in inside for value in inner.inputs + inner.outputs)
+    return hooks or any(each.primitive.users_rules for each in [node, *inside])
+
+
+# Its second input, with derivatives only where the first is true.
+_gate = Primitive(
+    "gate",
+    lambda is_open, x: x,
+    lambda call, gradients, needed: [None, where(call.inputs[0], gradients[0], 0)],
+    lambda call, tangents: [where(call.inputs[0], tangents[1], 0)],
+    batch=lambda batch, is_open, x: batch.apply(batch.aligned(len(batch.node.outputs[0].shape))[0], batch.whole(1)),
+    view=True,
+)
 
 
 def _apply(batch: Batch) -> Any:
@@ -104,11 +140,10 @@ def _apply(batch: Batch) -> Any:
 
 
 def _with_hooks(old: Value, new: Tensor) -> Tensor:
-    if old.hooks:
-        with placed(new._value.ipu):
-            new = alias(new)
-        mapped = is_mapped(new, old)
-        new._value.hooks = tuple(functools.partial(_on_each, hook) if mapped else hook for hook in old.hooks)
+    with placed(new._value.ipu):
+        new = alias(new)
+    mapped = is_mapped(new, old)
+    new._value.hooks = tuple(functools.partial(_on_each, hook) if mapped else hook for hook in old.hooks)
     return new
 
 
@@ -130,7 +165,7 @@ def batched(program: Program, mapped: Mask, size: int, forced: Mask = ()) -> Pro
     if key not in program.batches:
 
         def replay(inputs: list[Tensor]) -> list[Tensor]:
-            outputs = zip(_replay(program, inputs, size), program.outputs, forced)
+            outputs = zip(replay_batch(program, inputs, size), program.outputs, forced)
             return [repeated(new, size) if force and not is_mapped(new, old) else new for new, old, force in outputs]
 
         specs = [Spec.of(x).stacked(size) if has_rows else Spec.of(x) for x, has_rows in zip(program.inputs, mapped)]
@@ -219,4 +254,5 @@ _mapped_rules = Primitive(
     _mapped_vjp,
     _mapped_jvp,
     batch=with_mapped_rules,
+    users_rules=True,
 )

@@ -8,7 +8,7 @@ import numpy as np
 
 from pag_ipu.backend import allow_conditionals, popxl
 from pag_ipu.control import derived
-from pag_ipu.control.batching import batched, mapped_outputs
+from pag_ipu.control.batching import batched, mapped_outputs, replay_batch
 from pag_ipu.control.derived import Mask
 from pag_ipu.control.emission import distinct, inputs_like, new_graph, ordered, replay, set_outputs, sketch_of
 from pag_ipu.control.tracing import Body, Item, Spec, present, split, trace
@@ -304,9 +304,8 @@ def _for_those_taking(batch: Batch, side: Side, taking: Tensor) -> list[Tensor]:
     compute: no NaN, which a gradient of zero would carry through a product, and no index out of range.
     """
     inputs, mapped = side.own(batch.inputs), side.own(batch.mapped)
-    program = batched(side.program, mapped, batch.size)
-    if all(node.primitive.view or not node.inputs for node in program.nodes):
-        return program.run(inputs)
+    if all(node.primitive.view or not node.inputs for node in side.program.nodes):
+        return replay_batch(side.program, inputs, batch.size, taking)
 
     def stood_in(x: Tensor, donor: Tensor) -> Tensor:
         with placed(x._value.ipu):
@@ -315,10 +314,12 @@ def _for_those_taking(batch: Batch, side: Side, taking: Tensor) -> list[Tensor]:
 
     def run(_: list[Tensor]) -> list[Tensor]:
         donor = taking.argmax()
-        return program.run([stood_in(x, donor) if has_rows else x for x, has_rows in zip(inputs, mapped)])
+        arguments = [stood_in(x, donor) if has_rows else x for x, has_rows in zip(inputs, mapped)]
+        return replay_batch(side.program, arguments, batch.size, taking)
 
-    skip = trace(lambda _: [Spec.of(output).zeros() for output in program.outputs], [])
-    return branch(taking.any(), [trace(run, []), skip], agreed=True)
+    taken = trace(run, [])
+    skip = trace(lambda _: [Spec.of(result).zeros() for result in taken.results], [])
+    return branch(taking.any(), [taken, skip], agreed=True)
 
 
 def _by_element(pred: Tensor, a: Tensor, b: Tensor, rank: int) -> Tensor:

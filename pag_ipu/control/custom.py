@@ -141,7 +141,9 @@ def custom_op(forward: Callable[..., Any], vjps: Mapping[Any, Rule | None], jvp:
         outputs, several[0] = _outputs(result, lambda x: isinstance(x, popxl.Tensor), "PopXL tensor")
         return outputs
 
-    primitive = Primitive(rules.label, emit, rules.vjp, rules.jvp, constant_inputs=rules.constant, costly=True)
+    primitive = Primitive(
+        rules.label, emit, rules.vjp, rules.jvp, constant_inputs=rules.constant, costly=True, users_rules=True
+    )
 
     def apply(*arguments: Any, **static: Any) -> Any:
         several = [False]
@@ -182,6 +184,7 @@ def custom_vjp(fn: Callable[..., Any], vjps: Mapping[Any, Rule | None], jvp: Rul
         refusing_outer(rules.jvp, lambda tangent: tangent is not None),
         constant_inputs=rules.constant,
         batch=with_mapped_rules,
+        users_rules=True,
     )
 
     def apply(*arguments: Any, **static: Any) -> Any:

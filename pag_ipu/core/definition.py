@@ -55,6 +55,8 @@ class Definition:
     passes_rows: bool = False
     # Its result is its input under another handle or dtype, so it is the same `Variable`, and needs no `batch`.
     keeps_variable: bool = False
+    # Its rules are a user's, so they may make something of a gradient of zero.
+    users_rules: bool = False
     # A loop saves its result instead of recomputing it.
     costly: bool = False
     # Every replica must run it, or none.

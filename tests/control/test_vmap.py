@@ -164,6 +164,26 @@ def test_custom_rules_and_hooks_see_one_element():
     assert_like_a_loop(program, RNG.normal(size=(2, 3)), RNG.normal(size=(2, 4, 3)), np.array([3, 1]))
 
 
+def test_rules_and_hooks_on_the_side_not_taken_add_nothing():
+    ruled = pag.custom_vjp(lambda x: x, {0: lambda g, out, x: _by_norm(g)})
+
+    def hooked(x):
+        y = ops.sin(x)
+        y.register_hook(lambda g: g + 1)
+        return y
+
+    def one(w, x):
+        def side():
+            return ruled(x * w) + hooked(x + w) + pag.subgraph(hooked)(x - w)
+
+        return pag.cond(x[0] > 0, side, lambda: x).sum()
+
+    def program(vmap, w, xs):
+        return pag.grad(lambda w: vmap(one, (None, 0))(w, xs).sum())(w)
+
+    assert_like_a_loop(program, RNG.normal(size=2), np.array([[1.0, 2], [-1, 3]]))
+
+
 def test_collectives_join_the_same_element_of_each_replica():
     def one(x, table, ids):
         y = ops.all_to_all(x) * ops.all_reduce(x, "max") + ops.all_gather(ops.reduce_scatter(x * x, axis=0), axis=0)
