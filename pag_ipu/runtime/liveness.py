@@ -105,7 +105,6 @@ class Outline:
         passed_in = {id(outer): inner for outer, inner in executable.scope.inputs_from_main.items()}
         self._names = {id(passed_in.get(id(raw), raw)): name for name, raw in executable.on_chip.items()}
         self._resident: dict[int, Buffer] = {}
-        self._first_uses: dict[str, Step] = {}
         self.steps: list[Step] = []
         self.buffers: list[Buffer] = []
 
@@ -115,9 +114,7 @@ class Outline:
         self.length = max(len(self.steps), 1)
         for buffer in [self._buffer_of(value, held) for value in outputs] + list(self._resident.values()):
             buffer.last = self.length - 1
-        for buffer in self.buffers:
-            if buffer.variable is not None:
-                buffer.source = self._first_uses.get(parameter_of(buffer.variable))
+        self._put_weights_down()
         self.ipus = sorted({0, *[buffer.ipu for buffer in self.buffers]})
 
     def levels(self, lives: Iterable[tuple[int, float, int, int]] | None = None) -> np.ndarray:
@@ -132,6 +129,15 @@ class Outline:
     def peak_bytes(self) -> dict[int, int]:
         peaks = self.levels().max(axis=1)
         return {ipu: int(peaks[ipu]) for ipu in self.ipus}
+
+    def _put_weights_down(self) -> None:
+        """A parameter's source, and that of its copies and its optimiser state, is the first op that works with it."""
+        named = [(parameter_of(buffer.variable), buffer) for buffer in self.buffers if buffer.variable is not None]
+        uses = [(step, name) for name, buffer in named for step in buffer.readers if step.is_users]
+        uses.sort(key=lambda use: (any(made.kind == COPIES for made in use[0].makes), use[0].index), reverse=True)
+        first = {name: step for step, name in uses}
+        for name, buffer in named:
+            buffer.source = first.get(name)
 
     def _walk(self, nodes: Sequence[Node], held: dict[Value, Buffer], outer: Step | None, times: int) -> list[Step]:
         steps = []
@@ -163,9 +169,7 @@ class Outline:
 
     def _apply(self, step: Step) -> list[Buffer]:
         node = step.node
-        given = {id(value.raw): buffer for value, buffer in zip(node.inputs, step.reads)}
-        if overwrites(node):
-            given[id(node.outputs[0].raw)] = step.reads[0]
+        given = _by_tensor(step)
         for buffer in step.reads if computes(node) else ():
             self._read(buffer, step)
         return [given.get(id(value.raw)) or self._new(value, step, step.reads) for value in node.outputs]
@@ -183,7 +187,8 @@ class Outline:
             step.body = self._walk(programs[0].nodes, bound[0], step, step.times)
             return [self._buffer_of(value, bound[0]) for value in programs[0].outputs]
 
-        results = [self._new(value, step, ()) for value in node.outputs]
+        given = _by_tensor(step)
+        results = [given.get(id(value.raw)) or self._new(value, step, ()) for value in node.outputs]
         carries = node.params.get("carries", 0)
         for program, held in zip(programs, bound):
             for place, (value, buffer) in enumerate(list(held.items())):
@@ -206,8 +211,6 @@ class Outline:
     def _read(self, buffer: Buffer, step: Step) -> None:
         buffer.last = step.index
         buffer.readers.append(step)
-        if buffer.variable is not None and step.is_users:
-            self._first_uses.setdefault(parameter_of(buffer.variable), step)
         if step.phase == "backward" and buffer.kind == TEMPORARIES and buffer.maker and buffer.maker.phase == "forward":
             buffer.kind = SAVED
 
@@ -223,7 +226,7 @@ class Outline:
         elif value.variable is not None and not any(operand.kind == GRADIENTS for operand in operands):
             buffer.kind = OPTIMISER if value.variable.name.startswith("optimizer/") else COPIES
             buffer.variable = value.variable.name
-        elif not step.is_users and large:
+        elif large and not (step.is_users and step.sites) and step.phase != "forward":
             buffer.source = large[0].source
             buffer.kind = GRADIENTS if all(operand.kind == GRADIENTS for operand in large) else kind
         step.makes.append(buffer)
@@ -234,6 +237,13 @@ class Outline:
 def parameter_of(variable: str) -> str:
     """The name of the parameter that a variable is, or is optimiser state for."""
     return variable.split("/", 1 + variable.startswith("optimizer/"))[-1]
+
+
+def _by_tensor(step: Step) -> dict[int, Buffer]:
+    """The inputs' memory by PopXL tensor. A result that is among them was changed in place, or not at all."""
+    node = step.node
+    given = {id(value.raw): buffer for value, buffer in zip(node.inputs, step.reads)}
+    return {**given, id(node.outputs[0].raw): step.reads[0]} if overwrites(node) else given
 
 
 def _is_call(node: Node, program: Program, repeats: int) -> bool:

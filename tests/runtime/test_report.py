@@ -78,5 +78,5 @@ def test_names_stay_text_on_the_page(tmp_path):
     tags, text, parser = [], [], HTMLParser()
     parser.handle_starttag, parser.handle_data = lambda tag, attributes: tags.append(tag), text.append
     parser.feed((tmp_path / "report.html").read_text())
-    assert tags.count("svg") == 2 and not {"img", "script", "link"} & set(tags)
+    assert tags.count("svg") == 4 and not {"img", "script", "link"} & set(tags)
     assert any(name in each for each in text)

@@ -1,0 +1,119 @@
+"""What a built program will cost, read from its record before anything is compiled."""
+
+from __future__ import annotations
+
+import functools
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from pag_ipu.runtime import costs, liveness
+from pag_ipu.runtime.executable import Executable
+from pag_ipu.runtime.liveness import Step
+from pag_ipu.runtime.report import tables
+from pag_ipu.runtime.report.advice import Advice, advise
+from pag_ipu.runtime.report.chips import chip_named
+from pag_ipu.runtime.report.estimate import Estimate, short
+from pag_ipu.runtime.report.page import page
+
+_MOST_SAVED = 10
+
+
+class Transfer(NamedTuple):
+    """`bytes` is the total over the times that it runs. For a collective, it is what one replica receives."""
+
+    kind: str
+    bytes: int
+    phase: str
+    source: str
+
+
+class Saved(NamedTuple):
+    """A result of the forward pass that the backward pass reads."""
+
+    tensor: str
+    bytes: int
+    source: str
+
+
+class Report:
+    """Print it for the verdict, what to change and the figures behind them, or call `save_html`. All are estimates.
+
+    Attributes:
+        ops: by phase, which is "forward", "backward" or a trainer's "update", how many ops run.
+        flops: by phase. A loop counts all its steps, and a branch its costlier side.
+        collectives: each transfer between replicas, between IPUs, or to or from a remote buffer.
+        streams: each argument and result, as a transfer from or to the host.
+        peak_bytes: by IPU, the most that is live at once, with variables and arguments.
+        saved: the largest saved tensors.
+    """
+
+    def __init__(self, executable: Executable) -> None:
+        self._estimate = Estimate(executable)
+        outline = self._estimate.outline
+        self.ops, self.flops = {"forward": 0, "backward": 0}, {"forward": 0, "backward": 0}
+        self.collectives: list[Transfer] = []
+        self._moves: list[tuple[int, tuple[str, ...]]] = []
+        for step in outline.steps:
+            if step.times:
+                self._count(step)
+        self.streams = [
+            Transfer(kind, costs.nbytes(port.value), "", str(port.value))
+            for kind, ports in (("host_load", executable.inputs), ("host_store", executable.outputs))
+            for port in ports
+        ]
+        self.peak_bytes = dict(self._estimate.peaks)
+        self._saved = [(each, each.source) for each in outline.buffers if each.kind == liveness.SAVED and each.source]
+        largest = sorted(self._saved, key=lambda pair: -pair[0].bytes)[:_MOST_SAVED]
+        self.saved = [Saved(str(buffer.value), buffer.bytes, str(step.node.origin)) for buffer, step in largest]
+
+    def _count(self, step: Step) -> None:
+        node, phase = step.node, step.phase
+        self.ops[phase] = self.ops.get(phase, 0) + step.times * liveness.computes(node)
+        self.flops[phase] = self.flops.get(phase, 0) + step.times * costs.flops(node)
+        transfer = costs.moved(node)
+        if transfer is not None:
+            self.collectives.append(Transfer(transfer[0], transfer[1] * step.times, phase, str(node.origin)))
+            self._moves.append((transfer[1] * step.times, (transfer[0], phase, _made_by(step))))
+
+    def fits(self, chip: str = "bow") -> str:
+        """Whether it fits on IPUs of this kind, which is "gc200", "bow" or "c600".
+
+        "no" if the live tensors alone exceed an IPU, "likely" if they take under 15% of each, and "unknown" between.
+        """
+        return self._estimate.verdict(chip_named(chip))[0]
+
+    def step_time(self, chip: str = "bow") -> float:
+        """The estimated seconds of one step or call, whether or not it fits. The printed report gives the range."""
+        return self._estimate.schedule(chip_named(chip)).seconds
+
+    @functools.cached_property
+    def advice(self) -> list[Advice]:
+        """Each `change` worth making, with the `bytes` it should take off the peak of `ipu` and the `seconds` saved."""
+        return advise(self._estimate)
+
+    def _tables(self) -> tables.Tables:
+        saved = [(buffer.bytes, (str(buffer.value), _made_by(step))) for buffer, step in self._saved]
+        streams = [(stream.bytes, (stream.kind, stream.source)) for stream in self.streams]
+        found: tables.Tables = {
+            **tables.memory_tables(self._estimate),
+            "Largest saved tensors": [("tensor", "made by", "count", "MB"), *tables.largest(saved)],
+            **tables.time_tables(self._estimate),
+            "Work": [("phase", "ops", "FLOPs"), *[(phase, self.ops[phase], self.flops[phase]) for phase in self.ops]],
+            "Collectives and copies": [("kind", "phase", "made by", "count", "MB"), *tables.largest(self._moves)],
+            "Streams": [("kind", "tensor", "count", "MB"), *tables.largest(streams)],
+        }
+        return {title: rows for title, rows in found.items() if len(rows) > 1}
+
+    def __str__(self) -> str:
+        return tables.as_text(self._estimate, self.advice, self._tables())
+
+    __repr__ = __str__
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Write one page that needs no other file, with the tables, memory over time, the timeline and the graph."""
+        Path(path).write_text(page(self._estimate, self.advice, self._tables()), encoding="utf-8")
+
+
+def _made_by(step: Step) -> str:
+    return f"{step.node.origin.title} at {short(step.node.origin.line)}"

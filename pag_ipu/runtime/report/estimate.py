@@ -1,0 +1,88 @@
+"""What is known of one built program on each chip: its memory, its verdict and its schedule."""
+
+from __future__ import annotations
+
+import functools
+import os
+
+import numpy as np
+
+from pag_ipu.core.primitive import nbytes
+from pag_ipu.runtime.executable import Executable
+from pag_ipu.runtime.liveness import Buffer, Outline
+from pag_ipu.runtime.report import chips
+from pag_ipu.runtime.report.chips import Chip, Clock
+from pag_ipu.runtime.report.schedule import Schedule
+
+# The chip that the words and the page are about.
+SHOWN = chips.CHIPS["bow"]
+
+
+def rounded(number: float) -> str:
+    """To three figures, or to the unit."""
+    return f"{number:,.0f}" if number >= 100 else np.format_float_positional(number, 3, fractional=False, trim="-")
+
+
+def in_mb(count: float) -> str:
+    return f"{rounded(count / 1e6)} MB"
+
+
+def in_ms(seconds: float) -> str:
+    return f"{rounded(seconds * 1e3)} ms"
+
+
+def short(line: str) -> str:
+    return os.path.basename(line)
+
+
+class Estimate:
+    """`ipus` counts all the replicas' IPUs, and `remote_bytes` is what one replica keeps off the chip."""
+
+    def __init__(self, executable: Executable) -> None:
+        self.outline = Outline(executable)
+        self.replicas, self.declared = executable.replicas, executable.declared
+        self.argument_shapes = [port.shape for port in executable.inputs]
+        self.levels = self.outline.levels()
+        self.peaks = {ipu: int(self.levels[ipu].max()) for ipu in self.outline.ipus}
+        self.fullest = max(self.peaks, key=self.peaks.__getitem__)
+        self.ipus = self.replicas * len(self.levels)
+        self.remote_bytes = sum(
+            int(np.prod(variable.layout.block_shape, dtype=np.int64)) * np.dtype(variable.dtype).itemsize
+            for variable in self.declared.values()
+            if variable.table is not None
+        )
+        self._streamed = sum(nbytes(port.value) for port in executable.inputs + executable.outputs)
+        self._schedules: dict[Clock, Schedule] = {}
+
+    def schedule(self, chip: Chip = SHOWN, half: bool = False) -> Schedule:
+        clock = Clock(chip, self.ipus, half)
+        if clock not in self._schedules:
+            self._schedules[clock] = Schedule(self.outline.main, clock, self._streamed)
+        return self._schedules[clock]
+
+    @functools.cached_property
+    def at_peak(self) -> dict[int, list[Buffer]]:
+        """What is live on each IPU when that is fullest."""
+        moments = self.levels.argmax(axis=1).tolist()
+        live: dict[int, list[Buffer]] = {ipu: [] for ipu in self.peaks}
+        for buffer in self.outline.buffers:
+            if buffer.first <= moments[buffer.ipu] <= buffer.last:
+                live[buffer.ipu].append(buffer)
+        return live
+
+    def verdict(self, chip: Chip = SHOWN) -> tuple[str, str]:
+        """ "no", "unknown" or "likely", and why."""
+        peak, remote = self.peaks[self.fullest], self.remote_bytes / len(self.levels)
+        holds = f"IPU {self.fullest} holds {in_mb(peak)} of tensors at once"
+        if peak > chips.MEMORY:
+            return "no", f"{holds}, and a {chip.name} IPU has {in_mb(chips.MEMORY)}"
+        if self.ipus > chip.most_ipus:
+            return "no", f"it needs {self.ipus} IPUs, and only {chip.most_ipus} {chip.name} can be linked"
+        if remote > chip.remote_bytes:
+            return "no", f"an IPU keeps {in_mb(remote)} in remote memory, and has at most {in_mb(chip.remote_bytes)}"
+        holds += f", {peak / chips.MEMORY:.0%} of a {chip.name} IPU's {in_mb(chips.MEMORY)}"
+        if peak > chips.LIKELY_BELOW:
+            return "unknown", f"{holds}. Code and temporaries come on top, so only compiling can tell"
+        if remote and chip.remote_bytes == np.inf:
+            return "unknown", f"it needs remote memory, and a {chip.name} has none but its host's"
+        return "likely", holds

@@ -1,0 +1,146 @@
+"""When each IPU works, going by the built program alone.
+
+An IPU runs its own ops in order. Only a copy can make one IPU's op depend on another's, and at a copy, as at each pass
+of a loop over several IPUs, all of them wait for the slowest. So stages overlap only if no copy stands between them.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Mapping, NamedTuple, Sequence
+
+from pag_ipu.core.primitive import nbytes
+from pag_ipu.core.program import programs_of
+from pag_ipu.runtime.liveness import Step
+from pag_ipu.runtime.report import chips
+from pag_ipu.runtime.report.chips import Clock
+
+_MOST_PASSES_DRAWN = 6
+
+
+class Span(NamedTuple):
+    ipu: int
+    start: float
+    seconds: float
+    phase: str
+
+
+class Gap(NamedTuple):
+    """Passes of a loop that the spans leave out."""
+
+    at: float
+    passes: int
+    seconds: float
+
+
+class Schedule:
+    """Of some steps, run once.
+
+    Attributes:
+        parts: the seconds that the whole waits for, by what takes them.
+        busy: the seconds of work for each IPU and phase.
+        each: the seconds of each step, over all the times that it runs, without its body's.
+        loops: the schedule of one pass of each loop.
+        spans, gaps, drawn: a timeline with long loops cut short, and its length.
+    """
+
+    def __init__(self, steps: Sequence[Step], clock: Clock, streamed: int = 0, loop: Step | None = None) -> None:
+        self._clock = clock
+        self.parts: dict[str, float] = defaultdict(float)
+        self.busy: dict[tuple[int, str], float] = defaultdict(float)
+        self.each: dict[Step, float] = defaultdict(float)
+        self.loops: dict[Step, Schedule] = {}
+        self.spans: list[Span] = []
+        self.gaps: list[Gap] = []
+        self.drawn = 0.0
+        self._latest: dict[int, int] = {}
+        # Since the IPUs last met: what each has spent its time on.
+        self._ahead: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+        if streamed:
+            self._wait(chips.STREAMS, streamed / chips.HOST_RATE)
+        self._run(steps)
+        if loop is not None:
+            self._keep_results(loop)
+        self._meet()
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.parts.values())
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        parts = [(seconds, chips.DOUBT[part]) for part, seconds in self.parts.items()]
+        return sum(s / below for s, (below, _) in parts), sum(s * above for s, (_, above) in parts)
+
+    def busy_by_ipu(self) -> dict[int, float]:
+        totals: dict[int, float] = defaultdict(float)
+        for (ipu, _), seconds in self.busy.items():
+            totals[ipu] += seconds
+        return dict(totals)
+
+    def _run(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            repeats, cost = step.node.primitive.repeats(step.node), self._clock.transfer(step)
+            if not programs_of(step.node):
+                cost = cost or self._clock.work(step)
+            elif repeats == 1:
+                self._run(step.body)
+            else:
+                self._loop(step, repeats)
+            if cost is not None and cost[1]:
+                self.each[step] += cost[1] * step.times
+                if cost[0] == chips.COPIES:
+                    self._wait(*cost)
+                else:
+                    self._work(step.ipu, step.phase, {cost[0]: cost[1]})
+
+    def _keep_results(self, loop: Step) -> None:
+        """After a pass, each of the body's results is added to its sum, stacked or carried."""
+        for value, buffer in zip(programs_of(loop.node)[0].outputs, loop.makes):
+            seconds = chips.pass_seconds(3 * nbytes(value), self._clock.chip)
+            self._work(buffer.ipu, loop.body[-1].phase if loop.body else loop.phase, {chips.OTHER_OPS: seconds})
+
+    def _loop(self, step: Step, repeats: int) -> None:
+        once = self.loops[step] = Schedule(step.body, self._clock, loop=step)
+        self.each.update(once.each)
+        self.loops.update(once.loops)
+        ipus = list(once.busy_by_ipu())
+        # A loop on one IPU holds up no other. The trainer's own is drawn pass by pass all the same.
+        if len(ipus) == 1 and step.is_users and chips.COPIES not in once.parts:
+            self._work(ipus[0], step.phase, {part: seconds * repeats for part, seconds in once.parts.items()})
+            return
+        self._meet()
+        for totals, each_pass in ((self.parts, once.parts), (self.busy, once.busy)):
+            for key, seconds in each_pass.items():
+                totals[key] += seconds * repeats  # type: ignore[index]
+        for _ in range(min(repeats, _MOST_PASSES_DRAWN)):
+            self.spans += [span._replace(start=self.drawn + span.start) for span in once.spans]
+            self.gaps += [gap._replace(at=self.drawn + gap.at) for gap in once.gaps]
+            self.drawn += once.drawn
+        if repeats > _MOST_PASSES_DRAWN:
+            self.gaps.append(Gap(self.drawn, repeats - _MOST_PASSES_DRAWN, once.seconds))
+
+    def _work(self, ipu: int, phase: str, parts: Mapping[str, float]) -> None:
+        ahead, seconds = self._ahead[ipu], sum(parts.values())
+        latest = self.spans[self._latest[ipu]] if ipu in self._latest else None
+        if latest is not None and latest.phase == phase:
+            self.spans[self._latest[ipu]] = latest._replace(seconds=latest.seconds + seconds)
+        else:
+            self._latest[ipu] = len(self.spans)
+            self.spans.append(Span(ipu, self.drawn + sum(ahead.values()), seconds, phase))
+        self.busy[ipu, phase] += seconds
+        for part, each in parts.items():
+            ahead[part] += each
+
+    def _meet(self) -> None:
+        slowest: Mapping[str, float] = max(self._ahead.values(), key=lambda parts: sum(parts.values()), default={})
+        for part, seconds in slowest.items():
+            self.parts[part] += seconds
+            self.drawn += seconds
+        self._ahead.clear()
+        self._latest.clear()
+
+    def _wait(self, part: str, seconds: float) -> None:
+        self._meet()
+        self.parts[part] += seconds
+        self.drawn += seconds
