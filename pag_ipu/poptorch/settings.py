@@ -13,7 +13,7 @@ from pag_ipu.core.tensor import Tensor
 from pag_ipu.poptorch import optim as theirs
 from pag_ipu.poptorch.errors import Error
 from pag_ipu.train import optim as ours
-from pag_ipu.train.update import Slots
+from pag_ipu.train.pieces import Slots
 
 # AdamW comes before Adam, of which later versions of torch make it a subclass.
 _KINDS = {
@@ -29,13 +29,13 @@ _KINDS = {
 class _TensorFlowRMSprop(ours.RMSprop):
     """Its average starts at 1, its `eps` is under the root, and its momentum holds the learning rate."""
 
-    def _slots(self, settings: Mapping[str, Any]) -> dict[str, float]:
-        return {**super()._slots(settings), "square_avg": 1.0}
+    def _slots(self, settings: Mapping[str, Any], shape: tuple[int, ...]) -> dict[str, Any]:
+        return {**super()._slots(settings, shape), "square_avg": 1.0}
 
-    def _normalised(self, gradient: Tensor, spread: Tensor, slots: Slots, c: Any) -> tuple[Tensor, Tensor]:
-        change = gradient * c.lr / ops.sqrt(spread + c.eps)
+    def _descended(self, weight: Tensor, gradient: Tensor, spread: Tensor, slots: Slots, c: Any) -> tuple[Tensor, Any]:
+        change = gradient * (c.lr * c.shrink) / ops.sqrt(spread + c.eps)
         change = change + slots["momentum_buffer"] * c.momentum if "momentum_buffer" in slots else change
-        return change, change
+        return weight - change, change
 
 
 def kind_of(optimizer: Any) -> Any:

@@ -65,7 +65,7 @@ class Adafactor(Optimizer):
             raise ValueError(f"d must be at least 1, but is {value!r}")
         return checked_setting(name, value)
 
-    def _slots_for(self, settings: Mapping[str, Any], shape: tuple[int, ...]) -> dict[str, Any]:
+    def _slots(self, settings: Mapping[str, Any], shape: tuple[int, ...]) -> dict[str, Any]:
         if len(shape) < 2:
             return {"variance": 0.0}
         return {"row_var": np.zeros((*shape[:-1], 1)), "col_var": np.zeros((*shape[:-2], 1, shape[-1]))}
@@ -138,7 +138,7 @@ class Muon(Optimizer):
             return value
         return checked_setting(name, value)
 
-    def _slots_for(self, settings: Mapping[str, Any], shape: tuple[int, ...]) -> dict[str, Any]:
+    def _slots(self, settings: Mapping[str, Any], shape: tuple[int, ...]) -> dict[str, Any]:
         if len(shape) != 2:
             raise ValueError(
                 f"Muon is for matrices, and this has shape {shape}; give such parameters another optimiser, as with "

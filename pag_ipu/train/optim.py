@@ -74,7 +74,7 @@ class SGD(Optimizer):
         own = {"momentum": momentum, "dampening": dampening, "nesterov": nesterov}
         super().__init__({"lr": lr, **own, "weight_decay": weight_decay, "maximize": maximize}, **shared)
 
-    def _slots(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+    def _slots(self, settings: Mapping[str, Any], shape: tuple[int, ...]) -> dict[str, Any]:
         return {"momentum_buffer": 0.0} if settings["momentum"] else {}
 
     def _coefficients(self, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -115,7 +115,7 @@ class Adagrad(Optimizer):
         own = {"lr_decay": lr_decay, "initial_accumulator_value": initial_accumulator_value, "eps": eps}
         super().__init__({"lr": lr, **own, "weight_decay": weight_decay, "maximize": maximize}, **shared)
 
-    def _slots(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+    def _slots(self, settings: Mapping[str, Any], shape: tuple[int, ...]) -> dict[str, Any]:
         return {"sum": settings["initial_accumulator_value"]}
 
     def _coefficients(self, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -146,7 +146,7 @@ class RMSprop(Optimizer):
         own = {"alpha": alpha, "eps": eps, "momentum": momentum, "centered": centered}
         super().__init__({"lr": lr, **own, "weight_decay": weight_decay, "maximize": maximize}, **shared)
 
-    def _slots(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+    def _slots(self, settings: Mapping[str, Any], shape: tuple[int, ...]) -> dict[str, Any]:
         kept = {"square_avg": True, "grad_avg": settings["centered"], "momentum_buffer": settings["momentum"]}
         return {slot: 0.0 for slot, needed in kept.items() if needed}
 
@@ -171,9 +171,6 @@ class RMSprop(Optimizer):
 
     def _descended(self, weight: Tensor, gradient: Tensor, spread: Tensor, slots: Slots, c: Any) -> tuple[Tensor, Any]:
         """The new weights and momentum. The true gradient is `gradient * c.shrink`."""
-        if hasattr(self, "_normalised"):
-            change, momentum = self._normalised(gradient * c.shrink, spread, slots, c)
-            return weight - change, momentum
         direction = over_root(c.go, gradient, spread, c.eps)
         if "momentum_buffer" not in slots:
             return add_(c.go, weight, direction, -c.lr * c.shrink), None
@@ -184,7 +181,7 @@ class RMSprop(Optimizer):
 class _Moments(Optimizer):
     """The optimisers that divide a moving average of the gradient by the root of one of its square."""
 
-    def _slots(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+    def _slots(self, settings: Mapping[str, Any], shape: tuple[int, ...]) -> dict[str, Any]:
         return dict.fromkeys(["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * settings.get("amsgrad", False)], 0.0)
 
     def _coefficients(self, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -293,7 +290,7 @@ class Lion(Optimizer):
     ) -> None:
         super().__init__({"lr": lr, "betas": betas, "weight_decay": weight_decay, "maximize": maximize}, **shared)
 
-    def _slots(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+    def _slots(self, settings: Mapping[str, Any], shape: tuple[int, ...]) -> dict[str, Any]:
         return {"exp_avg": 0.0}
 
     def _coefficients(self, settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -72,13 +72,9 @@ class Optimizer(abc.ABC):
         """A setting as it is kept."""
         return checked_setting(name, value)
 
-    def _slots(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        """The arrays kept for each parameter, and the number that each starts from."""
-        return {}
-
-    def _slots_for(self, settings: Mapping[str, Any], shape: tuple[int, ...]) -> dict[str, Any]:
-        """The same where they depend on its shape. An array in place of a number starts a slot of another shape."""
-        return self._slots(settings)
+    @abc.abstractmethod
+    def _slots(self, settings: Mapping[str, Any], shape: tuple[int, ...]) -> dict[str, Any]:
+        """What is kept for a parameter: for each slot a number that fills the parameter's shape, or an array."""
 
     @abc.abstractmethod
     def _coefficients(self, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -101,7 +97,7 @@ class Optimizer(abc.ABC):
     def _all_slots(self, name: str, patterns: Sequence[str], settings: Settings, shape: Any) -> dict[str, Any]:
         own = settings.under(patterns)
         try:
-            slots = self._for(patterns)._slots_for(own, tuple(shape))
+            slots = self._for(patterns)._slots(own, tuple(shape))
         except ValueError as error:
             raise ValueError(f"parameter {name!r}: {error}") from None
         return {**slots, EMA: 0.0} if own.get("ema") else slots

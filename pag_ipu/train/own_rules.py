@@ -71,14 +71,14 @@ class FromRule(Optimizer):
         self._names = [name for name in settings if name != "lr"]
         self._floats = {name for name in self._names if isinstance(_plain(name, settings[name]), float)}
         if not callable(slots):
-            self._slots_for(settings, ())
+            self._slots(settings, ())
         super().__init__(settings, **shared)
 
     @staticmethod
     def _checked(name: str, value: Any) -> Any:
         return checked_setting(name, value) if name in ("lr", *COMMON) else _plain(name, value)
 
-    def _slots_for(self, settings: Mapping[str, Any], shape: tuple[int, ...]) -> dict[str, Any]:
+    def _slots(self, settings: Mapping[str, Any], shape: tuple[int, ...]) -> dict[str, Any]:
         slots = self._first_slots(shape) if callable(self._first_slots) else self._first_slots
         if not isinstance(slots, Mapping):
             raise TypeError(f"slots maps names to the numbers that they start from, as {{'m': 0}} does; got {slots!r}")
