@@ -7,6 +7,7 @@ from typing import Any, Callable, Mapping, Sequence
 
 from pag_ipu.backend import ipu_of, popxl
 from pag_ipu.control.batching import with_mapped_rules
+from pag_ipu.control.emission import bridged
 from pag_ipu.control.tracing import split
 from pag_ipu.core.origin import attributed, current_origin, op, placed
 from pag_ipu.core.primitive import Call, Cotangent, Primitive, Tangent, or_zeros
@@ -137,7 +138,8 @@ def custom_op(forward: Callable[..., Any], vjps: Mapping[Any, Rule | None], jvp:
         rules = _Rules(forward, vjps, jvp)
 
     def emit(*inputs: Any, static: dict[str, Any], several: list[bool]) -> list[Any]:
-        result = forward(*map(_private_copy, inputs), **static)
+        with bridged():
+            result = forward(*map(_private_copy, inputs), **static)
         outputs, several[0] = _outputs(result, lambda x: isinstance(x, popxl.Tensor), "PopXL tensor")
         return outputs
 

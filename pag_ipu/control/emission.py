@@ -7,11 +7,12 @@ from typing import Any, Iterable, Iterator, Sequence
 
 from pag_ipu.backend import ipu_of, popxl
 from pag_ipu.control.tracing import Spec
-from pag_ipu.core.origin import placed, restoring
+from pag_ipu.core.origin import beside_sequence, placed, restoring
 from pag_ipu.core.program import Program
 from pag_ipu.core.record import Value, current_record
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.codelets import emit_zeros
+from pag_ipu.ops.placement import marker
 
 
 def raw_zeros(spec: Spec) -> Any:
@@ -45,7 +46,7 @@ def distinct(tensors: Iterable[Any], taken: Iterable[Any] = ()) -> list[Any]:
     """PopXL cannot take or return one tensor twice, so repeats are copied."""
     seen, copies = set(taken), []
     for x in tensors:
-        with placed(ipu_of(x)):
+        with placed(ipu_of(x)), beside_sequence():
             copies.append(popxl.ops.identity(x) if x in seen else x)
         seen.add(x)
     return copies
@@ -65,6 +66,15 @@ def graph_of(program: Program, name: str) -> Any:
             set_outputs(replay(program, inputs_like(program.inputs)))
         program.graphs[name] = graph
     return program.graphs[name]
+
+
+@contextlib.contextmanager
+def bridged() -> Iterator[None]:
+    """Run a user's PopXL calls in order. What follows them stays after what came before, even if the SDK erases one."""
+    with restoring(popxl.in_sequence()):
+        before = marker()
+        yield
+        popxl.ops.reshape_(before, (1,))
 
 
 @contextlib.contextmanager

@@ -19,6 +19,7 @@ class _Deferred(Value):
     def __init__(self, source: Value, dtype: Any, make: Callable[[], Tensor]) -> None:
         self.shape, self.dtype, self.record, self.trackers = source.shape, dtype, source.record, source.trackers
         self.node, self.hooks, self.storage, self.variable = None, (), None, passed_on(source.variable)
+        self.is_constant = source.is_constant
         self._make, self._origin = make, current_origin("cast")
 
     @property

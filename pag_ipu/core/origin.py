@@ -157,6 +157,14 @@ def placed(ipu: int | None) -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext() if ipu is None else restoring(popxl.ipu(ipu))
 
 
+def beside_sequence() -> contextlib.AbstractContextManager[None]:
+    """For ops that the SDK may erase, as it folds those on constants. In a sequence, each would cut it in two.
+
+    These still come after the ops before the block and before those after it, which stay linked to each other.
+    """
+    return restoring(popxl.in_sequence(False))
+
+
 @contextlib.contextmanager
 def attributed(origin: Origin | None) -> Iterator[None]:
     """Credit the ops in the block to `origin`, and name it in their errors. None hands back to the user's code."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from typing import Any, Callable, NamedTuple, Optional, Sequence, Union
@@ -11,7 +12,7 @@ import numpy as np
 from pag_ipu.core import interrupts
 from pag_ipu.core.definition import Definition, Role
 from pag_ipu.core.library import library
-from pag_ipu.core.origin import current_origin
+from pag_ipu.core.origin import beside_sequence, current_origin
 from pag_ipu.core.record import Node, Value, current_record
 from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.core.tracking import active_trackers, is_detached
@@ -19,6 +20,7 @@ from pag_ipu.core.variable import passed_on
 
 Tangent = Optional[Tensor]
 Cotangent = Union[Tensor, Rows, None]
+_IN_SEQUENCE = contextlib.nullcontext()
 
 
 class Call(NamedTuple):
@@ -48,7 +50,9 @@ class Primitive(Definition):
             storage.check_intact()
 
         emit = self.sketch if self.sketch is not None and record.parent is not None else self.emit
-        emitted = emit(*[value.raw for value in values], **params)
+        constants = sum([value.is_constant for value in values])
+        with beside_sequence() if constants else _IN_SEQUENCE:
+            emitted = emit(*[value.raw for value in values], **params)
         several = isinstance(emitted, (tuple, list))
 
         node = Node(self, values, params, current_origin(self.name), len(record.nodes), is_detached())
@@ -57,6 +61,7 @@ class Primitive(Definition):
         trackers = active_trackers(node.differentiable_inputs)
         for output in node.outputs:
             output.storage = storages.get(id(output.raw))
+            output.is_constant |= 0 < constants == len(values)
             if output.dtype.is_floating_point:
                 output.trackers = trackers
         if self.keeps_variable:

@@ -53,7 +53,7 @@ class Storage:
 class Value:
     """One immutable result in a graph."""
 
-    __slots__ = ("raw", "shape", "dtype", "record", "node", "trackers", "hooks", "storage", "variable")
+    __slots__ = ("raw", "shape", "dtype", "record", "node", "trackers", "hooks", "storage", "variable", "is_constant")
 
     def __init__(self, raw: Any, record: Record, node: Node | None = None) -> None:
         self.raw = raw
@@ -65,6 +65,8 @@ class Value:
         self.hooks: tuple[Callable[..., Any], ...] = ()
         self.storage: Storage | None = None
         self.variable: Variable | None = None
+        # Whether it comes from constants alone, so that the SDK may work it out on the host.
+        self.is_constant = isinstance(raw, popxl.tensor.Constant)
 
     @property
     def ipu(self) -> int | None:

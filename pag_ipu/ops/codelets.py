@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any, Callable, Sequence
 
 from pag_ipu.backend import ipu_of, popxl
-from pag_ipu.core.origin import placed
+from pag_ipu.core.origin import beside_sequence, placed
 
 SHORTS = (popxl.int16, popxl.uint16)
 NARROW = (popxl.int8, popxl.uint8, *SHORTS)
@@ -38,7 +38,7 @@ def recast(x: Any, dtype: Any) -> Any:
     """`x` in `dtype`, on its own IPU."""
     if x.dtype == dtype:
         return x
-    with placed(ipu_of(x)):
+    with placed(ipu_of(x)), beside_sequence():
         return popxl.ops.cast(x, dtype)
 
 

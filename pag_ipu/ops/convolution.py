@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Sequence, Tuple
 
 from pag_ipu.backend import popxl
 from pag_ipu.core.definition import Writer
-from pag_ipu.core.origin import op
+from pag_ipu.core.origin import beside_sequence, op
 from pag_ipu.core.primitive import Primitive, linear
 from pag_ipu.core.record import Node, Value
 from pag_ipu.core.tensor import Tensor
@@ -79,7 +79,10 @@ def _emit_transposed(y: Any, weight: Any, geometry: Geometry) -> Any:
     rank = len(geometry.size)
     for axis, step in enumerate(geometry.dilation, 2):  # PopXL's op takes no dilation.
         weight = _dilate(weight, axis, step)
-    x = raw.conv_transpose(y, weight, geometry.stride, (0,) * 2 * rank, (1,) * rank, geometry.groups)
+    with beside_sequence():
+        x = raw.conv_transpose(y, weight, geometry.stride, (0,) * 2 * rank, (1,) * rank, geometry.groups)
+    # The SDK replaces that op by two that have no order. This view keeps them before a later write to the weight.
+    x = raw.reshape_(x, x.shape)
     for axis, (start, length) in enumerate(zip(geometry.before, geometry.size), 2):
         x = _window(x, axis, start, length)
     return x

@@ -8,9 +8,11 @@ from pag_ipu.backend import popxl
 from pag_ipu.core.origin import current_origin, op, placed, restoring
 from pag_ipu.core.primitive import Primitive, alias
 from pag_ipu.core.record import Storage, Value, current_record
+from pag_ipu.core.scope import is_sequenced
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.creation import broadcast_to, cast, identity
 from pag_ipu.ops.operands import as_tensor, broadcast_shape, same_dtype
+from pag_ipu.ops.placement import marker
 from pag_ipu.ops.shape import reshape, sum
 
 
@@ -109,14 +111,16 @@ def overwrite(variable: Any, primitive: Primitive, *operands: Tensor) -> Tensor:
     if old.storage is None:
         raise TypeError(f"needs a PopXL variable or a Tensor that wraps one, but this {old} is the result of an op")
     with restoring(popxl.in_sequence()):
-        # PopXL orders ops only as they are made. Ops that nothing uses get no code, but their order still binds.
-        for reader in old.storage.readers:
+        # PopXL orders ops only as they are made, so a graph built by hand needs these unused copies. They get no code
+        # unless there is a conditional, and then they would keep every reader's result until now.
+        for reader in () if is_sequenced() else old.storage.readers:
             for result in reader.outputs:
                 if result.raw is not old.raw:
                     with placed(result.ipu):
                         popxl.ops.identity(result.raw)
         # Anywhere else, a stage would overwrite a copy.
         with placed(old.ipu):
+            marker()  # With a constant operand the write is made beside the sequence, as the last reads may have been.
             new = primitive(Tensor(old), *operands)._value
 
     old.storage.overwritten_by = current_origin("write_")

@@ -8,7 +8,7 @@ from typing import Any, Iterator, Sequence
 import numpy as np
 
 from pag_ipu.backend import popxl
-from pag_ipu.core.origin import attributed, current_origin, placed, restoring
+from pag_ipu.core.origin import attributed, beside_sequence, current_origin, placed, restoring
 from pag_ipu.core.primitive import Call, Cotangent, Primitive, nbytes
 from pag_ipu.core.record import Node, Value, current_record
 from pag_ipu.core.reverse import Gradient
@@ -65,9 +65,14 @@ def stage(ipu: int) -> Iterator[None]:
         yield
 
 
+def marker() -> Any:
+    """A PopXL tensor whose op has a place and an order, but no code."""
+    return popxl.ops.init((), popxl.int32, init_type="undef")
+
+
 def current_ipu() -> int:
-    # PopXL shows its context only through the ops made in it. Nothing uses this one, so it gets no code.
-    return popxl.ops.init((), popxl.int32).ipu
+    # PopXL shows its context only through the ops made in it.
+    return marker().ipu
 
 
 def ipu_holding(x: Tensor) -> int:
@@ -118,7 +123,7 @@ def settled(ipu: int | None, x: Tensor) -> Tensor:
     if ipu is not None and value.ipu is None:
         if value.storage is not None:
             value.storage.check_intact()
-        with restoring(value.record.graph), placed(ipu):
+        with restoring(value.record.graph), placed(ipu), beside_sequence():
             popxl.ops.identity(value.raw)
     return x if ipu is None else on_ipu(ipu, x)
 

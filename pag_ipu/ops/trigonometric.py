@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from pag_ipu.backend import popxl
-from pag_ipu.core.origin import op
+from pag_ipu.core.origin import beside_sequence, op
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.elementwise import elementwise
 from pag_ipu.ops.exponential import emit_expm1, emit_log1p
@@ -33,6 +33,11 @@ def _emit_arctan2(y: Any, x: Any) -> Any:
     angle = choose(steep, math.pi / 2 - angle, angle)
     angle = choose(_is_negative(x), math.pi - angle, angle)
     return choose(_is_negative(y), -angle, angle)
+
+
+def _emit_arctan(x: Any) -> Any:
+    with beside_sequence():
+        return _emit_arctan2(x, popxl.constant(1, popxl.float32))
 
 
 def _other_leg(x: Any) -> Any:
@@ -64,9 +69,7 @@ _arcsin = elementwise(
 _arccos = elementwise(
     "arccos", lambda x: _emit_arctan2(_other_leg(x), x), lambda out, x: -rsqrt((1 - x) * (1 + x)), onnx="Acos"
 )
-_arctan = elementwise(
-    "arctan", lambda x: _emit_arctan2(x, popxl.constant(1, popxl.float32)), lambda out, x: 1 / (x * x + 1), onnx="Atan"
-)
+_arctan = elementwise("arctan", _emit_arctan, lambda out, x: 1 / (x * x + 1), onnx="Atan")
 _arctan2 = elementwise(
     "arctan2",
     _emit_arctan2,

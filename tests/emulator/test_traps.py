@@ -21,6 +21,14 @@ def same_twice(x):
     return y, y
 
 
+def remote_read_across_conv_transpose(x):
+    buffer, kernel = popxl.remote_buffer(x.shape, x.dtype, 1), x[0].reshape((3, 2, 2))
+    old = ops.remote_load(buffer, 0)
+    ops.conv_transpose(x, kernel, (1,), (0, 0), (1,))
+    ops.remote_store(buffer, 0, x)
+    return old
+
+
 REFUSED = {
     "no promotion": (lambda x: x + ops.cast(x, popxl.float16), "does not promote"),
     "comparisons do not promote": (lambda x: ops.greater(x, ops.cast(x, popxl.int32)), "does not promote"),
@@ -60,6 +68,14 @@ REFUSED = {
         "dilation",
     ),
     "a stream moved twice": (lambda x: [ops.host_load(s) for s in [popxl.h2d_stream((), popxl.int32)] * 2], "2 times"),
+    "uint8 arithmetic": (lambda x: ops.cast(x, popxl.uint8) - 1, "no codelet for uint8"),
+    "a sum of uint32": (lambda x: ops.sum(ops.cast(x, popxl.uint32)), "no codelet for uint32"),
+    "16-bit zeros": (lambda x: ops.init((2,), popxl.int16), "no codelet for int16"),
+    "an order that folding cuts": (
+        lambda x: [-x, ops.var_updates.copy_var_update_(x, popxl.constant(X.T).T)],
+        "ambiguity.* The SDK erases transpose",
+    ),
+    "an order that conv_transpose cuts": (remote_read_across_conv_transpose, "remote buffer.* erases conv_transpose"),
     "float8": (lambda x: ops.pow2scale_cast_to_fp8(x, x, popxl.float8_143), "float8"),
     "a private attribute": (lambda x: x._pb_tensor, "public API"),
 }
@@ -104,6 +120,17 @@ def test_an_unordered_write_fails_when_the_session_is_made():
         weight += 1
     with pytest.raises(popart_exception, match=r"Inplacing ambiguity.*test_traps.py"):
         popxl.Session(ir)
+
+
+def test_a_folded_op_outside_the_sequence_leaves_it_whole():
+    def program(x):
+        old = -x
+        with popxl.in_sequence(False):
+            new = popxl.constant(np.uint8([1, 2])) * 2
+            new = ops.cast(new, popxl.float32)
+        return old, ops.var_updates.copy_var_update_(x, new)
+
+    assert np.array_equal(run(program, f32(5, 6)), [[-5, -6], [2, 4]])
 
 
 def test_inputs_on_different_ipus_are_refused():

@@ -26,7 +26,7 @@ def check_ordering(graph: Graph, summaries: dict[Graph, Summary]) -> None:
     written = {place for each in accesses for place, writes in each if writes}
     if not written:
         return
-    predecessors = [{*op.after, *(t._producer for t in op.inputs if t._producer is not None)} for op in graph._ops]
+    predecessors = [_predecessors(op) for op in graph._ops]
     waiting = Counter(earlier for each in predecessors for earlier in each)
     ancestors: dict[Op, int] = {}
     numbered: list[Op] = []
@@ -55,6 +55,11 @@ def check_ordering(graph: Graph, summaries: dict[Graph, Summary]) -> None:
             ancestors[op] = ordered
 
 
+def _predecessors(op: Op) -> set[Op]:
+    in_sequence = () if op.is_erased else (earlier for earlier in op.after if not earlier.is_erased)
+    return {*in_sequence, *(t._producer for t in op.inputs if t._producer is not None)}
+
+
 def _accesses(op: Op, summaries: dict[Graph, Summary]) -> Iterator[tuple[Any, bool]]:
     """Each storage, remote buffer and stream that an op uses, and whether it changes it."""
     if op.is_view:
@@ -71,20 +76,33 @@ def _accesses(op: Op, summaries: dict[Graph, Summary]) -> Iterator[tuple[Any, bo
 
 
 def _check_pair(first: Op, second: Op, place: Any) -> None:
-    advice = "Build them inside one `with popxl.in_sequence():`."
     if hasattr(place, "remote_buffer_id"):
         if _may_share_entry(first, second):
             raise popart_exception(
                 f"{first} and {second} use remote buffer {place.remote_buffer_id} in no fixed order, "
-                f"and one of them stores to it. {advice}"
+                f"and one of them stores to it. {_advice(first, second)}"
             )
     elif hasattr(place, "tensor_id"):
-        raise popart_exception(f"{first} and {second} move the stream {place.tensor_id} in no fixed order. {advice}")
+        raise popart_exception(
+            f"{first} and {second} move the stream {place.tensor_id} in no fixed order. {_advice(first, second)}"
+        )
     elif _overlap(first, second, place) or _overlap(second, first, place):
         raise popart_exception(
             f"Inplacing ambiguity detected. {first} and {second} use the memory of {place} in no fixed order, "
-            f"and at least one of them overwrites it. {advice}"
+            f"and at least one of them overwrites it. {_advice(first, second)}"
         )
+
+
+def _advice(first: Op, second: Op) -> str:
+    op = second
+    while op.after and op.index > first.index and not op.is_erased:
+        op = op.after[0]
+    if op.is_erased and op.index >= first.index:
+        return (
+            f"The SDK erases {op}, and with it its place in `in_sequence`. Build that op inside a nested "
+            "`with popxl.in_sequence(False):`, and order it through its result."
+        )
+    return "Build them inside one `with popxl.in_sequence():`."
 
 
 def _may_share_entry(first: Op, second: Op) -> bool:
