@@ -19,6 +19,7 @@ from pag_ipu.control.tracing import Body, Spec, present, split, spread, trace
 from pag_ipu.core.origin import placed
 from pag_ipu.core.primitive import Call, Cotangent, Primitive, Tangent
 from pag_ipu.core.record import Node, Value, current_record
+from pag_ipu.core.scope import current_scope
 from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.core.tracking import no_grad
 from pag_ipu.ops.batching import Batch, repeated
@@ -44,7 +45,7 @@ def run_loop(
     old, rows = split(body.arguments, len(init))
     bound = dict(zip(body.program.inputs, body.operands([*init, *xs])))
     carries = dict(zip(old + body.old_state, results.carries + body.new_state))
-    plan = Plan(body.program.nodes, bound, carries, rows, length, style, _apply)
+    plan = Plan(body.program.nodes, bound, carries, rows, length, style, apply_loop)
     returned = old if wanted is None else [old[place] for place in wanted]
     final, sums, stacks = plan.run(returned + body.old_state, results.sums, results.ys)
     body.put_state(final[len(returned) :])
@@ -102,11 +103,14 @@ def _also_giving(loop: Loop, saved: Sequence[Value], body: Any = None) -> Loop:
     return loop._replace(body=body or derived.also_giving(loop.body, saved), swaps=(*loop.swaps, *swaps))
 
 
-def _apply(loop: Loop, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+def apply_loop(loop: Loop, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     """Emit the op, with further outputs if a backward pass is expected."""
     awaiting = derived.awaiting(inputs)
     # A loop inside another body runs again before its backward pass, since a later run would overwrite its buffers.
-    deferred = loop.style.saves == "remote" and (loop.swaps or current_record().is_rehearsal)
+    # So does one in a pipeline, where the next micro-batch would.
+    record = current_record()
+    runs_again = loop.swaps or record.is_rehearsal or record is current_scope().pipelined
+    deferred = loop.style.saves == "remote" and runs_again
     if any(awaiting) and not deferred:
         loop = _saving(loop, _tracked(loop, awaiting))
     return (_swapping_scan if loop.swaps else _scan)(*inputs, **loop._asdict())
@@ -177,7 +181,7 @@ def _pull_back(
         loop = _also_giving(loop, [loop.body.inputs[place] for place in lacking])
         # Fresh buffers, since an earlier run's may yet be read.
         loop = loop._replace(swaps=tuple(Swap(swap.spec, swap.entries) for swap in loop.swaps))
-        outputs = _apply(loop, inputs)
+        outputs = apply_loop(loop, inputs)
     stacks, token = loop.split_outputs(outputs).ys, loop.swapped(outputs)
 
     def fetch(rows: list[Tensor]) -> list[Tensor | None]:
@@ -257,7 +261,7 @@ def _batch(batch: Batch, *inputs: Tensor, **params: Any) -> list[Tensor]:
     given = loop.split_inputs(inputs)
     init = [batch.whole(place) if has_rows else inputs[place] for place, has_rows in enumerate(carried)]
     xs = map(_steps_for_elements, given.xs, loop.split_inputs(mapped).xs)
-    results = _apply(loop._replace(body=body, swaps=swaps), [*init, *xs, *given.constants])
+    results = apply_loop(loop._replace(body=body, swaps=swaps), [*init, *xs, *given.constants])
     carries, sums, ys = loop.split_outputs(results)
     token = [repeated(results[-1], size)] if swaps else []
     return [*carries, *sums, *map(_steps_for_elements, ys, loop.split_outputs(outputs).ys), *token]
@@ -270,7 +274,7 @@ def _steps_for_elements(stack: Tensor, mapped: bool) -> Tensor:
 
 
 def _rebind(*inputs: Tensor, **params: Any) -> Sequence[Tensor]:
-    return _apply(Loop(**params), inputs)
+    return apply_loop(Loop(**params), inputs)
 
 
 _scan = Primitive(

@@ -11,6 +11,7 @@ import numpy as np
 from pag_ipu.backend import popxl
 from pag_ipu.control.looping import Step, run_loop, trace_step
 from pag_ipu.control.repeat import Results, Style
+from pag_ipu.control.sums import by_ipu, joined
 from pag_ipu.control.tracing import Spec, split
 from pag_ipu.core import trees
 from pag_ipu.core.origin import attributed, current_origin, placed
@@ -130,11 +131,14 @@ def scan_with_sums(
     length: int | None = None,
     style: Style = Style(),  # noqa: B008
     memory: Memory = Memory(),  # noqa: B008
+    run: Callable[..., Results] = flat_scan,
 ) -> tuple[Any, Any, Any]:
     """`scan` whose `body(carry, x)` gives `(carry, terms, ys)`. The terms are summed over the steps, in 32 bits."""
     carries, carry_structure = trees.flatten(init)
     stacks, xs_structure = trees.flatten(xs)
     structures = [carry_structure]
+    # For each term, its IPU and the number of its parts.
+    places: list[tuple[int | None, int]] = []
 
     def step(entered: list[Tensor], rows: list[Tensor]) -> Results:
         with attributed(None):
@@ -142,10 +146,14 @@ def scan_with_sums(
         carry, *others = unpacked(result, "carry", "terms", "ys")
         (terms, terms_structure), (ys, ys_structure) = map(trees.flatten, others)
         structures.extend([terms_structure, ys_structure])
-        return Results(next_carry(carry, carry_structure, entered), list(map(summable, terms)), ys)
+        parts = [by_ipu(summable(term)) for term in terms]
+        places.extend((term._value.ipu, len(each)) for term, each in zip(terms, parts))
+        return Results(next_carry(carry, carry_structure, entered), [x for each in parts for x in each], ys)
 
     with attributed(current_origin("scan")):
-        results = flat_scan(step, carries, stacks, _length(stacks, xs_structure, length), style, memory)
+        results = run(step, carries, stacks, _length(stacks, xs_structure, length), style, memory)
+        totals = iter(results.sums)
+        results = results._replace(sums=[joined([next(totals) for _ in range(count)], ipu) for ipu, count in places])
     carry, sums, ys = (structure.unflatten(map(as_tensor, leaves)) for structure, leaves in zip(structures, results))
     return carry, sums, ys
 

@@ -19,9 +19,11 @@ from pag_ipu.core.origin import attributed, current_origin
 from pag_ipu.core.primitive import Call, Cotangent, Primitive, Tangent
 from pag_ipu.core.program import Program
 from pag_ipu.core.record import Node
+from pag_ipu.core.scope import current_scope
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.lookup import has_own_look_up
 from pag_ipu.ops.operands import as_tensor, is_tensor
+from pag_ipu.ops.placement import is_copy
 
 # The kinds of call, which are also their graphs' names. The emulator keeps XLA from undoing the last.
 SUBGRAPH, CHECKPOINT, RECOMPUTE = "subgraph", "checkpoint", "pag_recompute"
@@ -79,8 +81,34 @@ def _call_body(body: Body, arguments: Sequence[Tensor], kind: str) -> list[Tenso
     computed = [value for value in dict.fromkeys(body.program.outputs) if value not in bound or value.hooks]
     if computed:
         lean = body.lean = body.lean or Program.lean(bound, body.program.nodes, computed)
-        bound.update(zip(computed, _apply(*[bound[value] for value in lean.inputs], body=shared(lean), kind=kind)))
+        for part in _by_ipu(lean) if current_scope().pipelined is not None else [lean]:
+            inputs = [bound[value] for value in part.inputs]
+            is_bare = part is not lean and is_copy(part.nodes[0])
+            results = part.run(inputs) if is_bare else _apply(*inputs, body=shared(part), kind=kind)
+            bound.update(zip(part.outputs, results))
     return body.finish([as_tensor(bound[value]) for value in body.program.outputs])
+
+
+def _by_ipu(program: Program) -> list[Program]:
+    """Its copies between IPUs, and the stretches between them. A pipeline could not overlap the parts of one call."""
+    hooked = any(value.hooks for node in program.nodes for value in node.inputs + node.outputs)
+    if hooked or not any(map(is_copy, program.nodes)):
+        return [program]
+    groups: list[list[Node]] = [[]]
+    for node in program.nodes:
+        if not is_copy(node):
+            groups[-1].append(node)
+        elif node.inputs[0].node in groups[-1]:
+            groups += [[node], []]
+        else:
+            groups.insert(-1, [node])
+    parts, needed = [], set(program.outputs)
+    for nodes in reversed(list(filter(None, groups))):
+        made = dict.fromkeys(value for node in nodes for value in node.outputs if value not in program.inputs)
+        read = dict.fromkeys(value for node in nodes for value in node.inputs if value not in made)
+        parts.append(Program(list(read), nodes, [value for value in made if value in needed]))
+        needed.update(read)
+    return parts[::-1]
 
 
 def _emit(*inputs: Any, body: Program, kind: str) -> Sequence[Any]:

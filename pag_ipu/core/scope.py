@@ -36,6 +36,8 @@ class Scope:
     parameters: Mapping[str, Variable] = field(default_factory=dict)
     # If `record` is not the main graph, its input for each tensor of that which it uses.
     inputs_from_main: dict[Any, Any] = field(default_factory=dict)
+    # While the step of a pipelined loop is traced, its record. Each IPU then has hidden state of its own.
+    pipelined: Record | None = None
     # Why the program can have no replicas, if so.
     no_replicas: str = ""
     # What is made once and then shared: bodies, kernels' graphs, and variables that hold a number for each replica.

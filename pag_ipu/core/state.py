@@ -16,6 +16,19 @@ def has_state(key: str) -> bool:
     return key in scope.hidden and scope.in_reach
 
 
+def key_on(kind: str, ipu: int) -> str:
+    """The key of the state that ops on `ipu` use. Outside a pipeline, all use that of IPU 0."""
+    return f"{kind}@{ipu}" if ipu and current_scope().pipelined is not None else kind
+
+
+def kind_of(key: str) -> str:
+    return key.partition("@")[0]
+
+
+def home_of(key: str) -> int:
+    return int(key.partition("@")[2] or 0)
+
+
 def read_state(key: str, record: Record | None = None) -> Tensor:
     record = record or current_record()
     if key not in record.state:
@@ -23,8 +36,8 @@ def read_state(key: str, record: Record | None = None) -> Tensor:
             with record.graph, placed(0):
                 record.state[key] = current_scope().hidden[key]()._value
         else:
-            outer = read_state(key, record.parent)
-            record.state[key] = record.state_inputs[key] = record.new_input(outer.shape, outer.dtype, 0)
+            outer = read_state(kind_of(key) if record is current_scope().pipelined else key, record.parent)
+            record.state[key] = record.state_inputs[key] = record.new_input(outer.shape, outer.dtype, home_of(key))
     return Tensor(record.state[key])
 
 

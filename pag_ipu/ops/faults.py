@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from pag_ipu.core.origin import current_origin, placed
 from pag_ipu.core.scope import Fault, current_scope
-from pag_ipu.core.state import read_state, write_state
+from pag_ipu.core.state import home_of, key_on, read_state, write_state
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.placement import ipu_holding, move
@@ -24,7 +24,9 @@ def flag_fault(bad: Tensor, kind: type[Exception], message: str) -> None:
     # One code for one message, so that equal bodies stay equal and can share a graph.
     if fault not in faults:
         faults.append(fault)
-    failed = move(sum(bad) > 0 if bad.shape else bad, 0, ipu_holding(bad))
-    with placed(0):
-        code = read_state(FAULT)
-        write_state(FAULT, where(failed & (code == 0), faults.index(fault) + 1, code))
+    failed = sum(bad) > 0 if bad.shape else bad
+    key = key_on(FAULT, ipu_holding(failed))
+    failed = move(failed, home_of(key), ipu_holding(failed))
+    with placed(home_of(key)):
+        code = read_state(key)
+        write_state(key, where(failed & (code == 0), faults.index(fault) + 1, code))

@@ -12,7 +12,7 @@ from pag_ipu.backend import popxl
 from pag_ipu.core.origin import op, placed
 from pag_ipu.core.primitive import Primitive
 from pag_ipu.core.scope import is_training
-from pag_ipu.core.state import has_state, read_state, write_state
+from pag_ipu.core.state import has_state, home_of, key_on, read_state, write_state
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.batching import Batch, repeated
 from pag_ipu.ops.creation import cast
@@ -59,13 +59,14 @@ def _from_hidden_seed(same_across: Any) -> Tensor:
     if not has_state(SEED):
         raise RuntimeError("there is no hidden seed outside pag.compile and pag.Trainer; pass a PopXL seed as seed=")
     ipu = current_ipu()
-    with placed(0):
-        kept, drawn = split_hidden_seed(read_state(SEED), count=2)
-        write_state(SEED, kept)
+    key = key_on(SEED, ipu)
+    with placed(home_of(key)):
+        kept, drawn = split_hidden_seed(read_state(key), count=2)
+        write_state(key, kept)
         owners = as_grouping(None).ranks if same_across is None else as_grouping(same_across).leaders
         if any(owners):
             drawn = drawn + cast(per_replica(owners), np.uint32) * _STRIDE
-        return move(drawn, ipu, 0)
+        return move(drawn, ipu, home_of(key))
 
 
 @op

@@ -1,0 +1,106 @@
+"""`scan_with_sums`, with its steps overlapped."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from typing import Any, Callable, Sequence
+
+import numpy as np
+
+from pag_ipu.control.hoisting import Plan
+from pag_ipu.control.looping import Step, apply_loop, trace_step
+from pag_ipu.control.pipeline.cycles import Pipeline
+from pag_ipu.control.pipeline.schedule import Recurrence, Schedule
+from pag_ipu.control.repeat import Loop, Results, Style
+from pag_ipu.control.scans import Memory, scan_with_sums
+from pag_ipu.control.tracing import Spec, split
+from pag_ipu.core.origin import placed, user_line
+from pag_ipu.core.record import current_record
+from pag_ipu.core.scope import current_scope
+from pag_ipu.core.state import home_of, kind_of, read_state, write_state
+from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.creation import arange
+from pag_ipu.ops.faults import FAULT
+from pag_ipu.ops.logic import where
+from pag_ipu.ops.placement import on_ipu
+from pag_ipu.ops.random import SEED, derive_seed, split_seed
+
+_NO_FAULT = np.iinfo(np.int32).max
+
+
+def pipelined_scan(body: Callable[[Any, Any], Any], init: Any, xs: Any, length: int) -> tuple[Any, Any, Any]:
+    """The results of `scan_with_sums`, random draws apart. They have no derivative: `body` holds any backward pass."""
+    return scan_with_sums(body, init, xs, length, run=_run)
+
+
+def _run(step: Step, init: list[Tensor], xs: list[Tensor], length: int, style: Style, memory: Memory) -> Results:
+    """No step hands hidden state to the next. Each has its own seed and fault code on each IPU."""
+    scope = current_scope()
+
+    def pipelined_step(carries: list[Tensor], rows: list[Tensor]) -> Results:
+        scope.pipelined = current_record()
+        try:
+            return step(carries, rows)
+        finally:
+            scope.pipelined = None
+
+    body, results = trace_step(pipelined_step, init, xs)
+    old, rows = split(body.arguments, len(init))
+    operands = dataclasses.replace(body, state=list(map(kind_of, body.state))).operands([*init, *xs])
+    bound, codes = dict(zip(body.program.inputs, operands)), []
+    for key, first, last in zip(body.state, body.old_state, body.new_state):
+        if kind_of(key) == SEED:
+            bound[first] = _seeds(length, home_of(key))
+            rows.append(first)
+        else:
+            bound[first] = Spec.of(first).zeros()
+            codes.append(last)
+    plan = Plan(body.program.nodes, bound, dict(zip(old, results.carries)), rows, length, style, _apply)
+    carries, sums, stacks = plan.run(old, results.sums, [*results.ys, *codes])
+    ys, stacked_codes = split(stacks, len(results.ys))
+    if codes:
+        _raise_first(stacked_codes, length)
+    return Results(carries, sums, ys)
+
+
+def _seeds(length: int, ipu: int) -> Tensor:
+    with placed(0):
+        kept, drawn = split_seed(read_state(SEED), count=2)
+        write_state(SEED, kept)
+    with placed(ipu):
+        return derive_seed(on_ipu(ipu, drawn), arange(length).reshape(length, 1))
+
+
+def _raise_first(stacks: Sequence[Tensor], length: int) -> None:
+    """Pass on the code of the first check to fail in the first step that had one."""
+    count = len(current_scope().faults) + 1
+    with placed(0):
+        first = _NO_FAULT
+        for codes in [on_ipu(0, stack) for stack in stacks]:
+            earliest = where(codes == 0, _NO_FAULT, arange(length) * count + codes).min()
+            first = where(earliest < first, earliest, first)
+        before = read_state(FAULT)
+        write_state(FAULT, where((before == 0) & (first != _NO_FAULT), first % count, before))
+
+
+def _apply(loop: Loop, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    try:
+        schedule = Schedule(loop)
+    except Recurrence as found:
+        warnings.warn(
+            f"pipeline: the next value of the {loop.body.inputs[found.args[0]]} state depends on a later stage than "
+            "the one that first reads it, so each micro-batch waits for the one before; read and replace it in one "
+            f"stage (at {user_line()})",
+            stacklevel=1,
+        )
+        return apply_loop(loop, inputs)
+    if len(schedule.stages) == 1:
+        return apply_loop(loop, inputs)
+    record = current_record()
+    # Whatever the observer adds is among the body's nodes already.
+    observer, record.observer = record.observer, None
+    try:
+        return Pipeline(loop, schedule, inputs).emit()
+    finally:
+        record.observer = observer

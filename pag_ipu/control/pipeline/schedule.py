@@ -1,0 +1,136 @@
+"""Cuts a loop's body into stages. At cycle `t`, stage `s` works on step `t - s`.
+
+A copy between IPUs takes until the next cycle, so the copies alone decide the cut. A forward pass over P IPUs and its
+backward pass come out as 2P - 1 stages, and nothing here knows which is which.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import Iterator, NamedTuple
+
+from pag_ipu.control.repeat import Loop
+from pag_ipu.core.primitive import size
+from pag_ipu.core.record import Node, Value
+from pag_ipu.ops.placement import is_copy
+
+
+class Stage(NamedTuple):
+    """Its `nodes` run together, and its `copies` after all the stages of the cycle.
+
+    Attributes:
+        keeps: what it makes for later stages.
+        outputs: the places of the body's outputs that it deals with.
+        carries: the places of the carries that it reads, and then replaces.
+    """
+
+    nodes: list[Node]
+    copies: list[Node]
+    keeps: set[Value]
+    outputs: list[int]
+    carries: list[int]
+
+
+class Recurrence(Exception):
+    """The carry at `args[0]` crosses between IPUs on its way to its next value, so steps cannot overlap."""
+
+
+class Schedule:
+    """`depths` has each value that a later stage reads, and for how many cycles it must be kept."""
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop, self._body = loop, loop.body
+        self._old = list(loop.body.inputs[: loop.carries])
+        self._anywhere = self._made_anywhere()
+        self._held = [0] * loop.carries
+        self._ready = self._settle_carries()
+        self._due = [*self._held, *[self._ready.get(value, 0) for value in loop.body.outputs[loop.carries :]]]
+        self._stage_of = self._latest()
+        self.depths: dict[Value, int] = {}
+        self._kept: dict[int, set[Value]] = {}
+        self.stages = [self._stage(number) for number in range(max(self._due), -1, -1)][::-1]
+
+    def cycles(self) -> Iterator[tuple[list[int], int]]:
+        """The numbers of the stages at work, and for how many cycles in a row."""
+        count, length = len(self.stages), self._loop.length
+        turns = sorted({*range(count), *range(length, length + count)})
+        for start, stop in zip(turns, itertools.islice(turns, 1, None)):
+            yield [number for number in range(count) if 0 <= start - number < length], stop - start
+
+    def _made_anywhere(self) -> set[Node]:
+        """The nodes that follow from the loop's constants alone. Each stage makes them, so that none is kept."""
+        found, fixed = set(), set(self._loop.split_inputs(self._body.inputs).constants)
+        for node in self._body.nodes:
+            if not is_copy(node) and fixed.issuperset(node.inputs):
+                found.add(node)
+                fixed.update(node.outputs)
+        return found
+
+    def _earliest(self) -> dict[Value, int]:
+        """The first stage that could read each value."""
+        ready = dict(zip(self._old, self._held))
+        for node in self._body.nodes:
+            start = max([ready.get(value, 0) for value in node.inputs], default=0)
+            for value in node.outputs:
+                ready.setdefault(value, start + is_copy(node))
+        return ready
+
+    def _settle_carries(self) -> dict[Value, int]:
+        """A step's carry is there only after the step before has replaced it, so one stage must do both."""
+        for _ in range(len(self._old) + 1):
+            ready = self._earliest()
+            late = [place for place, held in enumerate(self._held) if ready.get(self._body.outputs[place], 0) > held]
+            if not late:
+                return ready
+            for place in late:
+                self._held[place] = ready[self._body.outputs[place]]
+        raise Recurrence(late[0])
+
+    def _latest(self) -> dict[Node, int]:
+        """Each node waits for its first reader, or a backward pass would begin early and its parts have to be kept."""
+        wanted: dict[Value, int] = {}
+        for value, number in zip(self._body.outputs, self._due):
+            wanted[value] = min(number, wanted.get(value, number))
+        stage_of = {}
+        for node in reversed(self._body.nodes):
+            if is_copy(node):
+                number = self._ready[node.outputs[0]] - 1
+            else:
+                number = min(wanted[value] for value in node.outputs if value in wanted)
+            stage_of[node] = number
+            for value in node.inputs:
+                wanted[value] = min(number, wanted.get(value, number))
+        return stage_of
+
+    def _stage(self, number: int) -> Stage:
+        """Call it after the later stages, which say what they need of this one."""
+        outputs = [place for place, due in enumerate(self._due) if due == number]
+        copies = [node for node in self._body.nodes if is_copy(node) and self._stage_of[node] == number]
+        kept = self._kept.get(number, set()) - {node.outputs[0] for node in copies}
+        needed = {*kept, *[self._body.outputs[place] for place in outputs], *[node.inputs[0] for node in copies]}
+        needed = {value for value in needed if size(value)}
+        nodes, given = [], set(self._body.inputs)
+        for node in reversed(self._body.nodes):
+            made = [value for value in node.outputs if value in needed and value not in given]
+            if not made:
+                continue
+            if not is_copy(node) and (self._stage_of[node] == number or node in self._anywhere or _is_view(node)):
+                nodes.append(node)
+                needed.update(value for value in node.inputs if size(value))
+            else:
+                for value in made:
+                    self._keep(value, self._stage_of[node], number)
+        for value, held in zip(self._old, self._held):
+            if value in needed and held < number:
+                self._keep(value, held, number)
+        carries = [place for place, held in enumerate(self._held) if held == number]
+        return Stage(nodes[::-1], copies, kept, outputs, carries)
+
+    def _keep(self, value: Value, maker: int, reader: int) -> None:
+        self._kept.setdefault(maker, set()).add(value)
+        self.depths.setdefault(value, min(reader - maker, self._loop.length))
+
+
+def _is_view(node: Node) -> bool:
+    """It is made again from its input, which may be kept anyway."""
+    return node.primitive.view and size(node.inputs[0]) <= size(node.outputs[0])
