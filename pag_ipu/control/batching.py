@@ -21,6 +21,7 @@ from pag_ipu.core.program import Program, programs_of
 from pag_ipu.core.record import Node, Value, current_record
 from pag_ipu.core.reverse import Gradient, check_like
 from pag_ipu.core.scope import current_scope
+from pag_ipu.core.state import home_of, kind_of, write_state
 from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.core.tracking import no_grad
 from pag_ipu.ops.batching import Batch, broadcasting, is_mapped, merged, repeated
@@ -39,19 +40,15 @@ def map_flat(
     if not size:
         return [Spec.of(result).stacked(0).zeros() for result in body.results], [True] * len(body.results)
     operands = body.operands(inputs)
-    if SEED in body.state:
-        # Its rows stay equal. That it has them tells the draws which were made for an element from all others.
-        place = len(inputs) + body.state.index(SEED)
-        operands[place] = repeated(operands[place], size)
+    for place, key in enumerate(body.state, len(inputs)):
+        if kind_of(key) == SEED:
+            # Its rows stay equal. That it has them tells the draws which were made for an element from all others.
+            operands[place] = repeated(operands[place], size)
     with _unobserved():
         results, state = split(replay_batch(body.program, operands, size), len(body.results))
-        with placed(0):
-            body.put_state(
-                [
-                    _JOIN_STATE[key](x) if is_mapped(x, old) else x
-                    for key, x, old in zip(body.state, state, body.new_state)
-                ]
-            )
+        for key, x, old in zip(body.state, state, body.new_state):
+            with placed(home_of(key)):
+                write_state(key, _JOIN_STATE[kind_of(key)](x) if is_mapped(x, old) else x)
     return results, list(map(is_mapped, results, body.results))
 
 

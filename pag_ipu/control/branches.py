@@ -18,7 +18,7 @@ from pag_ipu.core.origin import attributed, current_origin, placed, restoring
 from pag_ipu.core.primitive import Call, Cotangent, Primitive, Tangent
 from pag_ipu.core.program import Program
 from pag_ipu.core.record import Node, Value, current_record
-from pag_ipu.core.state import has_state, read_state, write_state
+from pag_ipu.core.state import has_state, home_of, kind_of, read_state, write_state
 from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.ops.batching import Batch
 from pag_ipu.ops.collectives import all_reduce
@@ -88,14 +88,15 @@ def branch(
     """Emit the first body or the second. With `agreed`, all replicas are known to have the same `pred`."""
     if not agreed and any(_has_collective(body.program) for body in bodies):
         pred = _agreed(pred)
-    state = [key for key in dict.fromkeys(bodies[0].state + bodies[1].state) if key != SEED]
+    keys = dict.fromkeys(bodies[0].state + bodies[1].state)
+    state, seeds = [key for key in keys if kind_of(key) != SEED], [key for key in keys if kind_of(key) == SEED]
     for body in bodies:
         body.operands(arguments)  # Checks of either branch's operands come before the state that both start from.
     sides = [_bound(body, arguments, state) for body in bodies]
-    if any(SEED in body.state for body in bodies):
+    for key in seeds:
         # The same whichever branch ran, since the hidden seed must stay equal on all replicas.
-        with placed(0):
-            write_state(SEED, split_hidden_seed(read_state(SEED), count=3)[2])
+        with placed(home_of(key)):
+            write_state(key, split_hidden_seed(read_state(key), count=3)[2])
 
     (first, then_outputs), (second, else_outputs) = sides
     results: list[Any] = [

@@ -8,6 +8,7 @@ import numpy as np
 import optree
 
 from pag_ipu import ops
+from pag_ipu.control.pipeline.scans import pipelined_scan
 from pag_ipu.control.scans import scan_with_sums
 from pag_ipu.core import trees
 from pag_ipu.core.derivatives import Linearisation
@@ -37,8 +38,11 @@ class Each(NamedTuple):
 
 
 class Objective:
-    def __init__(self, loss_fn: Callable[..., Any], model: Model, has_aux: bool, accumulate: int) -> None:
+    def __init__(
+        self, loss_fn: Callable[..., Any], model: Model, has_aux: bool, accumulate: int, pipeline: bool
+    ) -> None:
         self._loss_fn, self._model, self._has_aux, self._accumulate = loss_fn, model, has_aux, accumulate
+        self._scan = pipelined_scan if pipeline else scan_with_sums
 
     def emit(
         self,
@@ -59,7 +63,7 @@ class Objective:
         divided = [x for part, x in zip(batch.parts, inputs) if part.divided]
         if self._accumulate == 1:
             return body(state, divided)
-        state, sums, each = scan_with_sums(body, state, divided, length=self._accumulate)
+        state, sums, each = self._scan(body, state, divided, length=self._accumulate)
         rows = {}
         for name, (indices, values) in each.rows.items():
             with placed(ipu_holding(values)):

@@ -60,6 +60,7 @@ class Trainer:
             scalars and `pag.Mean`s are averaged, and integer scalars are summed.
         stack_aux: instead give every value of aux, on the leading axes [accumulate, replica].
         accumulate: the number of micro-batches in a step.
+        pipeline: let each `pag.stage` work on a different micro-batch at once. Only the random draws change.
         data_group: divide the batch over this group's ranks, and give replicas of equal rank the same data.
         shard_optimizer: divide the optimiser state among the replicas that would each hold all of it.
         dtype: with float16, `loss_fn` sees its parameters and the batch's floats as float16.
@@ -95,6 +96,7 @@ class Trainer:
         has_aux: bool = False,
         stack_aux: bool = False,
         accumulate: int = 1,
+        pipeline: bool = False,
         data_group: Any = None,
         shard_optimizer: bool = False,
         dtype: Any = None,
@@ -125,7 +127,8 @@ class Trainer:
             scalars.update({SCALE: np.float32(scaling.init_scale), CALM_STEPS: np.int32(0)})
         for path, first in scalars.items():
             store.add(Variable(path, Layout((), first.dtype), first.dtype), np.array(first))
-        self._recipe = Recipe(model, Objective(loss_fn, model, has_aux, self._accumulate), self._coefficients, scaling)
+        objective = Objective(loss_fn, model, has_aux, self._accumulate, pipeline)
+        self._recipe = Recipe(model, objective, self._coefficients, scaling)
         self._has_aux, self._stack_aux = has_aux, stack_aux
         rounding_seed = store.counters.seed if stochastic_rounding else None
         options = Options(device, debug_nans, rounding_seed, nan_on_overflow=scaling is not None)

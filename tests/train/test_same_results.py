@@ -33,6 +33,7 @@ def test_the_models_have_every_feature_and_lack_it():
     assert all(0 < sum(feature in model.features for model in MODELS) < len(MODELS) for feature in FEATURES)
 
 
+@pytest.mark.slow
 def test_all_features_at_once():
     check(RandomModel.draw(11, FEATURES), "pipeline")
 
