@@ -65,6 +65,13 @@ def test_only_what_changed_passes_through_the_host(through_host, monkeypatch):
     assert elements(trainer.evaluate) == 0 and elements(trainer.step) == 0
     # The head's 8 weights, their two moments and a count come out. Only the weights go in again.
     assert elements(trainer.evaluate) == 3 * 8 + 1 + 8
+    elements(trainer.step)
+    assert [elements(lambda *batch: trainer.params) for _ in range(2)] == [3 * 8 + 1, 0]
+
+
+def test_leaves_of_state_can_change_places():
+    swap = pag.compile(lambda state: (state[0], state[::-1]), state=(1.0, 2.0))
+    assert [swap(), swap(), swap()] == [1, 2, 1]
 
 
 @pytest.mark.emulator_only("the SDK's sessions share nothing")
