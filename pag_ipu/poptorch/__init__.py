@@ -3,34 +3,36 @@
 from __future__ import annotations
 
 from pag_ipu import backend as _backend
-from pag_ipu.poptorch import enums, optim
-from pag_ipu.poptorch.addons import (
+from pag_ipu.poptorch import enums, optim, profiling, testing
+from pag_ipu.poptorch.addons.collectives import (
     all_gather_cross_replica,
     all_gather_cross_replica_identical_grads_in,
     all_reduce_cross_replica_sum,
     all_to_all_single_cross_replica,
-    autograd_proxy,
-    distance_matrix,
 )
+from pag_ipu.poptorch.addons.functions import autograd_proxy, distance_matrix
 from pag_ipu.poptorch.blocks import (
+    Attribute,
     BeginBlock,
     Block,
     BlockFunction,
-    ParallelPhasedExecution,
-    Phase,
-    PipelinedExecution,
-    SerialPhasedExecution,
-    ShardedExecution,
-    Stage,
+    MultiConv,
+    NameScope,
+    module_repr,
+    recomputationCheckpoint,
     removeBlocks,
 )
+from pag_ipu.poptorch.decoding import ctc_beam_search_decoder
 from pag_ipu.poptorch.enums import (
     AutoStage,
     CommGroupType,
     ConnectionType,
     DataLoaderMode,
+    HalfFloatCastingBehavior,
+    Liveness,
     MatMulSerializationMode,
     MeanReductionStrategy,
+    MultiConvPlanType,
     OutputMode,
     OverlapMode,
     ReductionType,
@@ -38,26 +40,42 @@ from pag_ipu.poptorch.enums import (
     SyncPattern,
     VariableRetrievalMode,
 )
-from pag_ipu.poptorch.errors import Error
+from pag_ipu.poptorch.errors import ConfigFileError, Error, RecoverableError, UnrecoverableError, createPoptorchError
 from pag_ipu.poptorch.executor import PoplarExecutor, inferenceModel
-from pag_ipu.poptorch.loader import DataLoader
+from pag_ipu.poptorch.hooks import registerGeometricCustomArgParsers, registerPostCompileHook, registerPreCompileHook
+from pag_ipu.poptorch.loader import AsynchronousDataAccessor, DataLoader
 from pag_ipu.poptorch.ops import (
+    CPU,
     cond,
+    custom_op,
     dynamic_slice,
     dynamic_update,
     for_loop,
     identity_loss,
     isRunningOnIpu,
     nop,
-    recomputationCheckpoint,
     serializedMatMul,
     set_available_memory,
     set_overlap_for_input,
     set_overlap_for_output,
 )
 from pag_ipu.poptorch.options import Options, TensorLocationSettings
+from pag_ipu.poptorch.points import fps, nearest
+from pag_ipu.poptorch.printing import ipu_print_tensor
 from pag_ipu.poptorch.rules import register_rule
-from pag_ipu.poptorch.training import trainingModel
+from pag_ipu.poptorch.strategies import (
+    ParallelPhasedExecution,
+    Phase,
+    PipelinedExecution,
+    SerialPhasedExecution,
+    ShardedExecution,
+    Stage,
+)
+from pag_ipu.poptorch.structures import ICustomArgParser, registerCustomArgParser
+from pag_ipu.poptorch.training import load, trainingModel
+
+# The release of PopTorch whose names these are.
+__version__ = "3.4.0"
 
 
 def ipuHardwareIsAvailable(num_ipus: int = 1) -> bool:
@@ -65,36 +83,53 @@ def ipuHardwareIsAvailable(num_ipus: int = 1) -> bool:
     return _backend.NAME == "sdk"
 
 
+def ipuHardwareVersion() -> int:
+    """PopXL cannot look for IPUs, so this always raises."""
+    raise Error("PopXL cannot say which IPUs there are; `gc-inventory` does")
+
+
 def setLogLevel(level: str | int) -> None:
     """No effect here."""
 
 
 __all__ = [
+    "AsynchronousDataAccessor",
+    "Attribute",
     "AutoStage",
     "BeginBlock",
     "Block",
     "BlockFunction",
+    "CPU",
     "CommGroupType",
+    "ConfigFileError",
     "ConnectionType",
     "DataLoader",
     "DataLoaderMode",
     "Error",
+    "HalfFloatCastingBehavior",
+    "ICustomArgParser",
+    "Liveness",
     "MatMulSerializationMode",
     "MeanReductionStrategy",
+    "MultiConv",
+    "MultiConvPlanType",
+    "NameScope",
     "Options",
     "OutputMode",
     "OverlapMode",
     "ParallelPhasedExecution",
     "Phase",
     "PipelinedExecution",
-    "SerialPhasedExecution",
     "PoplarExecutor",
+    "RecoverableError",
     "ReductionType",
+    "SerialPhasedExecution",
     "ShardedExecution",
     "SharingStrategy",
     "Stage",
     "SyncPattern",
     "TensorLocationSettings",
+    "UnrecoverableError",
     "VariableRetrievalMode",
     "all_gather_cross_replica",
     "all_gather_cross_replica_identical_grads_in",
@@ -102,18 +137,32 @@ __all__ = [
     "all_to_all_single_cross_replica",
     "autograd_proxy",
     "cond",
+    "createPoptorchError",
+    "ctc_beam_search_decoder",
+    "custom_op",
     "distance_matrix",
     "dynamic_slice",
     "dynamic_update",
     "enums",
     "for_loop",
+    "fps",
     "identity_loss",
     "inferenceModel",
     "ipuHardwareIsAvailable",
+    "ipuHardwareVersion",
+    "ipu_print_tensor",
     "isRunningOnIpu",
+    "load",
+    "module_repr",
+    "nearest",
     "nop",
     "optim",
+    "profiling",
     "recomputationCheckpoint",
+    "registerCustomArgParser",
+    "registerGeometricCustomArgParsers",
+    "registerPostCompileHook",
+    "registerPreCompileHook",
     "register_rule",
     "removeBlocks",
     "serializedMatMul",
@@ -121,5 +170,6 @@ __all__ = [
     "set_available_memory",
     "set_overlap_for_input",
     "set_overlap_for_output",
+    "testing",
     "trainingModel",
 ]

@@ -1,13 +1,15 @@
-"""Placing parts of a model on the IPUs of a replica. A tensor is copied once to each IPU that reads it."""
+"""Placing parts of a model on the IPUs of a replica, naming them, and choosing what is computed again."""
 
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Callable, Sequence
+from typing import Any, Callable
 
 import torch
 
-from pag_ipu.poptorch.enums import AutoStage
+from pag_ipu.poptorch.errors import Error
+from pag_ipu.poptorch.option_groups import no_effect
+from pag_ipu.poptorch.structures import contents
 from pag_ipu.poptorch.tracer import running
 
 
@@ -19,15 +21,16 @@ class Block(contextlib.ContextDecorator):
 
     @staticmethod
     def useAutoId() -> None:
-        """No effect: a block without a name is always numbered."""
+        """Blocks without a name are named "0", "1" and so on. Start again from "0"."""
+        tracer = running()
+        if tracer is not None:
+            tracer.placement.unnamed = 0
 
     @staticmethod
     def start(user_id: str | None = None, ipu_id: int | None = None) -> None:
         tracer = running()
         if tracer is not None:
-            blocks = tracer.blocks = {} if tracer.blocks is None else tracer.blocks
-            name = str(len(blocks)) if user_id is None else user_id
-            tracer.place = tracer.place._replace(ipu=blocks.setdefault(name, len(blocks) if ipu_id is None else ipu_id))
+            tracer.placement.start_block(user_id, ipu_id)
 
     def __enter__(self) -> None:
         self.start(self._user_id, self._ipu_id)
@@ -39,13 +42,26 @@ class Block(contextlib.ContextDecorator):
         """As a decorator, the function in this block; as a module's hook, the start of it."""
         return super().__call__(*args) if len(args) == 1 else self.__enter__()
 
+    def __repr__(self) -> str:
+        return f"BeginBlock(user_id={self._user_id}, ipu_id={self._ipu_id})"
 
-def BeginBlock(
-    layer_to_call: torch.nn.Module, user_id: str | None = None, ipu_id: int | None = None
-) -> torch.nn.Module:
-    """Start a block whenever this module is called, and return the module."""
-    layer_to_call.register_forward_pre_hook(Block(user_id, ipu_id))
-    return layer_to_call
+
+class _InBlock(torch.nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
+def BeginBlock(layer_to_call: Any, user_id: str | None = None, ipu_id: int | None = None) -> torch.nn.Module:
+    """Start a block whenever this module is called, and return the module. A function is first made a module."""
+    if not callable(layer_to_call):
+        raise Error(f"module is not an instance of torch.nn.Module or function. It is a {type(layer_to_call).__name__}")
+    module = layer_to_call if isinstance(layer_to_call, torch.nn.Module) else _InBlock(layer_to_call)
+    module.register_forward_pre_hook(Block(user_id, ipu_id))
+    return module
 
 
 def BlockFunction(user_id: str | None = None, ipu_id: int | None = None) -> Callable[..., Any]:
@@ -58,63 +74,54 @@ def removeBlocks(module: torch.nn.Module) -> None:
             del part._forward_pre_hooks[key]
 
 
-class Stage:
-    def __init__(self, *block_ids: str) -> None:
-        self.blocks = block_ids
-        self._ipu: int | None = None
-
-    def ipu(self, ipu: int) -> Stage:
-        self._ipu = ipu
-        return self
+def module_repr(m: torch.nn.Module) -> str:
+    """The module as torch prints it, and then where its blocks begin."""
+    hooks = [(name, hook) for name, part in m.named_modules() for hook in part._forward_pre_hooks.values()]
+    return "\n".join([repr(m), *[f"{name}: {hook}" for name, hook in hooks if isinstance(hook, Block)]])
 
 
-class ShardedExecution:
-    """Stages, or names of blocks, that run one after another. One with no IPU takes that of its number."""
-
-    def __init__(self, *stages: Stage | str | AutoStage) -> None:
-        self._stages = [Stage(x) if isinstance(x, str) else x for x in stages if not isinstance(x, AutoStage)]
-
-    def stage(self, block_id: str) -> Stage:
-        return next(stage for stage in self._stages if block_id in stage.blocks)
-
-    def _ipus(self) -> dict[str, int]:
-        return {
-            block: number if stage._ipu is None else stage._ipu
-            for number, stage in enumerate(self._stages)
-            for block in stage.blocks
-        }
+def recomputationCheckpoint(*tensors: Any) -> Any:
+    """Its arguments. The backward pass then keeps only what crosses such a point, or goes from one block to the next,
+    and computes the rest again. What follows the last of them is not recomputed."""
+    tracer = running()
+    if tracer is not None:
+        for _, leaf in contents(tensors):
+            if isinstance(leaf, torch.Tensor):
+                tracer.read(leaf)
+        tracer.placement.recomputes = True
+        tracer.placement.cut()
+    return tensors[0] if len(tensors) == 1 else tensors
 
 
-class PipelinedExecution(ShardedExecution):
-    """The same results as PopTorch's, but the stages do not overlap in time."""
+class NameScope:
+    """The ops inside have `name` in their names, in errors and reports."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __enter__(self) -> None:
+        tracer = running()
+        if tracer is not None:
+            tracer.name_scopes.append(self.name)
+
+    def __exit__(self, *exception: Any) -> None:
+        tracer = running()
+        if tracer is not None:
+            tracer.name_scopes.pop()
 
 
-class Phase:
-    """Stages, or names of blocks, for a phased execution."""
+class Attribute(contextlib.nullcontext):  # type: ignore[type-arg]
+    """PopART's attributes for the ops inside. They have no effect here."""
 
-    def __init__(self, *stages: Stage | str) -> None:
-        self._stages = [Stage(x) if isinstance(x, str) else x for x in stages]
-
-    def stage(self, idx: int) -> Stage:
-        return self._stages[idx]
-
-    def ipus(self, *ipus: int) -> Phase:
-        for stage, ipu in zip(self._stages, ipus):
-            stage.ipu(ipu)
-        return self
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__()
 
 
-class ParallelPhasedExecution(ShardedExecution):
-    """The stages of all the phases, one after another. No weight leaves the chip between phases."""
+class MultiConv(contextlib.nullcontext):  # type: ignore[type-arg]
+    """The convolutions inside give the same results. PopXL cannot plan them together, so each runs by itself."""
 
-    def __init__(self, *phases: Phase | Stage | str | Sequence[Stage | str]) -> None:
-        listed = [[x] if isinstance(x, (Stage, str)) else x for x in phases]
-        self._phases = [x if isinstance(x, Phase) else Phase(*x) for x in listed]
-        super().__init__(*[stage for phase in self._phases for stage in phase._stages])
+    def __init__(self) -> None:
+        super().__init__()
 
-    def phase(self, phase: int) -> Phase:
-        return self._phases[phase]
-
-
-class SerialPhasedExecution(ParallelPhasedExecution):
-    """The same here as `ParallelPhasedExecution`."""
+    availableMemoryProportions = partialsTypes = enableConvDithering = no_effect("value")
+    planType = perConvReservedTiles = cycleBackOff = no_effect("value")

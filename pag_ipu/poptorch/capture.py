@@ -125,6 +125,7 @@ def capture(
                 extras(tracer, inputs),
             )
             tracer.recording.finish([*results, *[symbol for part in outcome[1:] for symbol in part.values()]])
+            tracer.recording.recomputed = tracer.placement.recomputed()
             return Capture(tracer.recording, list(inputs), result, outcome)
 
         with watch.lending(modes, keeps_changes):

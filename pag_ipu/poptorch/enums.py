@@ -11,6 +11,9 @@ ReductionType = IntEnum("ReductionType", "Sum Mean NoReduction", start=0)
 SyncPattern = IntEnum("SyncPattern", "Full SinglePipeline ReplicaAndLadder", start=0)
 AutoStage = IntEnum("AutoStage", "SameAsIpu AutoIncrement", start=0)
 CommGroupType = IntEnum("CommGroupType", "All Consecutive Orthogonal NoGrouping", start=0)
+HalfFloatCastingBehavior = IntEnum("HalfFloatCastingBehavior", "FloatDowncastToHalf HalfUpcastToFloat Default", start=0)
+Liveness = IntEnum("Liveness", "AlwaysLive OffChipAfterFwd OffChipAfterFwdNoOverlap OffChipAfterEachPhase", start=0)
+MultiConvPlanType = IntEnum("MultiConvPlanType", "Parallel Serial", start=0)
 VariableRetrievalMode = IntEnum("VariableRetrievalMode", {"OnePerGroup": 0, "AllReplicas": 2})
 
 

@@ -21,23 +21,45 @@ _LIBRARIES = (
 class Error(RuntimeError):
     """A model, an input or an option that cannot be run as asked."""
 
+    type, location = "poptorch_py_error", ""
+
+    @property
+    def message(self) -> str:
+        return str(self)
+
+
+class RecoverableError(Error):
+    """In PopTorch, a fault of the hardware that a reset mends. Here PopXL's own errors pass through instead."""
+
+
+class UnrecoverableError(Error):
+    """In PopTorch, a fault of the hardware that no reset mends."""
+
+
+class ConfigFileError(Exception):
+    """A line that `Options.loadFromFile` cannot read."""
+
+
+def createPoptorchError(msg: str) -> Error:
+    return Error(msg)
+
 
 def call_model(function: Callable[[], Any]) -> Any:
     """The frames inside this call are the model's."""
     return function()
 
 
-def model_frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
+def model_frames(innermost: FrameType | None = None) -> Iterator[FrameType]:
+    frame: FrameType | None = innermost or sys._getframe(1)
     while frame is not None and frame.f_code is not call_model.__code__:
         yield frame
         frame = frame.f_back
 
 
-def module_line() -> str:
+def module_line(innermost: FrameType | None = None) -> str:
     """The innermost line that is neither ours nor torch's, and failing that the one in a module of torch's."""
     in_torch = ""
-    for frame in model_frames():
+    for frame in model_frames(innermost):
         name = frame.f_code.co_filename
         if not name.startswith(_LIBRARIES):
             return f"{name}:{frame.f_lineno}"

@@ -2,36 +2,42 @@
 
 from __future__ import annotations
 
+import datetime
 import functools
 import inspect
+import time
 import weakref
-from typing import Any, Mapping
+from typing import Any, Mapping, NoReturn
 
 import numpy as np
 import optree
 import torch
 
-from pag_ipu import backend
+from pag_ipu import backend, ops, random
 from pag_ipu.control.scans import scan
 from pag_ipu.core import interrupts
 from pag_ipu.core.origin import entry_point, placed
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.placement import ipu_holding, on_ipu
 from pag_ipu.ops.replicas import as_grouping
-from pag_ipu.poptorch import staleness
+from pag_ipu.poptorch import saving, staleness
+from pag_ipu.poptorch.anchors import UPDATED, anchored, forward_tensors, tensor_names
 from pag_ipu.poptorch.batching import Signature, across_groups, divided, returned
+from pag_ipu.poptorch.blocks import module_repr
 from pag_ipu.poptorch.capture import Outcome, capture, modes_of, weights_of
 from pag_ipu.poptorch.enums import CommGroupType, OutputMode, VariableRetrievalMode
 from pag_ipu.poptorch.errors import Error
+from pag_ipu.poptorch.hooks import around_tracing, registerGeometricCustomArgParsers
 from pag_ipu.poptorch.loader import pieces_per_call
 from pag_ipu.poptorch.options import Options
-from pag_ipu.poptorch.recording import Symbol, to_numpy
+from pag_ipu.poptorch.recording import Symbol, dtype_of, to_numpy
 from pag_ipu.poptorch.stand_ins import blank
 from pag_ipu.poptorch.structures import rebuilt, tensors_of
 from pag_ipu.poptorch.tracer import Tracer
 from pag_ipu.runtime.arguments import whole
 from pag_ipu.runtime.compile import compile
 from pag_ipu.runtime.layouts import Shard
+from pag_ipu.runtime.report import Report
 
 
 class PoplarExecutor:
@@ -43,6 +49,8 @@ class PoplarExecutor:
         self.model: torch.nn.Module = model.model if isinstance(model, PoplarExecutor) else model
         if not isinstance(self.model, torch.nn.Module):
             raise Error(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
+        if not isinstance(options, (Options, type(None))):
+            raise Error(f"Invalid type: options must be a poptorch.Options, not a {type(options).__name__}")
         (options or Options())._freeze()
         self.options: Any = (options or Options()).clone()
         self.options._freeze()
@@ -50,6 +58,11 @@ class PoplarExecutor:
         self._signature: Signature | None = None
         self._program: Any = None
         self._modes_at_wrap = modes_of(self.model)
+        self._anchors: dict[str, torch.Tensor] = {}
+        self._seconds: dict[str, float] = {}
+
+    def __repr__(self) -> str:
+        return module_repr(self.model)
 
     def __getattr__(self, name: str) -> Any:
         attribute = getattr(vars(self).get("model"), name)
@@ -69,11 +82,18 @@ class PoplarExecutor:
 
     @entry_point
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        tensors = self._prepare(args, kwargs)
-        results, overwritten = self._run(divided(tensors, self.options))
+        tensors, start = self._prepare(args, kwargs), time.perf_counter()
+        results, overwritten, anchors = self._run(self._sent(divided(tensors, self.options)))
+        self._seconds["call"], self._detached = time.perf_counter() - start, False
         self._write_arguments(tensors, overwritten)
         mode = self._default_mode if self.options.defaultOutputMode() else self.options.output_mode
         period, symbols = self.options.output_return_period, self._capture.symbols.results
+        for short, (name, own_mode, own_period) in self.options.anchored_tensors.items():
+            how = (mode, period) if own_mode in (None, OutputMode.Default) else (own_mode, own_period)
+            if name in anchors:
+                self._anchors[short] = returned(anchors[name], self._capture.symbols.extras[name].dtype, *how)
+            else:
+                self._anchors[short] = self._host_tensors()[name[len(UPDATED) :]].detach().clone()
         return rebuilt(self._capture.result, [returned(x, s.dtype, mode, period) for x, s in zip(results, symbols)])
 
     def _write_arguments(self, tensors: list[torch.Tensor], overwritten: dict[int, np.ndarray]) -> None:
@@ -91,6 +111,8 @@ class PoplarExecutor:
 
     def _prepare(self, args: Any, kwargs: Any) -> list[torch.Tensor]:
         """The tensors of a call. The first one traces the model."""
+        if self._signature is None:
+            registerGeometricCustomArgParsers()
         bound = inspect.signature(self.model.forward).bind(*args, **kwargs)
         defaults = {name: each.default for name, each in bound.signature.parameters.items()}
         if pieces_per_call(self.options) == 1:
@@ -99,7 +121,9 @@ class PoplarExecutor:
         named = {name: bound.arguments.get(name, default) for name, default in defaults.items()}
         named = {name: x for name, x in named.items() if name in bound.arguments or not tensors_of(x)}
         if self._signature is None:
+            start = time.perf_counter()
             self._trace((bound.args, bound.kwargs))
+            self._seconds["compile"] = time.perf_counter() - start
             self._signature = Signature(named)
         return self._signature.tensors(named)
 
@@ -117,15 +141,21 @@ class PoplarExecutor:
                 shape = tuple(weights[name].shape)
                 raise Error(f"{name} has shape {shape}, but must lead with its {shard.group.size} groups")
         self._examples = [np.broadcast_to(np.zeros((), x.dtype), x.shape) for x in divided(tensors, options)]
-        self._capture = capture(
-            self.model,
-            rebuilt(arguments, [blank(x.shape[1:], t.dtype) for x, t in zip(self._examples, tensors)]),
-            {name: blank(t.shape[name in self._shards :], t.dtype) for name, t in weights.items()},
-            self._modes(),
-            keeps_changes=True,
-            prepare=lambda tracer: setattr(tracer, "blocks", options.execution_strategy._ipus()),
-            extras=self._extras,
-        )
+        self._updatable = options._Popart.options.get("updatableNamedBuffers")
+        for name in set(self._updatable or ()) - dict(self.model.named_buffers()).keys():
+            raise Error(f"updatableNamedBuffers names {name!r}, which is not a buffer of the model")
+        self._first_call = rebuilt(arguments, [_shape_only(t.shape, t.dtype) for t in tensors])
+        self._traced_modes = self._modes()
+        with around_tracing():
+            self._capture = capture(
+                self.model,
+                rebuilt(arguments, [_shape_only(x.shape[1:], t.dtype) for x, t in zip(self._examples, tensors)]),
+                {name: blank(t.shape[name in self._shards :], t.dtype) for name, t in weights.items()},
+                self._traced_modes,
+                keeps_changes=True,
+                prepare=self._set_up,
+                extras=self._extras,
+            )
         self._changing = list(self._capture.symbols.changed)
         if self._changing and replicas > 1 and options.broadcast_buffers:
             # Programs match PopTorch's words.
@@ -149,12 +179,34 @@ class PoplarExecutor:
     def eval(self) -> PoplarExecutor:
         return self.train(False)
 
+    def _set_up(self, tracer: Tracer) -> None:
+        tracer.placement.strategy = self.options.execution_strategy
+        tracer.placement.recomputes = bool(self.options._Popart.options.get("autoRecomputation"))
+        tracer.names = tracer.names if self.options.names_modules else {}
+
     def _extras(self, tracer: Tracer, weights: Mapping[str, Symbol]) -> dict[Any, Symbol]:
-        return {}
+        return self._anchored(tracer, forward_tensors(tracer, weights), [], 1)
+
+    def _anchored(self, tracer: Tracer, forward: Any, trained: list[str], scale: float) -> dict[Any, Symbol]:
+        self._tensor_names = tensor_names(forward, trained)
+        return anchored(tracer, [name for name, *_ in self.options.anchored_tensors.values()], forward, trained, scale)
+
+    @property
+    def _is_synthetic(self) -> bool:
+        return bool(self.options._Popart.options.get("syntheticDataMode"))
+
+    def _sent(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
+        return [] if self._is_synthetic else arrays
 
     def _forward(self, weights: Any, state: Any, inputs: Any) -> tuple[Outcome, dict[str, Tensor]]:
         """`weights` has the parameters, and the buffers that do not change."""
         own = {name: x[0] if name in self._shards else x for name, x in weights.items()}
+        if self._is_synthetic:
+            symbols = self._capture.recording.inputs[len(self._capture.weights) :]
+            inputs = [
+                (random.normal if each.dtype.is_floating_point else ops.zeros)(each.shape, dtype=dtype_of(each.dtype))
+                for each in symbols
+            ]
         outcome = self._capture.emit({**own, **state}, inputs)
         return outcome, {name: on_ipu(ipu_holding(old), outcome.changed[name]) for name, old in state.items()}
 
@@ -175,7 +227,8 @@ class PoplarExecutor:
         return {
             "replicas": self.options.replication_factor,
             "seed": getattr(self.options, "random_seed", torch.initial_seed()) % 2**64,
-            "device": "ipu_hw" if hardware else None,
+            "device": "ipu_hw" if hardware else "ipu_model" if self.options.use_model else None,
+            "stochastic_rounding": bool(self.options._Popart.options.get("enableStochasticRounding")),
             "debug_nans": self.options.Precision.floating_point_exceptions,
         }
 
@@ -186,7 +239,7 @@ class PoplarExecutor:
         def iterations(weights: Any, state: Any, inputs: list[Tensor]) -> Any:
             def one(state: Any, inputs: list[Tensor]) -> Any:
                 outcome, state = owner._forward(weights, state, inputs)
-                return state, (outcome.results, outcome.overwritten)
+                return state, (outcome.results, outcome.overwritten, outcome.extras)
 
             if count > 1:
                 return scan(one, state, inputs, length=count)[::-1]
@@ -197,7 +250,7 @@ class PoplarExecutor:
         self._program = compile(
             iterations, params=weights, state=whole(state), sharded=self._shards, **self._device_options()
         )
-        self._program.report(self._dealt(self._examples))
+        self._report()
         self._generation = staleness.generation(self._host_tensors().values())
 
     def _dealt(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
@@ -228,12 +281,99 @@ class PoplarExecutor:
                 self._program.params, self._program.state = weights, whole(state)
                 self._generation = staleness.generation(self._host_tensors().values())
 
-    copyNamedBuffersToDevice = copyWeightsToDevice
+    def copyNamedBuffersToDevice(self) -> None:
+        """Send the buffers named in `updatableNamedBuffers`, and nothing else. With none named, send everything."""
+        if not self.isCompiled() or self._updatable is None:
+            return self.copyWeightsToDevice()
+        tensors, store = self._host_tensors(), self._program._store
+        with store.lock, staleness.ignored():
+            for name in self._updatable:
+                path, array = self._path_of(name), to_numpy(tensors[name])
+                layout = store.variables[path].layout
+                store.replace([path], [np.array(np.broadcast_to(array, layout.shape), layout.dtype)])
+
+    def _path_of(self, name: str) -> str:
+        """Where the store keeps a buffer."""
+        return f"state/{name}" if name in self._changing else f"params/{name}"
 
     def copyWeightsToHost(self) -> None:
         staleness.refresh(self._host_tensors().values())
 
-    copyWeightsToHostIfNeeded = copyWeightsToHost
+    def copyWeightsToHostIfNeeded(self) -> bool:
+        """Whether the host's weights were out of date."""
+        return staleness.refresh(self._host_tensors().values())
+
+    def _compiled(self) -> Any:
+        if not self.isCompiled():
+            raise Error("Model has not been compiled or has been destroyed. Call it, or compile(), first")
+        return self._program
+
+    @entry_point
+    def report(self, *args: Any, **kwargs: Any) -> Report:
+        """What a call costs, by the model's lines and module names. Give its arguments unless it is compiled."""
+        if args or kwargs:
+            self._prepare(args, kwargs)
+        self._compiled()
+        return self._report()
+
+    def _report(self) -> Report:
+        return self._program.report(self._dealt(self._sent(self._examples)))
+
+    def getTensorNames(self) -> list[str]:
+        """What `Options.anchorTensor` can ask for."""
+        self._compiled()
+        return list(self._tensor_names)
+
+    def getAnchoredTensor(self, short_name: str) -> torch.Tensor:
+        if short_name not in self._anchors:
+            raise Error(f"No tensor with name {short_name} found. The last call anchored {sorted(self._anchors)}")
+        return self._anchors[short_name]
+
+    @property
+    def rng_state(self) -> list[int]:
+        """The seed and the number of runs, which together decide the device's next random numbers."""
+        counters = self._compiled()._store.counters
+        return [counters.seed, counters.step_count]
+
+    @rng_state.setter
+    def rng_state(self, state: list[int]) -> None:
+        counters = self._compiled()._store.counters
+        counters.seed, counters.step_count = state
+
+    def save(self, filename: str, export_model: bool = True, save_rng_state: bool = True) -> None:
+        """Write a file for `loadExecutable`, and with `export_model` for `poptorch.load` too."""
+        self._compiled()
+        self.copyWeightsToHostIfNeeded()
+        contents = {"arguments": self._first_call, "rng_state": self.rng_state if save_rng_state else None}
+        saving.write(filename, {**contents, **(self._exported() if export_model else {})})
+
+    def _exported(self) -> dict[str, Any]:
+        modes = {name: self._traced_modes[part] for name, part in self.model.named_modules()}
+        return {"model": self.model, "modes": modes, "options": self.options, "groups": self.per_replica_params}
+
+    def compileAndExport(self, filename: str, *args: Any, export_model: bool = True, **kwargs: Any) -> None:
+        self.compile(*args, **kwargs)
+        self.save(filename, export_model)
+
+    def loadExecutable(self, filename: str) -> None:
+        """Trace the model for the arguments that the file was saved with."""
+        args, kwargs = saving.read(filename)["arguments"]
+        self.compile(*args, **kwargs)
+
+    def compilationTime(self) -> datetime.timedelta:
+        """The time to trace the model and build its PopXL graph. The device's code is made at the first call."""
+        self._compiled()
+        return datetime.timedelta(seconds=self._seconds["compile"])
+
+    def getLatency(self) -> tuple[float, float, float]:
+        """The last call's seconds for each device iteration, by the host's clock, as the least, most and mean."""
+        seconds = self._seconds.get("call", 0.0) / self.options.device_iterations
+        return seconds, seconds, seconds
+
+    def _no_counters(self) -> NoReturn:
+        raise Error("PopXL does not give the device's counters; use getLatency(), or report().step_time(chip)")
+
+    cycleCount = getPerfCounters = getHostIpuLatency = getComputeLatency = getIpuHostLatency = _no_counters
 
     def load_state_dict(self, state_dict: Any, strict: bool = True) -> Any:
         result = self.model.load_state_dict(state_dict, strict)
@@ -261,6 +401,10 @@ class PoplarExecutor:
         self._signature, self._program, self._detached = None, None, False
 
 
+def _shape_only(shape: Any, dtype: torch.dtype) -> torch.Tensor:
+    return torch.zeros((), dtype=dtype).expand(shape)
+
+
 def _with_first_axis(x: Tensor) -> Tensor:
     with placed(x._value.ipu):
         return x[None]
@@ -268,7 +412,7 @@ def _with_first_axis(x: Tensor) -> Tensor:
 
 def inferenceModel(model: Any, options: Options | None = None) -> PoplarExecutor:
     """Run `model` on the device, in the train or eval mode that it is in. It picks up trained weights by itself."""
-    if options is not None and options.Training.gradient_accumulation != 1:  # type: ignore[attr-defined]
+    if options is not None and options.Training.gradient_accumulation != 1:
         # Programs match PopTorch's words.
         raise Error(
             "You must set poptorch.Options().Training.gradientAccumulation to 1 or leave it as its default value (1) "

@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 from torch.autograd.function import _SingleLevelFunction
 from torch.overrides import TorchFunctionMode
-from torch.utils.checkpoint import CheckpointFunction
+from torch.utils import checkpoint
 
 from pag_ipu import ops
 from pag_ipu.poptorch import gradients, views
@@ -39,17 +39,37 @@ def _intercepting() -> Iterator[None]:
         if hasattr(getattr(torch, "compiler", None), "_is_compiling_flag"):
             stack.enter_context(mock.patch.object(torch.compiler, "_is_compiling_flag", True))
         stack.enter_context(mock.patch.object(torch.distributions.Distribution, "_validate_args", False))
+        theirs = getattr(checkpoint, "_checkpoint_hook", None)
+        if theirs is not None:
+            hook = lambda frame: (_Recomputed if running() else theirs)(frame)  # noqa: E731
+            stack.enter_context(mock.patch.object(checkpoint, "_checkpoint_hook", hook))
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.enter_context(_Calls())
         yield
+
+
+class _Recomputed:
+    """What `torch.utils.checkpoint` runs its function in."""
+
+    def __init__(self, *frame: Any) -> None:
+        tracer = running()
+        assert tracer is not None
+        self._placement = tracer.placement
+
+    def __enter__(self) -> None:
+        self._placement.begin_recomputed()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._placement.end_recomputed()
 
 
 def _apply_function(cls: Any, *args: Any, **kwargs: Any) -> Any:
     tracer = running()
     if tracer is None:
         return super(_SingleLevelFunction, cls).apply(*args, **kwargs)
-    if cls is CheckpointFunction:
-        return args[0](*args[2:])
+    if cls is checkpoint.CheckpointFunction:
+        with _Recomputed():
+            return args[0](*args[2:])
     return gradients.apply_function(trace, tracer, cls, *args, **kwargs)
 
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Callable, Sequence
 
 import torch
 
 from pag_ipu.control import branches, scans
 from pag_ipu.core.tensor import Tensor
-from pag_ipu.poptorch.errors import Error
+from pag_ipu.poptorch.errors import Error, module_line
 from pag_ipu.poptorch.recording import EMISSION, Emission, Recording
-from pag_ipu.poptorch.stand_ins import map_tensors, tensors_in
+from pag_ipu.poptorch.rules import RULES
+from pag_ipu.poptorch.stand_ins import blank, map_tensors, tensors_in
 from pag_ipu.poptorch.tracer import Tracer, running
 
 
@@ -47,12 +49,12 @@ def _check_inputs(inputs: Any) -> None:
 
 def _body(tracer: Tracer, body: Callable[..., Any], examples: Sequence[Any]) -> tuple[Recording, list[torch.Tensor]]:
     """The recording of `body`, whose inputs are the tensors among `examples`, and its results."""
-    outer, home = tracer.recording, tracer.place
+    outer, home = tracer.recording, tracer.placement.place
     inner = tracer.recording = Recording(outer)
     try:
         results = _listed(body(*map_tensors(lambda t: tracer.tensor_for(inner.new_input(t), True), list(examples))))
-        if tracer.place != home:
-            tracer.place = home if home.ipu is not None else home._replace(ipu=0)
+        if tracer.placement.place.ipu != home.ipu:
+            tracer.placement.place = home if home.ipu is not None else home._replace(ipu=0)
             results = [t.clone() for t in results]
         inner.finish(list(map(tracer.read, results)))
     finally:
@@ -103,9 +105,38 @@ def cond(
     return _as_results(tracer, "cond", emit, results, condition, operands, first.captured(), second.captured())
 
 
-def recomputationCheckpoint(*tensors: torch.Tensor) -> Any:
-    """Its arguments. It marks them to be kept when a stage is recomputed, and here stages keep everything."""
-    return tensors[0] if len(tensors) == 1 else tensors
+def custom_op(
+    inputs: Sequence[torch.Tensor],
+    name: str,
+    domain: str,
+    domain_version: int,
+    example_outputs: Sequence[torch.Tensor],
+    attributes: dict[str, Any] | None = None,
+) -> list[torch.Tensor]:
+    """In PopTorch, an op written in C++. Here, after `register_rule(name, rule)`, `rule(*inputs, **attributes)`."""
+    tracer, rule = running(), RULES.get(name)
+    if tracer is None or rule is None or not rule.registered:
+        raise Error(
+            f"custom_op {domain}.{name} at {module_line()} is C++ for PopART, which cannot be loaded here. Write it in "
+            f'pag_ipu.ops, call poptorch.register_rule("{name}", rule), and run it in a wrapped model'
+        )
+    likes = [blank(t.shape, t.dtype) for t in example_outputs]
+    return tracer.substitute(name, functools.partial(rule.function, **attributes or {}), likes, *inputs)
+
+
+class CPU:
+    """In PopTorch, a part of the model that runs on the host. Here it runs only outside a wrapped model."""
+
+    def __init__(self, layer_to_call: Callable[..., Any], ID: str) -> None:
+        self._function, self._name = layer_to_call, ID
+
+    def __call__(self, *input: Any, **kwargs: Any) -> Any:
+        if running() is not None:
+            raise Error(
+                f"poptorch.CPU {self._name!r} at {module_line()}: a PopXL program cannot call the host while it runs. "
+                "Call the function directly, give it a rule with poptorch.register_rule, or split the model in two"
+            )
+        return self._function(*input, **kwargs)
 
 
 def nop(tensor: torch.Tensor) -> torch.Tensor:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from typing import Any, Callable
 
 import torch
 
 from pag_ipu.poptorch.errors import Error
+from pag_ipu.poptorch.option_groups import signature_of
 
 # Accumulators are always float32 here.
-_TYPES = ("accum_type", "velocity_accum_type", "first_order_momentum_accum_type", "second_order_momentum_accum_type")
+_MOMENTS = "accum_type first_order_momentum_accum_type second_order_momentum_accum_type"
+_TYPES = (*_MOMENTS.split(), "velocity_accum_type")
 
 
 class VariableAttributes:
@@ -37,12 +40,24 @@ class Optimizer(torch.optim.Optimizer):
     _read_device: Callable[[], dict[str, Any]] | None = None
     _loaded: dict[str, Any] | None = None
 
+    # PopTorch's order for what follows `params`.
+    _order = ""
+
+    def __init_subclass__(cls) -> None:
+        if "_order" in vars(cls):
+            parameters = list(signature_of("params", *cls._order.split()).parameters.values())
+            cls.__signature__ = inspect.Signature(parameters[1:])  # type: ignore[attr-defined]
+
     def __init__(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        names = self._order.split()
+        if len(args) > len(names) or kwargs.keys() & set(names[: len(args)]):
+            raise TypeError(f"{type(self).__name__} takes each of these once: params, {', '.join(names)}")
+        kwargs.update(zip(names, args))
         extras = {"loss_scaling": 1.0, **dict.fromkeys(_TYPES, torch.float32), **self._extras}
         given = {name: value for name, value in kwargs.items() if value is not None}
         vars(self).update({name: given.pop(name, default) for name, default in extras.items()})
         self.variable_attrs = VariableAttributes()
-        super().__init__(params, *args, **given)
+        super().__init__(params, **given)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_read_device", "step")}
@@ -51,8 +66,18 @@ class Optimizer(torch.optim.Optimizer):
         on_device = self._loaded or (self._read_device() if self._read_device else {})
         return {**super().state_dict(), "ipu_state": None, "ipu_param": None, **on_device}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """The device takes the state at the next call."""
+    def has_state(self) -> bool:
+        return self.state_dict()["ipu_state"] is not None
+
+    def get_state_dict(self) -> dict[str, Any]:
+        return self.state_dict()
+
+    def set_state_dict(self, state: dict[str, Any]) -> None:
+        self.load_state_dict(state)
+
+    def load_state_dict(self, state_dict: Any = None, *, state: Any = None) -> None:
+        """The device takes the state at the next call. `state` is PopTorch's name for the argument."""
+        state_dict = state_dict or state
         super().load_state_dict({key: state_dict[key] for key in ("state", "param_groups")})
         if state_dict.get("ipu_state") is not None:
             self._loaded = {key: state_dict[key] for key in ("ipu_state", "ipu_param")}
@@ -61,10 +86,14 @@ class Optimizer(torch.optim.Optimizer):
 
 
 class SGD(Optimizer, torch.optim.SGD):
+    _order = """lr momentum dampening weight_decay nesterov maximize foreach differentiable loss_scaling
+        velocity_scaling use_combined_accum accum_type velocity_accum_type max_grad_norm"""
     _extras = {"max_grad_norm": math.inf, "use_combined_accum": False, "velocity_scaling": 1.0}
 
 
 class Adam(Optimizer, torch.optim.Adam):
+    _order = f"""lr betas eps weight_decay amsgrad foreach maximize capturable differentiable fused loss_scaling
+        {_MOMENTS} max_grad_norm"""
     _extras = {"max_grad_norm": math.inf}
 
 
@@ -86,6 +115,8 @@ def _step_on_host(optimizer: Any, closure: Any, layerwise: bool) -> Any:
 
 
 class AdamW(Optimizer, torch.optim.AdamW):
+    _order = f"""lr betas eps weight_decay amsgrad maximize foreach capturable differentiable fused loss_scaling
+        bias_correction {_MOMENTS} max_grad_norm"""
     _extras = {"max_grad_norm": math.inf, "bias_correction": True}
     bias_correction: bool
 
@@ -94,6 +125,8 @@ class AdamW(Optimizer, torch.optim.AdamW):
 
 
 class RMSprop(Optimizer, torch.optim.RMSprop):
+    _order = f"""lr alpha eps weight_decay momentum centered foreach maximize differentiable loss_scaling {_MOMENTS}
+        use_tf_variant"""
     _extras = {"use_tf_variant": False}
 
 
@@ -115,4 +148,5 @@ class _Lamb(torch.optim.Optimizer):
 
 
 class LAMB(Optimizer, _Lamb):
+    _order = f"lr betas eps weight_decay bias_correction loss_scaling max_weight_norm {_MOMENTS}"
     _extras = {"bias_correction": True}

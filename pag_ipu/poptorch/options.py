@@ -3,93 +3,71 @@
 from __future__ import annotations
 
 import copy
-from typing import Any, Callable
+import functools
+import json
+import os
+import sys
+from typing import Any, Sequence
 
 import torch
 
-from pag_ipu.poptorch.blocks import ShardedExecution
+from pag_ipu.poptorch import enums
 from pag_ipu.poptorch.enums import CommGroupType, MeanReductionStrategy, OutputMode, ReductionType
-from pag_ipu.poptorch.errors import Error
+from pag_ipu.poptorch.errors import ConfigFileError, Error
+from pag_ipu.poptorch.option_groups import Group, count, no_effect, setter
+from pag_ipu.poptorch.strategies import PipelinedExecution
 
 
-def _no_effect(self: Any, *args: Any, **kwargs: Any) -> Any:
-    """It only tunes hardware or logging, and has no effect here."""
-    return self
+class _Popart(Group):
+    """PopART's own options. Only those that `options` is asked for have an effect."""
 
+    options: dict[str, Any]
+    setEngineOptions, setPatterns = no_effect("engine_options"), no_effect("patterns", level=2)
 
-def _off_only(what: str) -> Callable[..., Any]:
-    def setter(self: Any, enabled: bool = True) -> Any:
-        if enabled:
-            raise Error(f"{what} would change the results, and is not supported")
+    def set(self, key: str, value: Any) -> _Popart:
+        self.options = {**self.options, key: value}
         return self
 
-    return setter
+
+class _Training(Group):
+    gradient_accumulation: int
+    accumulationAndReplicationReductionType = setter("accumulation_and_replication_reduction_type", lambda x: _sum(x))
+    gradientAccumulation = setter("gradient_accumulation", count)
+    setMeanAccumulationAndReplicationReductionStrategy = setter(
+        "meanAccumulationAndReplicationReductionStrategy", MeanReductionStrategy
+    )
+    setAutomaticLossScaling = setter("automatic_loss_scaling", bool)
+    setConvolutionDithering = no_effect("enabled")
 
 
-def _setter(name: str, convert: Callable[[Any], Any]) -> Callable[..., Any]:
-    def setter(self: Any, value: Any = True, **by_keyword: Any) -> Any:
-        setattr(self, name, convert(*by_keyword.values() or [value]))
-        return self
-
-    return setter
-
-
-def _count(value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
-        raise Error(f"the option must be a positive integer, not {value!r}")
-    return value
-
-
-class _Group:
-    """Options that exist from the start, and that cannot change once a model or a loader has them."""
-
-    _frozen = False
-
-    def __init__(self, **defaults: Any) -> None:
-        vars(self).update(defaults)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if self._frozen:
-            raise AttributeError(f"Can't modify frozen Options: {name} is in use; change a clone() instead")
-        if name not in vars(self) and name != "random_seed":
-            raise AttributeError(f"there is no option {name!r}")
-        vars(self)[name] = value
-
-    def exists(self, name: str) -> bool:
-        return name in vars(self)
-
-    def _freeze(self, frozen: bool = True) -> None:
-        vars(self)["_frozen"] = frozen
-        for part in vars(self).values():
-            if isinstance(part, _Group):
-                part._freeze(frozen)
-
-
-def _reduction(value: Any) -> ReductionType:
+def _sum(value: Any) -> ReductionType:
     if value not in (ReductionType.Sum, ReductionType.Mean):
         raise ValueError(f"the reduction must be ReductionType.Sum or ReductionType.Mean, not {value!r}")
     return ReductionType(value)
 
 
-class _Training(_Group):
-    gradientAccumulation = _setter("gradient_accumulation", _count)
-    accumulationAndReplicationReductionType = _setter("accumulation_and_replication_reduction_type", _reduction)
-    setMeanAccumulationAndReplicationReductionStrategy = _setter(
-        "meanAccumulationAndReplicationReductionStrategy", MeanReductionStrategy
-    )
-    setAutomaticLossScaling = _setter("automatic_loss_scaling", bool)
-    setConvolutionDithering = _no_effect
-
-
-class _Precision(_Group):
-    enableStochasticRounding = _off_only("stochastic rounding")
-    enableFloatingPointExceptions = _setter("floating_point_exceptions", bool)
+class _Precision(Group):
+    _popart: _Popart
+    enableFloatingPointExceptions = setter("floating_point_exceptions", bool)
     # Partial sums and running statistics are always float32, which is the more accurate choice.
-    setPartialsType = runningStatisticsAlwaysFloat = halfFloatCasting = _no_effect
+    setPartialsType, runningStatisticsAlwaysFloat = no_effect("dtype"), no_effect("value")
+    halfFloatCasting = no_effect("half_float_casting")
+
+    def enableStochasticRounding(self, enabled: bool = True) -> _Precision:
+        self._popart.set("enableStochasticRounding", enabled)
+        return self
 
 
-class _Distributed(_Group):
-    disable = setEnvVarNames = _no_effect
+class _Jit(Group):
+    def traceModel(self, trace_model: bool) -> _Jit:
+        if trace_model:
+            raise ValueError("options.Jit.traceModel(True) is no longer supported, in PopTorch or here")
+        return self
+
+
+class _Distributed(Group):
+    processId, numProcesses = 0, 1
+    disable, setEnvVarNames = no_effect(), no_effect("var_num_processes", "var_process_id")
 
     def configureProcessId(self, process_id: int, num_processes: int) -> _Distributed:
         if num_processes != 1:
@@ -97,28 +75,46 @@ class _Distributed(_Group):
         return self
 
 
-class _TensorLocations(_Group):
-    numIOTiles = setActivationLocation = setWeightLocation = setOptimizerLocation = setAccumulatorLocation = _no_effect
+class TensorLocationSettings(Group):
+    """Where one kind of tensor is kept. What is not set is as the execution strategy has it."""
 
+    on_chip: bool | None
+    least_off_chip: int
+    sharded: bool
+    useIOTilesToLoad = useIOTilesToStore = no_effect(use=True)
+    minElementsForReplicatedTensorSharding = no_effect("min_elements")
 
-class _Popart(_Group):
-    setEngineOptions = setPatterns = _no_effect
+    def __init__(self) -> None:
+        super().__init__(on_chip=None, least_off_chip=2, sharded=False)
 
-    def set(self, key: str, value: Any) -> _Popart:
-        if key in ("enableStochasticRounding", "syntheticDataMode") and value:
-            raise Error(f"the PopART option {key} would change the results, and is not supported")
+    def minElementsForOffChip(self, min_elements: int = 2) -> TensorLocationSettings:
+        self.least_off_chip = min_elements
+        return self
+
+    def useOnChipStorage(self, use: bool | None = True) -> TensorLocationSettings:
+        self.on_chip = use
+        return self
+
+    def useReplicatedTensorSharding(self, use: bool = True) -> TensorLocationSettings:
+        self.sharded = use
         return self
 
 
-class TensorLocationSettings:
-    """It only tunes hardware, and has no effect here."""
+class _TensorLocations(Group):
+    setWeightLocation, setOptimizerLocation = setter("weights", copy.deepcopy), setter("optimizer", copy.deepcopy)
+    setActivationLocation = setAccumulatorLocation = no_effect("location")
+    numIOTiles = no_effect("num_tiles")
 
-    minElementsForOffChip = minElementsForReplicatedTensorSharding = useOnChipStorage = _no_effect
-    useReplicatedTensorSharding = useIOTilesToLoad = useIOTilesToStore = _no_effect
 
+class Options(Group):
+    Training: _Training
+    _Popart: _Popart
+    anchored_tensors: dict[str, tuple[str, OutputMode | None, int]]
+    replication_factor: int
+    output_mode: int
 
-class Options(_Group):
     def __init__(self) -> None:
+        popart = _Popart(options={})
         training = _Training(
             gradient_accumulation=1,
             accumulation_and_replication_reduction_type=ReductionType.Mean,
@@ -127,10 +123,12 @@ class Options(_Group):
         )
         super().__init__(
             Training=training,
-            Precision=_Precision(floating_point_exceptions=False),
-            Distributed=_Distributed(processId=0, numProcesses=1),
-            TensorLocations=_TensorLocations(),
-            _Popart=_Popart(),
+            Precision=_Precision(floating_point_exceptions=False, _popart=popart),
+            Distributed=_Distributed(),
+            Jit=_Jit(),
+            TensorLocations=_TensorLocations(weights=TensorLocationSettings(), optimizer=TensorLocationSettings()),
+            _Popart=popart,
+            _popart=popart,
             device_iterations=1,
             replication_factor=1,
             input_group_size=1,
@@ -140,34 +138,57 @@ class Options(_Group):
             output_return_period=1,
             use_model=False,
             offline=False,
-            execution_strategy=ShardedExecution(),
+            execution_strategy=PipelinedExecution(),
+            anchored_tensors={},
+            names_modules=True,
         )
+        self.from_json(os.environ.get("POPTORCH_DEFAULT_OPTIONS", "{}"))
 
-    deviceIterations = _setter("device_iterations", _count)
-    replicationFactor = _setter("replication_factor", _count)
-    broadcastBuffers = _setter("broadcast_buffers", bool)
-    useIpuModel = _setter("use_model", bool)
-    setExecutionStrategy = _setter("execution_strategy", lambda strategy: strategy)
-    enableSyntheticData = _off_only("synthetic data")
+    deviceIterations = setter("device_iterations", count)
+    replicationFactor = setter("replication_factor", count)
+    broadcastBuffers = setter("broadcast_buffers", bool)
+    useIpuModel = setter("use_model", bool)
+    setExecutionStrategy = setter("execution_strategy", lambda strategy: strategy)
 
-    autoRoundNumIPUs = setAvailableMemoryProportion = enableExecutableCaching = connectionType = syncPattern = (
-        _no_effect
-    )
-    useIpuId = enableStableNorm = logCycleCount = enableProfiling = logDir = _no_effect
-    maxRepeatLogs = modelName = showCompilationProgressBar = sourceLocationExcludes = _no_effect
-    appendToLocationExcludes = relaxOptimizerAttributesChecks = disableModuleNamescope = _no_effect
-    updatableNamedBuffers = _no_effect
+    autoRoundNumIPUs, useIpuId = no_effect(auto_round_num_ipus=True), no_effect("ipu_id")
+    connectionType, syncPattern = no_effect("connection_type"), no_effect("sync_pattern")
+    setAvailableMemoryProportion = no_effect("available_memory_proportion")
+    enableExecutableCaching, enableStableNorm = no_effect("path"), no_effect("enabled")
+    logCycleCount, enableProfiling = no_effect("log_cycle_count"), no_effect("profile_dir")
+    logDir, maxRepeatLogs, modelName = no_effect("log_dir"), no_effect("max_lines"), no_effect("name")
+    showCompilationProgressBar, relaxOptimizerAttributesChecks = no_effect(show=True), no_effect(relax=True)
+    sourceLocationExcludes = no_effect("excludes")
+
+    def appendToLocationExcludes(self, *excludes: str) -> Options:
+        """No effect here."""
+        return self
+
+    def disableModuleNamescope(self) -> Options:
+        self.names_modules = False
+        return self
+
+    def enableSyntheticData(self, enabled: bool = True) -> Options:
+        """For timing: no input is sent, and the model sees random floats and zero integers."""
+        self._Popart.set("syntheticDataMode", 2 * enabled)
+        return self
+
+    def updatableNamedBuffers(self, buffers: Sequence[str] = ()) -> Options:
+        """The buffers that `copyNamedBuffersToDevice` copies."""
+        self._Popart.set("updatableNamedBuffers", list(buffers))
+        return self
 
     def inputReplicaGrouping(self, input_group_size: int, input_group_type: CommGroupType) -> Options:
         """Give each group of that many replicas the same input."""
+        if input_group_type == CommGroupType.NoGrouping:
+            input_group_size, input_group_type = 1, CommGroupType.Consecutive
         if input_group_type not in (CommGroupType.Consecutive, CommGroupType.Orthogonal):
             raise ValueError(f"input_group_type must be Consecutive or Orthogonal, not {input_group_type!r}")
-        self.input_group_size, self.input_cgt = _count(input_group_size), input_group_type
+        self.input_group_size, self.input_cgt = count(input_group_size), input_group_type
         return self
 
     def outputMode(self, output_mode: OutputMode, output_return_period: int | None = None) -> Options:
         if output_mode == OutputMode.EveryN:
-            self.output_return_period = _count(output_return_period)
+            self.output_return_period = count(output_return_period)
         self.output_mode = int(OutputMode(output_mode))
         return self
 
@@ -185,10 +206,42 @@ class Options(_Group):
         torch.manual_seed(random_seed)
         return self
 
-    def anchorTensor(self, *args: Any, **kwargs: Any) -> Options:
-        raise Error("anchorTensor names PopART's tensors, and is not supported; for gradients, use pag.from_torch")
+    def anchorTensor(
+        self,
+        short_name: str = "",
+        long_name: str = "",
+        output_mode: OutputMode | None = None,
+        output_return_period: int | None = 1,
+    ) -> Options:
+        """Have each call fetch the tensor `long_name`, one of `getTensorNames()`, for `getAnchoredTensor`."""
+        period = count(output_return_period) if output_mode == OutputMode.EveryN else 1
+        self.anchored_tensors = {**self.anchored_tensors, short_name: (long_name, output_mode, period)}
+        return self
+
+    def from_json(self, string: str) -> Options:
+        """Each key is a setter, such as "Training.gradientAccumulation", and its value is the argument or a list."""
+        for path, value in json.loads(string).items():
+            kind, _, member = value.partition(".") if isinstance(value, str) else ("", "", "")
+            arguments = value if isinstance(value, list) else [getattr(getattr(enums, kind, None), member, value)]
+            functools.reduce(getattr, path.split("."), self)(*arguments)  # type: ignore[operator]
+        return self
+
+    def loadFromFile(self, filepath: str) -> Options:
+        """Run each line of the file, such as `deviceIterations(4)`, as Python after `options.`"""
+        with open(filepath, encoding="utf-8-sig") as file:
+            lines = [line.strip() for line in file]
+        for number, line in enumerate(lines, 1):
+            try:
+                if line and not line.startswith("#"):
+                    exec(f"options.{line}", {"poptorch": sys.modules[__package__], "options": self})
+            except SyntaxError as error:
+                where = f"line {number} of {os.path.basename(filepath)}"
+                raise ConfigFileError(f"SyntaxError at {where}: {error.msg}\n> options.{line}") from None
+        return self
+
+    def toDict(self) -> dict[str, Any]:
+        """The values that have an effect here, by name."""
+        return {**self._Popart.options, **self._values(), **self.Training._values()}
 
     def clone(self) -> Options:
-        twin = copy.deepcopy(self)
-        twin._freeze(False)
-        return twin
+        return copy.deepcopy(self)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections import ChainMap
 from dataclasses import dataclass, field
 from typing import Any, Callable, Iterator, NamedTuple, Sequence
@@ -12,6 +13,7 @@ import optree
 import torch
 
 from pag_ipu import ops
+from pag_ipu.control.subgraphs import checkpoint
 from pag_ipu.core.origin import Origin, attributed
 from pag_ipu.core.primitive import alias
 from pag_ipu.core.record import Tracker
@@ -20,6 +22,7 @@ from pag_ipu.core.tracking import no_grad
 from pag_ipu.ops.operands import as_dtype, as_tensor, known_data
 from pag_ipu.ops.placement import stage
 from pag_ipu.poptorch.errors import Error
+from pag_ipu.poptorch.placement import Place
 
 # Among a step's arguments, it stands for the `Emission`.
 EMISSION = object()
@@ -50,12 +53,6 @@ class Symbol:
     hooks: list[Callable[..., Tensor | None]] = field(default_factory=list)
 
 
-class Place(NamedTuple):
-    """Where steps run: on which IPU, if a block has been opened."""
-
-    ipu: int | None = None
-
-
 class Step(NamedTuple):
     """`function(*arguments)`, with our tensors for the symbols. One that `stays` runs where its first operand is."""
 
@@ -82,6 +79,8 @@ class Recording:
     outputs: list[Symbol] = field(default_factory=list)
     # What a `torch.autograd.grad` among the steps differentiates by.
     watched: list[Symbol] = field(default_factory=list)
+    # The stretches of which the backward pass keeps nothing.
+    recomputed: set[int] = field(default_factory=set)
 
     def sees(self, symbol: Symbol) -> bool:
         return symbol.home in (None, self) or (self.parent is not None and self.parent.sees(symbol))
@@ -134,8 +133,13 @@ class Emission:
                     self._define(symbol, self.read(symbol))
             for symbol, x in zip(recording.inputs, inputs):
                 self._define(symbol, x)
-            for step in recording.steps:
-                self._emit(step)
+            for stretch, steps in itertools.groupby(recording.steps, lambda step: step.place.stretch):
+                # A gradient inside the model is taken among the steps of one graph.
+                if stretch in recording.recomputed and not recording.watched:
+                    self._emit_recomputed(recording, list(steps))
+                else:
+                    for step in steps:
+                        self._emit(step)
         finally:
             self.tracker.closed = True
         return list(map(self.read, recording.outputs))
@@ -155,6 +159,19 @@ class Emission:
             self.tracker.start_at(x._value)
         self._values[symbol] = x
 
+    def _emit_recomputed(self, recording: Recording, steps: Sequence[Step]) -> None:
+        body = Recording(recording)
+        for step in steps:
+            # A view of what is kept anyway costs nothing, and may be on another IPU.
+            self._emit(step) if step.stays and step.operands[0] in self._values else body.steps.append(step)
+        own = set(map(id, body.steps))
+        needed = {symbol for step in recording.steps if id(step) not in own for symbol in step.operands}
+        needed.update(recording.outputs)
+        body.outputs = [symbol for step in body.steps for symbol in step.results if symbol in needed]
+        if body.outputs:
+            with attributed(steps[-1].origin._replace(op="recomputed")), _on(steps[0].place.ipu):
+                self._values.update(zip(body.outputs, checkpoint(lambda: self.call(body, []))()))
+
     def _emit(self, step: Step) -> None:
         ipu = step.place.ipu
         if step.stays and step.operands[0] in self._values:
@@ -164,7 +181,7 @@ class Emission:
         def ours(leaf: Any) -> Any:
             return self.read(leaf) if isinstance(leaf, Symbol) else self if leaf is EMISSION else leaf
 
-        with attributed(step.origin), contextlib.nullcontext() if ipu is None else stage(ipu), _as_our_error():
+        with attributed(step.origin), _on(ipu), _as_our_error():
             arguments = optree.tree_map(ours, step.arguments)
             with contextlib.nullcontext() if step.tracked else no_grad():
                 values = iter(optree.tree_leaves(step.function(*arguments)))
@@ -172,6 +189,10 @@ class Emission:
                 made = [(symbol, _conformed(x, symbol)) for symbol, x in made if symbol.is_used]
             for symbol, x in made:
                 self._define(symbol, x if step.tracked else _cut_off(x))
+
+
+def _on(ipu: int | None) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext() if ipu is None else stage(ipu)
 
 
 @contextlib.contextmanager

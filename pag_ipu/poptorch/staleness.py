@@ -31,10 +31,19 @@ def _stale_class(base: type) -> type:
     return type(base.__name__, (base,), {"__torch_function__": classmethod(on_use), **methods})
 
 
-def refresh(leaves: Iterable[Any]) -> None:
+def refresh(leaves: Iterable[Any]) -> bool:
+    """Whether any was out of date."""
+    found = False
     for leaf in leaves:
         if isinstance(leaf, torch.Tensor) and _REFRESH in vars(leaf):
             vars(leaf)[_REFRESH]()()
+            found = True
+    return found
+
+
+def ignored() -> Any:
+    """In this block a tensor shows the host's data, even if that is out of date."""
+    return torch._C.DisableTorchFunction()
 
 
 def mark_stale(tensors: Iterable[torch.Tensor], copy_to_host: weakref.WeakMethod[Any]) -> None:

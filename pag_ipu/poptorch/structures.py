@@ -93,3 +93,8 @@ def rebuilt(x: Any, tensors: Iterable[Any]) -> Any:
     for key, child in new.items():
         twin.__setitem__(key, child) if isinstance(x, Mapping) else object.__setattr__(twin, key, child)
     return twin
+
+
+def joined(batches: Iterable[Iterable[torch.Tensor]]) -> Iterator[torch.Tensor]:
+    """The first tensors of all the batches end to end, then the second ones, and so on."""
+    return map(torch.cat, zip(*batches))

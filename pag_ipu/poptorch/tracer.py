@@ -13,12 +13,13 @@ from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pag_ipu import ops
-from pag_ipu.core.origin import Origin
+from pag_ipu.core.origin import Origin, Site
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.poptorch import views
 from pag_ipu.poptorch.bindings import Bindings, Entry, View, with_history
 from pag_ipu.poptorch.errors import Error, call_model, data_dependence, model_frames, module_line
-from pag_ipu.poptorch.recording import Place, Recording, Step, Symbol
+from pag_ipu.poptorch.placement import Placement
+from pag_ipu.poptorch.recording import Recording, Step, Symbol
 from pag_ipu.poptorch.rules import Rule, decompositions, refusal, rule_for
 from pag_ipu.poptorch.rules.refusals import DATA_SHAPE
 from pag_ipu.poptorch.stand_ins import (
@@ -63,7 +64,6 @@ def _refused(op: Any, reason: str | None) -> Error:
 class Tracer(TorchDispatchMode):
     """Attributes:
     losses: the symbols that have been marked as losses.
-    place: where the next step goes.
     names: the name of each part of the module, by its id.
     overwritten: each tensor from before the trace that was changed, with its earlier data.
     """
@@ -73,13 +73,13 @@ class Tracer(TorchDispatchMode):
         self.bindings: Bindings = Bindings(outer.bindings if outer else None)
         self.recording = Recording(parent)
         self.losses: list[Symbol] = []
-        self.place = Place()
-        self.blocks: Any = None
+        self.placement = Placement()
         self.names: Mapping[int, str] = outer.names if outer else {}
         self.name_scopes: list[str] = []
         self.overwritten: list[tuple[torch.Tensor, torch.Tensor]] = []
         self.writes = 0
         self.is_suspended = False
+        self._calls: dict[Any, Any] = {}
         self._stand_ins: list[torch.Tensor] = []
         self._unsupported: dict[tuple[str, str], None] = {}
         self._decomposing: list[Any] = []
@@ -91,6 +91,7 @@ class Tracer(TorchDispatchMode):
                 result = call_model(function)
         finally:
             _running.reset(token)
+            self._calls.clear()
             for t in self._stand_ins:
                 t.__class__ = StandIn
         if self._unsupported:
@@ -112,9 +113,16 @@ class Tracer(TorchDispatchMode):
             self.is_suspended = outer
 
     def origin(self, name: str) -> Origin:
-        calls = (frame.f_locals.get("self") for frame in model_frames() if frame.f_code.co_name == "_call_impl")
-        part = next((self.names[id(module)] for module in calls if id(module) in self.names), "")
-        return Origin(name, module_line(), "/".join(filter(None, [*self.name_scopes, part])))
+        """An op, with its line and the modules that are running."""
+        site, part, line = None, "", module_line()
+        for frame in reversed([frame for frame in model_frames() if frame.f_code.co_name == "_call_impl"]):
+            if frame not in self._calls:
+                called = self.names.get(id(frame.f_locals.get("self")))
+                self._calls[frame] = called, Site(part or "forward", module_line(frame), site) if called else None
+            if self._calls[frame][0]:
+                part, site = self._calls[frame]
+        scope = "/".join(filter(None, [*self.name_scopes, part]))
+        return Origin(name, line, scope, site=Site(part or "forward", line, site))
 
     def read(self, t: torch.Tensor) -> Symbol:
         if t.requires_grad and torch.is_grad_enabled():
@@ -127,7 +135,9 @@ class Tracer(TorchDispatchMode):
         """Add a step, whose results have the shapes and dtypes of `likes`."""
         results = [Symbol(tuple(like.shape), like.dtype, self.recording) for like in likes]
         traits = {"tracked": torch.is_grad_enabled(), **traits}
-        self.recording.add(Step(function, map_tensors(self.read, arguments), results, origin, self.place, **traits))
+        self.recording.add(
+            Step(function, map_tensors(self.read, arguments), results, origin, self.placement.place, **traits)
+        )
         return results
 
     def new(self, like: torch.Tensor, line: str, kind: type = torch.Tensor) -> torch.Tensor:

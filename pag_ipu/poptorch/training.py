@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 import weakref
-from typing import Any, Mapping
+from typing import Any, Callable, Mapping
 
 import numpy as np
 import optree
@@ -15,18 +15,21 @@ from pag_ipu import ops
 from pag_ipu.core import interrupts
 from pag_ipu.core.origin import placed
 from pag_ipu.core.tensor import Tensor
-from pag_ipu.poptorch import optim, settings, staleness
+from pag_ipu.poptorch import optim, saving, settings, staleness
+from pag_ipu.poptorch.anchors import LOSS, forward_tensors
 from pag_ipu.poptorch.enums import MeanReductionStrategy, OutputMode, ReductionType
 from pag_ipu.poptorch.errors import Error
 from pag_ipu.poptorch.executor import PoplarExecutor
 from pag_ipu.poptorch.options import Options
 from pag_ipu.poptorch.recording import Recording, Symbol
 from pag_ipu.poptorch.tracer import Tracer
+from pag_ipu.runtime.report import Report
 from pag_ipu.train import checkpoint
 from pag_ipu.train.scaling import LossScale
 from pag_ipu.train.trainer import Trainer
 
 _FROZEN, _LOSS = "frozen", ("loss",)
+_LENT = ("destroy", "copyWeightsToHostIfNeeded")
 _being_trained: weakref.WeakValueDictionary[int, TrainingExecutor] = weakref.WeakValueDictionary()
 
 
@@ -48,6 +51,20 @@ def final_loss(recording: Recording, marked: list[Symbol]) -> Symbol:
     return final[0]
 
 
+class _LentMethod:
+    """A wrapper's method on the module, as PopTorch has it. It keeps nothing alive, and its copy is None."""
+
+    def __init__(self, method: Any) -> None:
+        self._method = weakref.WeakMethod(method)
+
+    def __call__(self) -> Any:
+        method = self._method()
+        return method and method()
+
+    def __reduce__(self) -> Any:
+        return type(None), ()
+
+
 class TrainingExecutor(PoplarExecutor):
     _trains, _default_mode = True, OutputMode.Final
     _optimizer: Any
@@ -57,10 +74,17 @@ class TrainingExecutor(PoplarExecutor):
     def __init__(self, model: Any, options: Options | None, optimizer: Any) -> None:
         super().__init__(model, options)
         if id(self.model) in _being_trained:
-            raise Error("the model is already wrapped for training; call destroy() on that wrapper first")
+            raise Error(
+                # Programs match PopTorch's words.
+                "Model has already been wrapped in 'poptorch.trainingModel'. Call model.destroy() on the model to "
+                "unwrap before wrapping again."
+            )
         self._stale = False
         self.setOptimizer(optimizer or torch.optim.SGD(self.model.parameters(), lr=0.01))
         _being_trained[id(self.model)] = self
+        for name in _LENT:
+            if isinstance(getattr(self.model, name, None), (_LentMethod, type(None))):
+                vars(self.model)[name] = _LentMethod(getattr(self, name))
 
     def setOptimizer(self, optimizer: Any) -> None:
         """Take the optimiser's settings as they are now. Its state on the device is kept."""
@@ -100,7 +124,24 @@ class TrainingExecutor(PoplarExecutor):
         return tree
 
     def _extras(self, tracer: Tracer, weights: Mapping[str, Symbol]) -> dict[Any, Symbol]:
-        return {_LOSS: final_loss(tracer.recording, tracer.losses)}
+        loss = final_loss(tracer.recording, tracer.losses)
+        forward = {**forward_tensors(tracer, weights), LOSS: loss}
+        scale = getattr(self._optimizer, "loss_scaling", 1.0)
+        return {**self._anchored(tracer, forward, self._trained, scale), _LOSS: loss}
+
+    def _trace(self, arguments: Any) -> None:
+        self._trained = [name for name, t in self.model.named_parameters() if t.requires_grad and name in self._groups]
+        super()._trace(arguments)
+
+    def _path_of(self, name: str) -> str:
+        return super()._path_of(name if name in self._changing else f"{_FROZEN}.{name}")
+
+    def _report(self) -> Report:
+        return self._program.report([x[: len(x) // self.options.device_iterations] for x in self._sent(self._examples)])
+
+    def _exported(self) -> dict[str, Any]:
+        state = self._optimizer.state_dict() if isinstance(self._optimizer, optim.Optimizer) else None
+        return {**super()._exported(), "optimizer": self._optimizer, "optimizer_state": state}
 
     def _build(self) -> None:
         training, replicas = self.options.Training, self.options.replication_factor
@@ -115,7 +156,7 @@ class TrainingExecutor(PoplarExecutor):
                 # This strategy divides by the size of the weight's group, and not by the number of replicas.
                 weights[name].register_hook(lambda g, groups=shard.group.size: g * groups)
             outcome, state = owner._forward(weights, state, [_only_piece(x) for x in inputs])
-            total = outcome.extras[_LOSS]
+            total = outcome.extras.pop(_LOSS)
             with placed(total._value.ipu):
                 total = ops.cast(total.reshape(()), np.float32) * (
                     training.gradient_accumulation * replicas if sums else 1
@@ -123,12 +164,11 @@ class TrainingExecutor(PoplarExecutor):
             return (
                 total,
                 {name: _of_first_replica(x) for name, x in state.items()},
-                (outcome.results, outcome.overwritten),
+                (outcome.results, outcome.overwritten, outcome.extras),
             )
 
         weights, state = self._host_values()
         path = {name: f"{self._groups.get(name, _FROZEN)}.{name}" for name in weights}
-        trained = {name for name, t in self.model.named_parameters() if t.requires_grad and name in self._groups}
         scale = getattr(self._optimizer, "loss_scaling", 1.0)
         halves = any(x.dtype == np.float16 for x in weights.values())
         self._program = Trainer(
@@ -136,7 +176,7 @@ class TrainingExecutor(PoplarExecutor):
             self._nested(weights),
             settings.converted(self._optimizer, self._settings),
             sharded={path[name]: shard for name, shard in self._shards.items()},
-            frozen=[path[name] for name in weights if name not in trained],
+            frozen=[path[name] for name in weights if name not in self._trained],
             state=state,
             has_aux=True,
             stack_aux=True,
@@ -145,7 +185,7 @@ class TrainingExecutor(PoplarExecutor):
             loss_scale=LossScale() if training.automatic_loss_scaling else scale if halves else None,
             **self._device_options(),
         )
-        self._program._prepare("Trainer.steps", self.options.device_iterations, (self._examples,), True)
+        self._program._prepare("Trainer.steps", self.options.device_iterations, (self._sent(self._examples),), True)
 
     def _run(self, arrays: list[np.ndarray]) -> Any:
         self._load_optimizer_state()
@@ -169,10 +209,6 @@ class TrainingExecutor(PoplarExecutor):
         if vars(self).get("_stale") and not sys.is_finalizing():
             self.copyWeightsToHost()
 
-    def copyWeightsToHostIfNeeded(self) -> None:
-        if self._stale:
-            self.copyWeightsToHost()
-
     def copyWeightsToDevice(self) -> None:
         if self.isCompiled():
             # What has not been read since the last call is still the host's older value, and that is what is sent.
@@ -180,8 +216,6 @@ class TrainingExecutor(PoplarExecutor):
             staleness.mark_fresh(self._host_tensors().values())
             weights, state = self._host_values()
             self._program.params, self._program.state = self._nested(weights), state
-
-    copyNamedBuffersToDevice = copyWeightsToDevice
 
     def _optimizer_paths(self) -> list[str]:
         return [path for path in self._program._store.variables if path.startswith(("optimizer/", "trainer/"))]
@@ -213,7 +247,8 @@ class TrainingExecutor(PoplarExecutor):
         if isinstance(self._optimizer, optim.Optimizer):
             self._optimizer._loaded = self._optimizer._loaded or self._optimizer_state() or None
         super().destroy()
-        _being_trained.pop(id(self.model), None)
+        if _being_trained.get(id(self.model)) is self:
+            del _being_trained[id(self.model)]
 
 
 def _only_piece(x: Tensor) -> Tensor:
@@ -228,3 +263,23 @@ def _of_first_replica(x: Tensor) -> Tensor:
 def trainingModel(model: Any, options: Options | None = None, optimizer: Any = None) -> PoplarExecutor:
     """One call runs forward, backward and an update for each device iteration. By default, SGD at a rate of 0.01."""
     return TrainingExecutor(model, options, optimizer)
+
+
+def load(filename: str, edit_opts_fn: Callable[[Options], None] | None = None) -> PoplarExecutor:
+    """The wrapped model that `save` or `compileAndExport` wrote. The file is a pickle: load only what you trust."""
+    saved = saving.read(filename)
+    if "model" not in saved:
+        raise Error(f"{filename} was saved with export_model=False; wrap the model, and call loadExecutable on that")
+    model, options, optimizer = saved["model"], saved["options"].clone(), saved.get("optimizer")
+    if edit_opts_fn is not None:
+        edit_opts_fn(options)
+    if saved.get("optimizer_state") is not None:
+        optimizer.load_state_dict(saved["optimizer_state"])
+    for name, part in model.named_modules():
+        part.training = saved["modes"][name]
+    executor = PoplarExecutor(model, options) if optimizer is None else TrainingExecutor(model, options, optimizer)
+    executor.per_replica_params = saved["groups"]
+    executor.compile(*saved["arguments"][0], **saved["arguments"][1])
+    if saved["rng_state"] is not None:
+        executor.rng_state = saved["rng_state"]
+    return executor

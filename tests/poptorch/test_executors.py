@@ -159,8 +159,6 @@ def test_bad_inputs_and_options():
         wrapped(torch.ones(6))
     with pytest.raises(AttributeError, match="frozen"):
         options.deviceIterations(3)
-    with pytest.raises(poptorch.Error, match="would change the results"):
-        poptorch.Options().Precision.enableStochasticRounding(True)
 
 
 @pytest.mark.parametrize("kind", [poptorch.optim.LAMB, poptorch.optim.AdamW])

@@ -1,4 +1,4 @@
-"""The functions of Graphcore's experimental add-ons for PopTorch, with their gradient conventions."""
+"""The add-ons' collectives, with their gradient conventions."""
 
 from __future__ import annotations
 
@@ -51,17 +51,3 @@ def all_reduce_cross_replica_sum(x: torch.Tensor, replication_factor: int, inser
 def all_to_all_single_cross_replica(x: torch.Tensor, replication_factor: int) -> torch.Tensor:
     """Exchange equal blocks of axis 0."""
     return _collective(ops.all_to_all, x, replication_factor)
-
-
-def distance_matrix(tensor1: torch.Tensor, tensor2: torch.Tensor, p: int) -> torch.Tensor:
-    """The L1 or L2 distance between each pair of rows."""
-    if p not in (1, 2) or tensor1.ndim != 2 or tensor2.ndim != 2:
-        raise Error(f"distance_matrix needs two matrices and a p of 1 or 2, not {tensor1.shape}, {tensor2.shape}, {p}")
-    return torch.cdist(tensor1, tensor2, p, compute_mode="donot_use_mm_for_euclid_dist")
-
-
-def autograd_proxy(fwd: torch.Tensor, proxy: torch.Tensor) -> torch.Tensor:
-    """The value of `fwd`, whose whole gradient goes to `proxy`."""
-    if fwd.shape != proxy.shape:
-        raise Error(f"autograd_proxy needs tensors of one shape, not {fwd.shape} and {proxy.shape}")
-    return fwd.detach() + (proxy - proxy.detach())
