@@ -6,11 +6,11 @@ from typing import Any, Callable, Dict, Hashable, NamedTuple, Sequence
 
 import numpy as np
 
-from pag_ipu.backend import allow_conditionals, popxl
 from pag_ipu.control import derived
 from pag_ipu.control.batching import batched, mapped_outputs, replay_batch
+from pag_ipu.control.conditional import emit_conditional
 from pag_ipu.control.derived import Mask
-from pag_ipu.control.emission import distinct, inputs_like, new_graph, ordered, replay, set_outputs, sketch_of
+from pag_ipu.control.emission import sketch_of
 from pag_ipu.control.tracing import Body, Item, Spec, present, split, trace
 from pag_ipu.core import trees
 from pag_ipu.core.definition import Writer
@@ -185,15 +185,7 @@ def _write(g: Writer, node: Node, *inputs: str, **programs: Program) -> list[str
 
 
 def _emit(*inputs: Any, then: Program, otherwise: Program) -> Sequence[Any]:
-    allow_conditionals(popxl.gir())
-    graphs = []
-    for program in (then, otherwise):
-        with new_graph("branch") as graph:
-            set_outputs(replay(program, inputs_like(program.inputs)))
-        graphs.append(graph)
-    with ordered(then, otherwise):
-        then_inputs, else_inputs = (distinct(side.own(inputs)) for side in sides_of(then, otherwise))
-        return popxl.ops.conditional(inputs[0], graphs[0], graphs[1], then_inputs, else_inputs)
+    return emit_conditional(inputs[0], (then, otherwise), [side.own(inputs) for side in sides_of(then, otherwise)])
 
 
 def _apply(*inputs: Tensor, then: Program, otherwise: Program) -> Sequence[Tensor]:

@@ -75,6 +75,18 @@ def branches(stage, x, w):
         return pag.while_loop(lambda h: h.max() < 1e3, lambda h: ops.tanh(h @ w), h, 2)[0]
 
 
+def branches_that_span_ipus(stage, x, w):
+    def spread(x):
+        with stage(1):
+            h = ops.tanh(x @ w)
+        with stage(2):
+            return h, (h * w).sum(), x
+
+    h, total, same = pag.cond(x.sum() < 100, spread, lambda x: (x * 2, x.sum(), x), x)
+    with stage(2):
+        return h * total + same
+
+
 def lookups_and_constants(stage, x, w):
     ones, rows = ops.ones(3), x.argmax(1)
     h = x * ones
@@ -96,6 +108,7 @@ PROGRAMS = [
     stages_in_bodies,
     scans,
     branches,
+    branches_that_span_ipus,
     lookups_and_constants,
     transforms,
 ]

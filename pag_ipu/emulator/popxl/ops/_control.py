@@ -307,7 +307,9 @@ def conditional_with_info(
     elif cond.nelms != 1 or cond.dtype is not dtypes.bool:
         problem = f"the condition must be one bool, not {_describe(cond)}."
     op = Op("conditional", [cond], {"graphs": (then_branch, else_branch)}, problem=problem)
-    _connect(op, then_branch, then_bound)
-    _connect(op, else_branch, else_bound)
-    _add_outputs(op, then_branch)
+    # Unlike a call, this op does not look inside its graphs to place a tensor.
+    for outer in (*then_bound, *else_bound):
+        op.read(outer, op.ipu, op.tile_set)
+    for inner in then_branch._outputs:
+        op.output_like(inner, derived_name(inner, ""))
     return ConditionalSiteInfo(op)
