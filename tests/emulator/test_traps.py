@@ -133,6 +133,15 @@ def test_a_folded_op_outside_the_sequence_leaves_it_whole():
     assert np.array_equal(run(program, f32(5, 6)), [[-5, -6], [2, 4]])
 
 
+def test_a_conditionals_results_are_on_its_own_ipu():
+    with popxl.Ir().main_graph:
+        x = ops.ipu_copy(load(X)[1], 1)
+        with popxl.ipu(1):
+            branch = graph(ops.exp, x)
+        assert ops.call(branch, x)[0].ipu == 1
+        assert ops.conditional(popxl.constant(True), branch, branch, [x], [x])[0].ipu == 0
+
+
 def test_inputs_on_different_ipus_are_refused():
     with popxl.Ir().main_graph, pytest.raises(ValueError, match="different IPUs"):
         x = load(X)[1]
@@ -209,3 +218,11 @@ def test_compiled_programs_are_cached_and_a_damaged_entry_is_rebuilt(tmp_path, m
     entry.write_bytes(entry.read_bytes()[:100])
     np.testing.assert_array_equal(run(lambda x: x @ x, x), expected)
     assert entry.stat().st_size > 100
+
+
+def test_a_program_that_the_sdks_cache_would_mistake_for_another_is_noticed(tmp_path, monkeypatch, recwarn):
+    monkeypatch.setenv("POPXL_CACHE_DIR", str(tmp_path))
+    run(lambda x: x * 2, X), run(lambda x: x * 2, X), run(lambda x: x * popxl.constant(3.0, name="three"), X)
+    assert not recwarn
+    with pytest.warns(UserWarning, match="only in a constant's data"):
+        np.testing.assert_array_equal(run(lambda x: x * 3, X), X * 3)

@@ -1,7 +1,8 @@
 """Compiled programs kept on disk, under `POPXL_CACHE_DIR`.
 
-An entry is a SHA-256 and then the executable. Its name is a hash of the lowered program, so a graph is always traced,
-and that registers the native kernels which the executable calls by name.
+An entry is a SHA-256 and then the executable. Its name ends in a hash of the lowered program, so a graph is always
+traced, and that registers the native kernels which the executable calls by name. Before that come hashes of what the
+SDK's key holds and of what it leaves out, by which a program that the SDK would mistake for another is noticed.
 """
 
 from __future__ import annotations
@@ -20,17 +21,41 @@ from jax.experimental import serialize_executable
 from jax.stages import Compiled, Lowered
 from jaxlib import xla_client
 
+from ..popxl._analysis import called_graphs
+from ..popxl.ir import Ir
+from ..popxl.tensor import Constant
+
 _DIGEST_SIZE = hashlib.sha256().digest_size
 
 
+def _sdk_prefix(ir: Ir, folder: str) -> str:
+    """The SDK's key is the text of the ops, which has no constant's data."""
+    text, data = hashlib.sha256(f"{ir.replication_factor} {ir.num_host_transfers}".encode()), hashlib.sha256()
+    for op in [op for graph in called_graphs(ir) for op in graph._ops]:
+        tensors = [(t.id, t.dtype.name, t.shape) for t in (*op.inputs, *op.outputs)]
+        numbers = [value for value in op.attrs.values() if isinstance(value, (int, float, str))]
+        text.update(repr((op.name, op.ipu, tensors, numbers)).encode())
+        for t in op.inputs:
+            if isinstance(t, Constant):
+                data.update(t._data.tobytes())
+    key, constants = text.hexdigest()[:16], data.hexdigest()[:16]
+    if any(path.name.split("-")[1] != constants for path in Path(folder).glob(f"{key}-*-*.xla")):
+        warnings.warn(
+            "POPXL_CACHE_DIR has a program that differs from this one only in a constant's data. The SDK's key "
+            "leaves that out, so it may run the other program. Name the constant after its data.",
+            stacklevel=1,
+        )
+    return f"{key}-{constants}"
+
+
 def compile_with_cache(
-    lowered: Lowered, options: dict[str, Any], devices: Sequence[jax.Device], folder: str
+    lowered: Lowered, options: dict[str, Any], devices: Sequence[jax.Device], ir: Ir, folder: str
 ) -> Compiled:
     # The topology names the processor and its instruction set.
     machine = xla_client.get_topology_for_devices(list(devices)).fingerprint()
     setting = (jax.__version__, jaxlib.__version__, machine, os.environ.get("XLA_FLAGS"), options)
     key = hashlib.sha256(f"{setting}{lowered.as_text()}".encode())
-    path = Path(folder, f"{key.hexdigest()}.xla")
+    path = Path(folder, f"{_sdk_prefix(ir, folder)}-{key.hexdigest()}.xla")
 
     def checksum(payload: bytes) -> bytes:
         return hashlib.sha256(key.digest() + payload).digest()

@@ -178,7 +178,7 @@ class Executable:
         # A program that prints calls back into this process, so it cannot be kept.
         prints = any(op.kind == "print_tensor" for summary in lowering.summaries.values() for op in summary.live_ops)
         if lowering.ir._cache_dir and not prints:
-            return compile_with_cache(lowered, options, self._devices, lowering.ir._cache_dir)
+            return compile_with_cache(lowered, options, self._devices, lowering.ir, lowering.ir._cache_dir)
         return lowered.compile(options)
 
     def _trace(self, lowering: Lowering, held: list[Array], inputs: list[Array]) -> tuple[list[Array], ...]:
