@@ -50,7 +50,8 @@ def describe(device: str | None) -> str:
     """What runs a program, in words that cannot be mistaken."""
     if NAME == "emulator":
         return "the built-in PopXL emulator, compiled by XLA (not an IPU, and not the Poplar SDK)"
-    return f"the Poplar SDK, on {'IPU hardware' if device == 'ipu_hw' else 'its IPU Model (not hardware)'}"
+    on_hardware = (device or default_device()) == "ipu_hw"
+    return f"the Poplar SDK, on {'IPU hardware' if on_hardware else 'its IPU Model (not hardware)'}"
 
 
 def default_device() -> str:

@@ -24,7 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("text_file", nargs="?", metavar="TEXT_FILE", help="UTF-8 text; by default Python's own help")
     parser.add_argument("--steps", type=int, help=f"by default {STEPS}, or as many as fit in {_SECONDS} s")
     parser.add_argument("--float16", action="store_true", help="compute in float16, with loss scaling")
-    parser.add_argument("--device", choices=DEVICES[1:], help="by default ipu_model")
+    parser.add_argument("--stochastic-rounding", action="store_true", help="in float16, round up or down at random")
+    parser.add_argument("--device", choices=DEVICES[1:], help="by default, IPUs if there are any")
 
 
 def read_text(path: str | None) -> np.ndarray:
@@ -45,11 +46,11 @@ def read_text(path: str | None) -> np.ndarray:
     return data
 
 
-def make_trainer(steps: int, dtype: Any = None, device: Any = None) -> Trainer:
+def make_trainer(steps: int, dtype: Any = None, device: Any = None, **options: Any) -> Trainer:
     optimizer = optim.AdamW(optim.cosine_schedule(6e-3, steps, warmup=steps // 20), max_grad_norm=1.0)
     params = transformer.initial(LAYERS, WIDTH, CONTEXT)
     loss = functools.partial(transformer.loss, heads=HEADS)
-    return Trainer(loss, params, optimizer, replicas=REPLICAS, dtype=dtype, device=device)
+    return Trainer(loss, params, optimizer, replicas=REPLICAS, dtype=dtype, device=device, **options)
 
 
 def train(trainer: Trainer, text: np.ndarray, steps: int, seconds: float = np.inf) -> list[float]:
@@ -82,13 +83,16 @@ def main(args: argparse.Namespace) -> int:
         text = read_text(args.text_file)
         if args.steps is not None and args.steps < 1:
             raise ValueError(f"--steps must be at least 1, not {args.steps}")
+        if args.stochastic_rounding and not args.float16:
+            raise ValueError("--stochastic-rounding changes only float16, so it needs --float16")
         backend.require_device(args.device)
     except (OSError, ValueError) as error:
         print(f"pag-ipu demo: {error}", file=sys.stderr)
         return 2
+    dtype = np.float16 if args.float16 else None
     print(f"backend: {backend.describe(args.device)}")
     print(f"a {LAYERS}-layer transformer on {REPLICAS} replicas, learning from {len(text):,} bytes", flush=True)
-    with make_trainer(args.steps or STEPS, np.float16 if args.float16 else None, args.device) as trainer:
+    with make_trainer(args.steps or STEPS, dtype, args.device, stochastic_rounding=args.stochastic_rounding) as trainer:
         train(trainer, text, args.steps or STEPS, np.inf if args.steps else _SECONDS)
         print(f"\nsample:\n{sample(trainer, text[:CONTEXT])}")
     return 0

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             added.add_argument("--replicas", type=int, default=1, help="how many share the entity table")
             added.add_argument("--remote", action="store_true", help="keep the entity table off the chip")
         if run not in (export, plan):
-            added.add_argument("--device", choices=DEVICES[1:], help="by default ipu_model")
+            added.add_argument("--device", choices=DEVICES[1:], help="by default, IPUs if there are any")
         return added
 
     each = command(train)

@@ -1,18 +1,25 @@
-"""Check values and gradients on the SDK or the emulator, and print a report to send to us."""
+"""Check values, gradients and our assumptions on the SDK or the emulator, and write a report to send to us."""
 
 from __future__ import annotations
 
 import argparse
+import functools
 import importlib.metadata
+import json
+import os
 import platform
+import subprocess
 import sys
+import tempfile
 import traceback
+from pathlib import Path
 from typing import Any, Callable, NamedTuple
 
 import numpy as np
 
 import pag_ipu as pag
 from pag_ipu import Tensor, backend, ops, popxl
+from pag_ipu.cli.probes import PROBES
 from pag_ipu.runtime.executable import DEVICES
 
 
@@ -112,31 +119,105 @@ def _train(device: str, **options: Any) -> None:
         np.testing.assert_allclose(trainer.params["table"].ravel(), [0.25, 0.5, 0.5])
 
 
+JOBS: dict[str, Callable[[str], None]] = {
+    **{check.name: functools.partial(_run, check) for check in CHECKS},
+    "training": _train,
+    "training, sparse": functools.partial(_train, sparse="table"),
+    "training, remote": functools.partial(_train, remote="table"),
+}
+
+
+def _checked(name: str, device: str) -> dict[str, Any]:
+    try:
+        JOBS[name](device)
+    except Exception:
+        return {"name": name, "passed": False, "error": traceback.format_exc()}
+    return {"name": name, "passed": True}
+
+
+def _probed(name: str, device: str, seconds: float) -> dict[str, Any]:
+    subject, assumed, relied_on, _ = PROBES[name]
+    verdict = "unsettled"
+    with tempfile.TemporaryDirectory() as folder:
+        result = Path(folder, "result")
+        command = [sys.executable, "-m", "pag_ipu.cli.probes", name, device, str(result)]
+        try:
+            child = subprocess.run(command, capture_output=True, timeout=seconds, env={**os.environ, "TMPDIR": folder})
+            observed = f"ended with status {child.returncode}: {child.stderr.decode(errors='replace')[-2000:].strip()}"
+        except subprocess.TimeoutExpired:
+            observed = f"did not end within {seconds:g} s"
+        if result.exists():
+            observed = result.read_text(encoding="utf-8")
+            verdict = "agrees" if observed.startswith(assumed) else "differs"
+    return {
+        "name": name,
+        "subject": subject,
+        "assumed": assumed,
+        "observed": observed,
+        "verdict": verdict,
+        "relied_on": relied_on,
+    }
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", choices=DEVICES[1:], default="ipu_model")
+    parser.add_argument("--device", choices=DEVICES[1:], help="by default, IPUs if there are any")
+    parser.add_argument(
+        "--json", type=Path, default="pag-ipu-selftest.json", metavar="FILE", help="default: %(default)s"
+    )
+    parser.add_argument("--time-limit", type=float, default=600, metavar="SECONDS", help="for each probe; default: 600")
+    parser.add_argument("--only", nargs="+", choices=[*JOBS, *PROBES], metavar="NAME", help="these checks and probes")
 
 
 def main(args: argparse.Namespace) -> int:
+    device = args.device or backend.default_device()
+    system = {
+        "pag_ipu": importlib.metadata.version("pag_ipu"),
+        "python": platform.python_version(),
+        "numpy": np.__version__,
+        "system": platform.platform(),
+        "backend": backend.describe(device),
+        "popxl": popxl.__file__,
+    }
+    checks: list[dict[str, Any]] = []
+    probes: list[dict[str, Any]] = []
+
+    def save() -> None:
+        """After each result, since the next may end the process."""
+        args.json.write_text(json.dumps({**system, "checks": checks, "probes": probes}, indent=2) + "\n")
+
     try:
-        backend.require_device(args.device)
-    except ValueError as error:
+        backend.require_device(device)
+        if not 0 < args.time_limit <= 1e6:
+            raise ValueError(f"--time-limit must be a positive number of seconds, not {args.time_limit:g}")
+        save()
+    except (OSError, ValueError) as error:
         print(f"pag-ipu selftest: {error}", file=sys.stderr)
         return 2
+    print(*[f"{key}: {value}" for key, value in system.items()], "", sep="\n")
+
+    for name in [name for name in JOBS if name in (args.only or JOBS)]:
+        checks.append(check := _checked(name, device))
+        print(f"ok      {name}" if check["passed"] else f"FAILED  {name}\n{check['error']}", flush=True)
+        save()
+    passed = sum(check["passed"] for check in checks)
+    print(f"\n{passed} of {len(checks)} checks passed\n")
+
+    for name in [name for name in PROBES if name in (args.only or PROBES)]:
+        probes.append(probe := _probed(name, device, args.time_limit))
+        print(
+            "{verdict:9} {name}: {subject}\n          assumed:  {assumed}\n          observed: {observed}".format(
+                **probe
+            ),
+            flush=True,
+        )
+        save()
+    broken = [probe["name"] for probe in probes if probe["relied_on"] and probe["verdict"] == "differs"]
     print(
-        f"pag_ipu {importlib.metadata.version('pag_ipu')}, Python {platform.python_version()}, NumPy {np.__version__}"
+        f"\n{sum(probe['verdict'] == 'agrees' for probe in probes)} of {len(probes)} probes agree with what we assumed"
     )
-    print(f"system: {platform.platform()}\nbackend: {backend.describe(args.device)}\npopxl: {popxl.__file__}\n")
-    jobs: dict[str, Any] = {check.name: lambda check=check: _run(check, args.device) for check in CHECKS}
-    jobs["training"] = lambda: _train(args.device)
-    jobs["training, sparse"] = lambda: _train(args.device, sparse="table")
-    jobs["training, remote"] = lambda: _train(args.device, remote="table")
-    failed = 0
-    for name, job in jobs.items():
-        try:
-            job()
-            print(f"ok      {name}", flush=True)
-        except Exception:
-            failed += 1
-            print(f"FAILED  {name}\n{traceback.format_exc()}", flush=True)
-    print(f"\n{len(jobs) - failed} of {len(jobs)} checks passed")
-    return int(failed > 0)
+    if broken:
+        print(f"FAILED  the library relies on: {', '.join(broken)}")
+    if device != "ipu_hw" or backend.NAME == "emulator":
+        print("Only the Poplar SDK with --device ipu_hw settles what an IPU does.")
+    print(f"The report is in {args.json}")
+    return int(passed < len(checks) or bool(broken))

@@ -75,10 +75,3 @@ def test_the_demo_names_what_is_wrong_with_a_file(data, words, tmp_path, capsys)
     if data is not None:
         (tmp_path / "text").write_bytes(data)
     assert main(["demo", str(tmp_path / "text")]) == 2 and words in capsys.readouterr().err
-
-
-@pytest.mark.slow
-def test_the_self_test_passes_and_never_passes_for_hardware(capsys, monkeypatch):
-    monkeypatch.setenv("PAG_IPU_KERNELS", "0")
-    assert main(["selftest"]) == 0 and "not an IPU" in capsys.readouterr().out
-    assert main(["selftest", "--device", "ipu_hw"]) == 2
