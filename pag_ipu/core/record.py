@@ -120,6 +120,10 @@ class Record:
         self.parent: Record | None = None
         self.externals: dict[Any, Value] = {}
         self.captured: dict[Value, Value] = {}
+        # For an argument of a body, the outer value that it is first taken from.
+        self.sources: dict[Value, Value] = {}
+        # The inputs that a trainer divides among replicas, each with the grouping by whose ranks it does.
+        self.examples: dict[Value, Any] = {}
         self.state: dict[str, Value] = {}
         self.state_inputs: dict[str, Value] = {}
         self.observer: Observer | None = None

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
+import itertools
 from typing import Any, Mapping, Sequence
 
 import numpy as np
@@ -38,32 +40,42 @@ class Model(Parameters):
         halves: the names of the parameters that are computed with in float16.
         trained: those that the optimiser updates.
         slots: for each of those, the variables of its optimiser state.
+        prefix: what the names of that state begin with in the store, which several trainers may share.
     """
 
-    def __init__(
-        self, store: Store, params: Any, state: Any, dtype: Any, sharded: Any, sparse: Any, remote: Any, frozen: Any
-    ) -> None:
-        self.replicas = store.replicas
-        self.half = dtype is not None and as_dtype(dtype) == popxl.float16
-        if dtype is not None and not as_dtype(dtype).is_floating_point:
-            raise TypeError(f"dtype must be float16 or float32, not {as_dtype(dtype).name}")
+    def __init__(self, store: Store, params: Any, state: Any, sharded: Any, remote: Any) -> None:
+        """It is ready for use after `choose`."""
+        self.replicas, self.prefix = store.replicas, ""
         super().__init__(store, params, sharded, None if state is None else State(store, state))
         self.layouts = {name: variable.layout for name, variable in self.variables.items()}
-        floats = [name for name in self.names if self.layouts[name].dtype.kind == "f"]
-        given = dict(zip(self.names, optree.tree_leaves(params)))
-        given_half = {name for name in floats if dtype is None and getattr(given[name], "dtype", None) == np.float16}
-        self.halves = set(floats) if self.half else given_half
-        fixed = set(matching("frozen", frozen, self.names))
-        self.trained = [name for name in floats if name not in fixed and 0 not in self.layouts[name].shape]
+        given = zip(self.names, optree.tree_leaves(params))
+        self._given_half = {name for name, leaf in given if getattr(leaf, "dtype", None) == np.float16}
         self.remote = set(matching("remote", remote, self.names))
+        for name in self.remote:
+            path = self.variables[name].name
+            store.variables[path] = self.variables[name] = dataclasses.replace(self.variables[name], table=path)
+        self._sharers = itertools.count(1)
+
+    def shared(self) -> Model:
+        """The same arrays for another trainer, which makes choices of its own."""
+        other = copy.copy(self)
+        other.prefix = f"shared{next(self._sharers)}/"
+        return other
+
+    def choose(self, dtype: Any, sparse: Any, frozen: Any, trainable: Any) -> None:
+        if dtype is not None and not as_dtype(dtype).is_floating_point:
+            raise TypeError(f"dtype must be float16 or float32, not {as_dtype(dtype).name}")
+        floats = [name for name in self.names if self.layouts[name].dtype.kind == "f"]
+        self.half = dtype is not None and as_dtype(dtype) == popxl.float16
+        self.halves = set(floats) if self.half else self._given_half if dtype is None else set()
+        wanted = set(self.names if trainable is None else matching("trainable", trainable, self.names))
+        wanted -= set(matching("frozen", frozen, self.names))
+        self.trained = [name for name in floats if name in wanted and 0 not in self.layouts[name].shape]
         self.sparse = set(matching("sparse", sparse, self.names)) | self.remote
         for name in sorted(self.sparse):
             layout = self.layouts[name]
             if name not in floats or not layout.shape or 0 in layout.shape:
                 raise ValueError(f"sparse parameter {name!r} must be a float table, not {layout.dtype}{layout.shape}")
-        for name in self.remote:
-            path = self.variables[name].name
-            store.variables[path] = self.variables[name] = dataclasses.replace(self.variables[name], table=path)
         self.slots: dict[str, dict[str, Variable]] = {}
 
     def _held_as(self, dtype: np.dtype) -> np.dtype:
@@ -71,16 +83,6 @@ class Model(Parameters):
 
     def holders(self, name: str) -> Holders:
         return Holders(self.replicas, self.layouts[name].grouping)
-
-    def add_slots(self, store: Store, name: str, slots: Mapping[str, float], divided: bool) -> None:
-        """Keep optimiser state for a parameter. With `divided`, each of its holders keeps a part."""
-        layout = self.layouts[name]
-        if divided and self.holders(name).size > 1 and name not in self.remote:
-            layout = ChunkLayout(layout, self.holders(name), by_rows=name in self.sparse)
-        table = self.variables[name].table
-        self.slots[name] = {slot: Variable(f"optimizer/{slot}/{name}", layout, np.float32, table) for slot in slots}
-        for slot, first in slots.items():
-            store.fill(self.slots[name][slot], first)
 
     def is_divided(self, name: str) -> bool:
         return any(isinstance(variable.layout, ChunkLayout) for variable in self.slots[name].values())

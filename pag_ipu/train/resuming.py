@@ -3,18 +3,54 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 from pag_ipu import backend
 from pag_ipu.core import interrupts
-from pag_ipu.runtime.store import Store
+from pag_ipu.runtime.parameters import matching
+from pag_ipu.runtime.store import Counters, Store
 from pag_ipu.train import checkpoint
 from pag_ipu.train.coefficients import Coefficients
+from pag_ipu.train.model import Model
 from pag_ipu.train.step import CALM_STEPS, SCALE
 
+_WEIGHTS = ("params/", "state/")
 
-def save(path: str | os.PathLike[str], store: Store, coefficients: Coefficients, metadata: Any) -> None:
-    changes, counters = coefficients.changes, store.counters
+
+class Run(NamedTuple):
+    """One trainer's part of a store that it may share."""
+
+    store: Store
+    model: Model
+    coefficients: Coefficients
+    counters: Counters
+
+    def paths(self) -> dict[str, str]:
+        """For each of its arrays, the name in a file, and that in the store."""
+        prefix = self.model.prefix
+        own = (prefix + "optimizer/", prefix + "trainer/")
+        return {
+            path[len(prefix) if path.startswith(own) else 0 :]: path
+            for path in self.store.variables
+            if path.startswith(_WEIGHTS + own)
+        }
+
+
+def _chosen(run: Run, only: Any, weights_only: bool) -> dict[str, str]:
+    paths, model = run.paths(), run.model
+    if only is not None:
+        wanted = set(matching("only", only, [*model.names, *(model.state.names if model.state else ())]))
+        if not wanted:
+            raise ValueError("only= names nothing, so there is nothing to save")
+        kept = {kind + name for name in wanted for kind in _WEIGHTS}
+        kept.update(held.name for name in wanted for held in model.slots.get(name, {}).values())
+        paths = {name: path for name, path in paths.items() if path in kept or name.startswith("trainer/")}
+    return {name: path for name, path in paths.items() if name.startswith(_WEIGHTS) or not weights_only}
+
+
+def save(path: str | os.PathLike[str], run: Run, metadata: Any, only: Any, weights_only: bool) -> None:
+    (store, _, coefficients, counters), paths = run, _chosen(run, only, weights_only)
+    changes = coefficients.changes
     header = {
         "optimizer": type(coefficients.optimizer).__name__,
         "settings": [[key, {name: x for name, x in changes[key].items() if not callable(x)}] for key in changes],
@@ -23,12 +59,12 @@ def save(path: str | os.PathLike[str], store: Store, coefficients: Coefficients,
         "seed": counters.seed,
         "metadata": checkpoint.checked_metadata(metadata),
     }
-    layouts = {name: variable.layout for name, variable in store.variables.items()}
+    layouts = {name: store.variables[paths[name]].layout for name in paths}
     unread = dict.fromkeys(sorted(layouts))
 
     def read(name: str) -> Any:
         del unread[name]
-        return store.read(name)
+        return store.read(paths[name])
 
     try:
         if backend.is_writer():
@@ -36,24 +72,38 @@ def save(path: str | os.PathLike[str], store: Store, coefficients: Coefficients,
     finally:
         # Every process of a run has a part in each read.
         for name in unread if backend.count_processes() > 1 else ():
-            store.read(name)
+            store.read(paths[name])
         backend.wait_for_writer()
 
 
-def load(path: str | os.PathLike[str], store: Store, coefficients: Coefficients, weights_only: bool) -> Any:
+def load(path: str | os.PathLike[str], run: Run, weights_only: bool, strict: bool) -> Any:
+    (store, _, coefficients, counters), paths = run, run.paths()
     with checkpoint.opened(path) as file:
-        header, kinds = file.header, ("params/", "state/") if weights_only else ("",)
+        header, optimizer = file.header, type(coefficients.optimizer).__name__
         # A run may go on in another precision, so the loss scale is taken only if both sides have one.
-        ignored = () if SCALE in file.entries and SCALE in store.variables else (SCALE, CALM_STEPS)
-        entries = {name: x for name, x in file.entries.items() if name.startswith(kinds) and name not in ignored}
-        names = [name for name in store.variables if name.startswith(kinds) and name not in ignored]
-        optimizer = type(coefficients.optimizer).__name__
-        if not weights_only and header["optimizer"] != optimizer:
+        ignored = () if SCALE in file.entries and SCALE in paths else (SCALE, CALM_STEPS)
+        names, found = ([name for name in side if name not in ignored] for side in (paths, file.entries))
+        if not strict:
+            # Some slots without the others would not go with the count of updates, which they all share.
+            lacks_state = any(name not in file.entries for name in names if not name.startswith(_WEIGHTS))
+            weights_only = weights_only or lacks_state or header["optimizer"] != optimizer
+            names = found = [name for name in names if name in file.entries]
+            if not any(name.startswith(_WEIGHTS) for name in names):
+                some = ", ".join([name for name in file.entries if name.startswith(_WEIGHTS)][:5])
+                raise ValueError(f"{path} has none of this trainer's parameters; its own include {some}")
+        if weights_only:
+            names, found = ([name for name in side if name.startswith(_WEIGHTS)] for side in (names, found))
+        elif header["optimizer"] != optimizer:
             raise ValueError(
                 f"{path} has the state of {header['optimizer']}, but this trainer uses {optimizer}; "
                 "to take the weights alone, pass weights_only=True"
             )
-        checkpoint.check_fit(path, entries, {name: store.variables[name].layout for name in names})
+        layouts = {name: store.variables[paths[name]].layout for name in names}
+        try:
+            checkpoint.check_fit(path, {name: file.entries[name] for name in found}, layouts)
+        except ValueError as error:
+            hint = "; to take only what both have, pass strict=False" * (set(names) != set(found))
+            raise ValueError(f"{error}{hint}") from None
         changes = {} if weights_only else dict(header["settings"])
         try:
             coefficients.checked(changes)
@@ -61,10 +111,9 @@ def load(path: str | os.PathLike[str], store: Store, coefficients: Coefficients,
             raise ValueError(f"{path} has optimiser settings that do not fit this trainer: {error}") from None
 
         with interrupts.held():
-            store.replace(names, map(file.tensor, names))
+            store.replace([paths[name] for name in names], map(file.tensor, names))
             if not weights_only:
                 coefficients.restore(changes)
-                counters = store.counters
                 counters.step_count, counters.skipped_steps = header["step"], header["skipped_steps"]
                 counters.seed, counters.grad_norm = header["seed"], None
                 if SCALE in names:

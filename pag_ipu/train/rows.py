@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Mapping
+from typing import Any, Callable, Mapping
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from pag_ipu.backend import popxl
 from pag_ipu.core.origin import placed
 from pag_ipu.core.primitive import Primitive
 from pag_ipu.core.tensor import Rows, Tensor
+from pag_ipu.core.variable import Variable
 from pag_ipu.ops.inplace import overwrite
 from pag_ipu.ops.lookup import NO_ROW, index_add, take
 from pag_ipu.ops.operands import as_tensor, convert, widen
@@ -99,28 +100,40 @@ class RowPiece(Piece):
 
 
 class RemoteRowPiece(Piece):
-    """The same for a remote table, each of whose entries has a row's weights and then its `slots`."""
+    """The same where the weights and slots are columns of remote tables, whose entries move whole."""
 
-    def __init__(self, name: str, gradient: Rows, table: RemoteTable, slots: Iterable[str]) -> None:
+    def __init__(
+        self,
+        name: str,
+        gradient: Rows,
+        variable: Variable,
+        slots: Mapping[str, Variable],
+        table: Callable[[Any], RemoteTable],
+    ) -> None:
         with placed(ipu_holding(gradient.values)):
             self._indices, values = merge_duplicates(gradient)
-            super().__init__(name, values, table, {slot: column for column, slot in enumerate(slots, 1)})
+            super().__init__(name, values, variable, slots)
         self.is_whole = False
-        self._stored: Slots = {}
+        self._tables = list(dict.fromkeys(table(held.table) for held in (variable, *slots.values())))
+        self._columns: Slots = {}
 
     def counted(self, x: Tensor) -> Tensor:
         return ops.where(per_row(self._indices != NO_ROW, x), x, 0)
 
     def read(self) -> tuple[Tensor, Tensor]:
-        self._entries = self.variable.read(self._indices)
-        return self._entries[:, 0], self.gradient
+        for table in self._tables:
+            entries = table.read(self._indices)
+            self._columns.update({column.name: entries[:, place] for place, column in enumerate(table.columns)})
+        return self._columns[self.variable.name], self.gradient
 
     def load(self, slot: str) -> Tensor:
-        return self._entries[:, self.slots[slot]]
+        return self._columns[self.slots[slot].name]
 
     def store(self, slot: str, new: Tensor) -> None:
-        self._stored[slot] = new
+        self._columns[self.slots[slot].name] = new
 
     def commit(self, weight: Tensor) -> Tensor:
-        self.variable.write(self._indices, ops.stack([weight, *[self._stored[slot] for slot in self.slots]], axis=1))
+        self._columns[self.variable.name] = weight
+        for table in self._tables:
+            table.write(self._indices, ops.stack([self._columns[column.name] for column in table.columns], axis=1))
         return weight

@@ -51,14 +51,18 @@ def _declared(model: Model, name: str, slots: Mapping[str, Any], whole: bool, di
             return Layout(slots[slot].shape, block.dtype)
         return block if slot == EMA and (whole or sparse) else part
 
-    return {slot: Variable(f"optimizer/{slot}/{name}", layout_of(slot), np.float32, table) for slot in slots}
+    # A second trainer's slots are a table of their own, so that the entries of the first keep their shape.
+    table = table and model.prefix + table
+    return {
+        slot: Variable(f"{model.prefix}optimizer/{slot}/{name}", layout_of(slot), np.float32, table) for slot in slots
+    }
 
 
 class Averages:
     """The moving averages of the weights. Until the first update they follow whatever is assigned or loaded."""
 
     def __init__(self, store: Store, model: Model, updates: str) -> None:
-        self._store, self._tree, self._updates = store, model.params, updates
+        self._store, self._tree, self._updates = store, model.params, model.prefix + updates
         self._paths = {model.variables[name].name: held[EMA].name for name, held in model.slots.items() if EMA in held}
         self.have_begun = False
 

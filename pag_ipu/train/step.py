@@ -55,6 +55,9 @@ class Program:
         self._everyone = Holders(executable.replicas)
         shapes = division.shapes(batch)
         self._inputs = [executable.input(shape, part.dtype) for shape, part in zip(shapes, batch.parts)]
+        executable.record.examples = {
+            x._value: division.data for x, part in zip(self._inputs, batch.parts) if part.divided
+        }
         self._masters = self._model.blocks(executable)
         self._state = self._model.state_tensors(executable)
 
@@ -68,8 +71,8 @@ class Program:
     def emit_step(self) -> None:
         loss_scale = self._recipe.loss_scale
         scale: Any = 1.0 if loss_scale is None else float(loss_scale.init_scale)
-        if SCALE in self.executable.declared:
-            scale = self.executable.variable(SCALE)
+        if self._model.prefix + SCALE in self.executable.declared:
+            scale = self.executable.variable(self._model.prefix + SCALE)
         state, sums, each = self._recipe.objective.emit(
             self.executable, self._masters, self._state, self.batch, self._inputs, scale
         )
@@ -95,7 +98,7 @@ class Program:
                 summary.append(self._rescale(scale, finite, go))
                 go = finite if go is None else finite & go
 
-        updates = self.executable.variable(UPDATES)
+        updates = self.executable.variable(self._model.prefix + UPDATES)
         update.apply(updates + 1, go)
         share_chunks(pieces)
         self._clear_padding(pieces)
@@ -172,8 +175,8 @@ class Program:
                 values = self._without_padding(name, values)
             rows = Rows(holders.all_gather(indices), holders.all_gather(values))
             if name in model.remote:
-                table = self.executable.table(model.variables[name].name)
-                return self._with_copies(RemoteRowPiece(name, rows, table, model.slots[name]))
+                piece = RemoteRowPiece(name, rows, model.variables[name], model.slots[name], self.executable.table)
+                return self._with_copies(piece)
             slots = self._slots(name)
             if model.is_divided(name):
                 length = next(len(held) for slot, held in slots.items() if slot != EMA)
@@ -211,7 +214,7 @@ class Program:
         if not isinstance(scale, Tensor):
             return as_tensor(scale)
         assert self._recipe.loss_scale is not None
-        calm_steps = self.executable.variable(CALM_STEPS)
+        calm_steps = self.executable.variable(self._model.prefix + CALM_STEPS)
         new_scale, new_calm_steps = self._recipe.loss_scale._after(scale, calm_steps, finite)
         write_if(go, scale, new_scale)
         write_if(go, calm_steps, new_calm_steps)

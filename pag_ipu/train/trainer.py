@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import os
-from typing import Any, Callable, Sequence
+import zlib
+from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
 import optree
@@ -15,10 +16,10 @@ from pag_ipu.core.variable import Variable
 from pag_ipu.ops.replicas import as_grouping
 from pag_ipu.runtime.arguments import checked_count, checked_seed, with_blanks
 from pag_ipu.runtime.compile import Compiled
-from pag_ipu.runtime.executable import Executable, Options
+from pag_ipu.runtime.executable import Executable, Options, seed_words
 from pag_ipu.runtime.layouts import Layout
 from pag_ipu.runtime.report import Report
-from pag_ipu.runtime.store import Programs, Store
+from pag_ipu.runtime.store import Counters, Programs, Store
 from pag_ipu.train import resuming
 from pag_ipu.train.batches import Batch, Division, Mean, check_like_first, read_batch
 from pag_ipu.train.coefficients import Coefficients
@@ -29,11 +30,22 @@ from pag_ipu.train.scaling import LossScale, as_loss_scale
 from pag_ipu.train.slots import Averages, add_slots
 from pag_ipu.train.step import CALM_STEPS, SCALE, UPDATES, Program, Recipe
 
+# Of a trainer's arguments: those that place the weights, and all that `share` does not pass on to another.
+_OF_THE_WEIGHTS = ("params", "state", "replicas", "sharded", "remote")
+_NOT_PASSED_ON = ("self", *_OF_THE_WEIGHTS, "loss_fn", "optimizer", "frozen", "trainable", "has_aux", "stack_aux")
+
+
+class _Live(NamedTuple):
+    """In place of `params`, the arrays of another trainer."""
+
+    store: Store
+    model: Model
+
 
 def _counter(name: str) -> Any:
     return property(
-        lambda trainer: getattr(trainer._store.counters, name),
-        lambda trainer, value: setattr(trainer._store.counters, name, value),
+        lambda trainer: getattr(trainer._counters, name),
+        lambda trainer, value: setattr(trainer._counters, name, value),
     )
 
 
@@ -53,6 +65,7 @@ class Trainer:
         sparse: tables to update only in the rows that were looked up.
         remote: sparse tables to keep off the chip, with their optimiser state.
         frozen: parameters that are not trained. Integer ones never are.
+        trainable: if given, only these parameters are trained, less any that are `frozen`.
         state: a tree of arrays that `loss_fn` itself moves on. It is then `loss_fn(params, state, *batch)`, and gives
             `(loss, new_state)` or `(loss, new_state, aux)`. Across replicas, floats are averaged and other values
             take their maximum.
@@ -92,6 +105,7 @@ class Trainer:
         sparse: str | Sequence[str] = (),
         remote: str | Sequence[str] = (),
         frozen: str | Sequence[str] = (),
+        trainable: str | Sequence[str] | None = None,
         state: Any = None,
         has_aux: bool = False,
         stack_aux: bool = False,
@@ -106,6 +120,7 @@ class Trainer:
         debug_nans: bool = False,
         stochastic_rounding: bool = False,
     ) -> None:
+        self._passed_on = {name: value for name, value in locals().items() if name not in _NOT_PASSED_ON}
         with attributed(current_origin("Trainer")):
             if not callable(loss_fn):
                 raise TypeError(f"loss_fn must be a function, not a {type(loss_fn).__name__}")
@@ -114,8 +129,13 @@ class Trainer:
             self._replicas = None if replicas is None else checked_count("replicas", replicas)
             self._accumulate = checked_count("accumulate", accumulate)
             self._data = as_grouping(data_group, self._replicas or 1)
-            store = self._store = Store(self._replicas or 1, checked_seed(seed))
-            model = self._model = Model(store, params, state, dtype, sharded, sparse, remote, frozen)
+            if isinstance(params, _Live):
+                store, model, self._counters = params.store, params.model, Counters(checked_seed(seed))
+            else:
+                store = Store(self._replicas or 1, checked_seed(seed))
+                model, self._counters = Model(store, params, state, sharded, remote), store.counters
+            self._store, self._model = store, model
+            model.choose(dtype, sparse, frozen, trainable)
             shapes = {name: model.layouts[name].shape for name in model.trained}
             self._coefficients = Coefficients(optimizer, model.names, shapes)
             scaling = as_loss_scale(loss_scale, bool(model.halves))
@@ -126,11 +146,11 @@ class Trainer:
         if scaling is not None and scaling._dynamic:
             scalars.update({SCALE: np.float32(scaling.init_scale), CALM_STEPS: np.int32(0)})
         for path, first in scalars.items():
-            store.add(Variable(path, Layout((), first.dtype), first.dtype), np.array(first))
+            store.add(Variable(model.prefix + path, Layout((), first.dtype), first.dtype), np.array(first))
         objective = Objective(loss_fn, model, has_aux, self._accumulate, pipeline)
         self._recipe = Recipe(model, objective, self._coefficients, scaling)
         self._has_aux, self._stack_aux = has_aux, stack_aux
-        rounding_seed = store.counters.seed if stochastic_rounding else None
+        rounding_seed = self._counters.seed if stochastic_rounding else None
         options = Options(device, debug_nans, rounding_seed, nan_on_overflow=scaling is not None)
         self._programs: Programs[Program] = Programs(store, options)
         self._first_batch: Batch | None = None
@@ -164,6 +184,21 @@ class Trainer:
         """`pag.compile` on the live weights, with dropout off. `fn` gets `params`, and `state`, as `loss_fn` does."""
         options = self._programs.options
         return Compiled(fn, self._store, self._model, self._replicas, static_argnums, options, borrowed=True)
+
+    @entry_point
+    def share(self, loss_fn: Callable[..., Any], optimizer: Optimizer, **options: Any) -> Trainer:
+        """A second trainer on the same live `params` and `state`, with its own optimiser state and count of steps.
+
+        `options` are as for `Trainer`. `frozen`, `trainable`, `has_aux` and `stack_aux` start from their defaults, and
+        the others from this trainer's, but for a `seed` of its own. `replicas`, `sharded` and `remote` cannot differ.
+        """
+        for name in options.keys() & _OF_THE_WEIGHTS:
+            raise TypeError(f"share: {name}= belongs to the weights, which both trainers have; give it to the first")
+        with self._store.lock:
+            live = _Live(self._store, self._model.shared())
+            seed = int(seed_words(self._counters.seed, zlib.crc32(live.model.prefix.encode()))[0])
+            options = {**self._passed_on, "seed": seed, **options}
+            return Trainer(loss_fn, live, optimizer, replicas=self._replicas, **options)
 
     @entry_point
     def report(self, *batch: Any) -> Report:
@@ -223,21 +258,36 @@ class Trainer:
             self._coefficients.change({pattern: settings})
 
     @entry_point
-    def save(self, path: str | os.PathLike[str], metadata: Any = None) -> None:
-        """Write a checkpoint, all or nothing. `metadata` is the caller's own, up to 1 MB of what JSON can hold."""
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        metadata: Any = None,
+        *,
+        only: str | Sequence[str] | None = None,
+        weights_only: bool = False,
+    ) -> None:
+        """Write a checkpoint, all or nothing. `metadata` is the caller's own, up to 1 MB of what JSON can hold.
+
+        With `only`, write just the `params` and `state` of these names, and their optimiser state.
+        With `weights_only`, leave the optimiser state out.
+        """
         with self._store.lock:
             self._averages.catch_up()
-            resuming.save(path, self._store, self._coefficients, metadata)
+            resuming.save(path, self._run_so_far(), metadata, only, weights_only)
 
     @entry_point
-    def load(self, path: str | os.PathLike[str], *, weights_only: bool = False) -> Any:
+    def load(self, path: str | os.PathLike[str], *, weights_only: bool = False, strict: bool = True) -> Any:
         """Resume from a checkpoint, made on any number of replicas, and return its metadata.
 
-        With `weights_only`, take only `params` and `state`. If the file is refused, the trainer is unchanged.
+        With `weights_only`, take only `params` and `state`. Without `strict`, take those that both sides have, and
+        resume only if the file has all of this optimiser's state. If the file is refused, the trainer is unchanged.
         """
         with self._store.lock:
             self._averages.have_begun = False
-            return resuming.load(path, self._store, self._coefficients, weights_only)
+            return resuming.load(path, self._run_so_far(), weights_only, strict)
+
+    def _run_so_far(self) -> resuming.Run:
+        return resuming.Run(self._store, self._model, self._coefficients, self._counters)
 
     def close(self) -> None:
         """Free the device and the compiled programs. The weights are kept, and another step compiles again."""
@@ -268,12 +318,12 @@ class Trainer:
 
     def _run(self, program: Program, arrays: Sequence[np.ndarray], *more: np.ndarray) -> tuple[list[Any], Any]:
         dealt = [program.division.deal(array, part.divided) for array, part in zip(arrays, program.batch.parts)]
-        return program.executable.run([*dealt, *more], self._store.counters.seed, self._store.counters.step_count)
+        return program.executable.run([*dealt, *more], self._counters.seed, self._counters.step_count)
 
     def _train(self, caller: str, steps: int, args: Sequence[Any], several: bool) -> Any:
         with self._store.lock:
             program, arrays = self._prepare(caller, steps, args, True)
-            executable, counters = program.executable, self._store.counters
+            executable, counters = program.executable, self._counters
             self._averages.catch_up()
             with self._store.running(executable):
                 coefficients = self._coefficients.host_array(executable, counters.step_count)
