@@ -12,6 +12,7 @@ from pag_ipu.control.tracing import split
 from pag_ipu.core.origin import attributed, current_origin, op, placed
 from pag_ipu.core.primitive import Call, Cotangent, Primitive, Tangent, or_zeros
 from pag_ipu.core.tensor import Rows, Tensor
+from pag_ipu.core.unscaling import on_true_gradients_unless_linear
 from pag_ipu.ops.creation import stop_gradient
 from pag_ipu.ops.operands import as_tensor, is_tensor
 
@@ -54,8 +55,11 @@ class _Rules:
         return list(map(as_tensor, arguments))
 
     def vjp(self, call: Call, gradients: Sequence[Tangent], needed: Sequence[bool]) -> list[Cotangent]:
-        inputs = call.inputs[: self.count]
         seeds = [or_zeros(g, output) for g, output in zip(gradients, call.outputs)]
+        return list(on_true_gradients_unless_linear(lambda seeds: self._pulled_back(call, seeds, needed), seeds))
+
+    def _pulled_back(self, call: Call, seeds: Sequence[Tensor], needed: Sequence[bool]) -> list[Cotangent]:
+        inputs = call.inputs[: self.count]
         parts: list[Cotangent] = [None] * len(call.inputs)
         for key, rule in self._vjps.items():
             if rule is not None and any(needed[position] for position in _group(key)):

@@ -21,6 +21,7 @@ from pag_ipu.core.program import Program
 from pag_ipu.core.record import Node
 from pag_ipu.core.scope import current_scope
 from pag_ipu.core.tensor import Tensor
+from pag_ipu.core.unscaling import is_scaled
 from pag_ipu.ops.lookup import has_own_look_up
 from pag_ipu.ops.operands import as_tensor, is_tensor
 from pag_ipu.ops.placement import is_copy
@@ -136,14 +137,14 @@ def _with_chained(body: Program, tracked: Mask) -> list[bool]:
 
 def _reversal(body: Program, needed: Mask, seeded: Mask, kind: str) -> Reversal:
     chained, known = _with_chained(body, needed), [kind == SUBGRAPH] * len(seeded)
-    for reversal in body.reversals:
+    for scaled, reversal in body.reversals:
         suffices = all(need <= track <= most for need, track, most in zip(needed, reversal.tracked, chained))
-        if suffices and (reversal.seeded, reversal.known) == (seeded, known):
+        if suffices and (reversal.seeded, reversal.known, scaled) == (seeded, known, is_scaled()):
             return reversal
     reversal = derived.reverse_of(body, needed, seeded, known)
     # A rule or hook that reads outer tensors may read others next time.
     if not reversal.body.captured:
-        body.reversals.append(reversal)
+        body.reversals.append((is_scaled(), reversal))
     return reversal
 
 

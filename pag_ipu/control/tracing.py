@@ -26,20 +26,24 @@ class Spec:
     dtype: Any
     ipu: int | None
     variable: Variable | None = field(default=None, compare=False)
+    source: Value | None = field(default=None, compare=False)
 
     @classmethod
     def of(cls, x: Tensor | Value) -> Spec:
         value = x._value if isinstance(x, Tensor) else x
-        return cls(value.shape, value.dtype, value.ipu, value.variable)
+        return cls(value.shape, value.dtype, value.ipu, value.variable, value)
 
     def row(self) -> Spec:
-        return Spec(self.shape[1:], self.dtype, self.ipu)
+        return Spec(self.shape[1:], self.dtype, self.ipu, source=self.source)
 
     def stacked(self, *leading: int) -> Spec:
         return Spec((*leading, *self.shape), self.dtype, self.ipu)
 
     def as_input(self, record: Record) -> Value:
-        return record.new_input(self.shape, self.dtype, self.ipu, self.variable)
+        value = record.new_input(self.shape, self.dtype, self.ipu, self.variable)
+        if self.source is not None:
+            record.sources[value] = self.source
+        return value
 
     def zeros(self) -> Tensor:
         with placed(self.ipu):

@@ -49,6 +49,8 @@ class Definition:
     # Of a node: how often it runs a program among its params.
     repeats: Callable[[Any], int] = lambda node: 1
     role: Role | None = None
+    # Where it is not plainly linear in all its float inputs or in each: the groups of inputs in which it is, if any.
+    linear_in: Sequence[Sequence[int]] | None = None
     # It computes nothing, so a subgraph saves its input and not its result.
     view: bool = False
     # Its `vjp` takes `Rows` as they are.

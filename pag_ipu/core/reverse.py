@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Callable, Collection, Iterable, Mapping, Sequence
 
 from pag_ipu.backend import popxl
@@ -10,6 +11,7 @@ from pag_ipu.core.origin import Origin, attributed, current_origin, placed
 from pag_ipu.core.primitive import Call
 from pag_ipu.core.record import Node, Record, Tracker, Value
 from pag_ipu.core.tensor import Rows, Tensor
+from pag_ipu.core.unscaling import on_true_gradients
 
 
 def check_like(what: str, derivative: Any, like: Value) -> None:
@@ -126,8 +128,15 @@ class ReversePass:
 
     def _run_hooks(self, value: Value) -> None:
         for hook in value.hooks:
-            replacement = hook(self.gradients[value].whole())
+            (replacement,) = on_true_gradients(functools.partial(_hooked, hook, value), [self.gradients[value].whole()])
             if replacement is not None:
-                check_like("the result of a gradient hook", replacement, value)
                 del self.gradients[value]
                 self.add(value, replacement)
+
+
+def _hooked(hook: Callable[[Tensor], Any], value: Value, gradients: Sequence[Tensor]) -> list[Any]:
+    result = hook(gradients[0])
+    if result is not None:
+        as_given = isinstance(result, Tensor) and result.dtype == gradients[0].dtype
+        check_like("the result of a gradient hook", result, gradients[0]._value if as_given else value)
+    return [result]

@@ -68,7 +68,10 @@ class Tensor:
 
     @op
     def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> None:
-        """Call `hook(g)` with this value's whole gradient in each reverse pass. A result replaces the gradient."""
+        """Call `hook(g)` with this value's whole gradient in each reverse pass. A result replaces the gradient.
+
+        Under a loss scale, `g` is the true gradient, in float32.
+        """
         if not self.dtype.is_floating_point:
             raise TypeError(f"a {self._value} tensor has no gradient; only floats do")
         self._value.hooks += (hook,)

@@ -157,6 +157,7 @@ vars(_library).update(
     as_tensor=_operands.as_tensor,
     widen=_operands.widen,
     fetched=_placement.fetched,
+    on_ipu=_placement.on_ipu,
     sum_to=_shape.sum_to,
     join_rows=_lookup.join_rows,
     add_rows=_lookup.add_rows,

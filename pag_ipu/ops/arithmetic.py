@@ -18,11 +18,23 @@ from pag_ipu.ops.logic import where
 from pag_ipu.ops.operands import as_float, as_tensor, broadcastable, convert, is_tensor, same_dtype, widen
 from pag_ipu.ops.totals import is_total, keeps_totals, unrounded
 
+_BOTH, _EACH, _FIRST = [(0, 1)], [(0,), (1,)], [(0,)]
+
 _neg = linear("neg", in_int32(popxl.ops.negate), lambda g, x: -g, onnx="Neg", batch=broadcasting)
-_add = elementwise("add", popxl.ops.add, lambda out, a, b: 1, lambda out, a, b: 1, onnx="Add", role=Role.SUM)
-_sub = elementwise("sub", popxl.ops.sub, lambda out, a, b: 1, lambda out, a, b: -1, onnx="Sub")
-_mul = elementwise("mul", popxl.ops.mul, lambda out, a, b: b, lambda out, a, b: a, onnx="Mul")
-_div = elementwise("div", popxl.ops.div, lambda out, a, b: 1 / b, lambda out, a, b: -(a / b) / b, wide=True, onnx="Div")
+_add = elementwise(
+    "add", popxl.ops.add, lambda out, a, b: 1, lambda out, a, b: 1, onnx="Add", role=Role.SUM, linear_in=_BOTH
+)
+_sub = elementwise("sub", popxl.ops.sub, lambda out, a, b: 1, lambda out, a, b: -1, onnx="Sub", linear_in=_BOTH)
+_mul = elementwise("mul", popxl.ops.mul, lambda out, a, b: b, lambda out, a, b: a, onnx="Mul", linear_in=_EACH)
+_div = elementwise(
+    "div",
+    popxl.ops.div,
+    lambda out, a, b: 1 / b,
+    lambda out, a, b: -(a / b) / b,
+    wide=True,
+    onnx="Div",
+    linear_in=_FIRST,
+)
 _fmod = elementwise(
     "fmod",
     popxl.ops.fmod,

@@ -49,6 +49,7 @@ def elementwise(
         except (AttributeError, TypeError) as error:
             raise NotImplementedError(f"'{name}' has no ONNX form; give it onnx=, or write it in `either`") from error
 
+    traits.setdefault("linear_in", ())
     constant = frozenset(position for position, partial in enumerate(partials) if partial is None)
     return Primitive(
         name, in_int32(emit), vjp, jvp, constant_inputs=constant, composite=composite, batch=broadcasting, **traits

@@ -46,6 +46,7 @@ _where = jointly_linear(
     in_int32(popxl.ops.where),
     lambda g, position, condition, a, b: where(condition, g, 0) if position == 1 else where(condition, 0, g),
     onnx=_write_where,
+    linear_in=[(1, 2)],
     batch=broadcasting,
 )
 

@@ -12,6 +12,7 @@ from pag_ipu.core.definition import Role, Writer
 from pag_ipu.core.primitive import Primitive, linear
 from pag_ipu.core.record import Node, current_record
 from pag_ipu.core.tensor import Tensor
+from pag_ipu.core.unscaling import promotes_float16
 
 Axes = Any  # None, an int, or a sequence of ints.
 
@@ -116,6 +117,8 @@ def same_dtype(*operands: Any) -> list[Tensor]:
     """Tensors of one dtype. Tensors must agree, but for bool, which promotes; arrays and numbers follow them."""
     tensors = {position: as_tensor(x) for position, x in enumerate(operands) if is_tensor(x)}
     dtypes = {x.dtype.name for x in tensors.values()} - {"bool"}
+    if dtypes == {"float16", "float32"} and promotes_float16():
+        dtypes.remove("float16")
     if len(dtypes) > 1:
         found = " and ".join(str(x._value) for x in tensors.values())
         raise TypeError(f"operands must have one dtype, but got {found}; cast one of them")

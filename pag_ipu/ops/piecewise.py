@@ -151,7 +151,13 @@ def _extreme_jvp(call: Call, tangents: Sequence[Tangent]) -> list[Tangent]:
 
 
 _extreme = Primitive(
-    "extreme", in_int32(_emit_extreme), _extreme_vjp, _extreme_jvp, composite=_emit_extreme, batch=broadcasting
+    "extreme",
+    in_int32(_emit_extreme),
+    _extreme_vjp,
+    _extreme_jvp,
+    composite=_emit_extreme,
+    batch=broadcasting,
+    linear_in=(),
 )
 
 

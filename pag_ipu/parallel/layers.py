@@ -18,6 +18,7 @@ from pag_ipu.ops.operands import as_axis, as_float, as_tensor, convert, known_da
 from pag_ipu.ops.replicas import Grouping, as_grouping, replica_index
 from pag_ipu.ops.shape import resized
 from pag_ipu.ops.totals import as_total
+from pag_ipu.parallel.examples import check_same_examples
 
 
 @op
@@ -27,6 +28,7 @@ def local_block(x: Any, axis: int = 0, *, group: Any = None) -> Tensor:
     Blocks are `ceil(length / G)` long and padded with zeros, as those of a `pag.Shard` are.
     """
     x, group = as_tensor(x), as_grouping(group)
+    check_same_examples("tensor", x, group)
     axis = as_axis(axis, x.ndim)
     padding = -x.shape[axis] % group.size
     if padding:
@@ -58,6 +60,7 @@ def column_parallel_linear(
     Nothing is sent, unless `gather_output` asks for all the columns.
     """
     group = as_grouping(group)
+    check_same_examples("input", x, group)
     y = _with_bias(_product(x, weight), bias)
     return ops.all_gather(y, group=group, axis=-1) if gather_output else y
 
@@ -84,6 +87,7 @@ def vocab_parallel_embedding(table: Any, ids: Any, *, group: Any = None, vocab_s
     table, group = as_float(table), as_grouping(group)
     if not table.ndim:
         raise ValueError(f"the table must have rows, but got {table._value}")
+    check_same_examples("ids", ids, group)
     ids = checked_indices(ids, _vocabulary(vocab_size, len(table), group), "an id")
     local = ids - replica_index(group) * len(table)
     held = (local >= 0) & (local < len(table))
@@ -127,6 +131,7 @@ def vocab_parallel_cross_entropy(
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', but got {reduction!r}")
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be from 0 to 1, but got {label_smoothing}")
+    check_same_examples("labels", labels, group)
     block = logits.shape[-1]
     size = _vocabulary(vocab_size, block, group)
     counted, labels = _checked_labels(labels, size, ignore_index)

@@ -14,6 +14,7 @@ from pag_ipu.core import trees
 from pag_ipu.core.derivatives import Linearisation
 from pag_ipu.core.origin import attributed, placed
 from pag_ipu.core.tensor import Rows, Tensor
+from pag_ipu.core.unscaling import scaled_by
 from pag_ipu.ops.operands import as_tensor, is_tensor, widen
 from pag_ipu.ops.placement import ipu_holding, on_ipu
 from pag_ipu.ops.totals import unrounded
@@ -105,7 +106,8 @@ class Objective:
             with placed(ipu_holding(total)):
                 weight = ops.maximum(on_ipu(ipu_holding(total), count), 1)
                 seed = seed / weight
-        with attributed(None):
+        is_scaled = weight is not None or isinstance(scale, Tensor) or scale != 1
+        with attributed(None), scaled_by(seed if is_scaled else None):
             gradients = linearisation.gradients([seed])
         for name, gradient in zip(model.names, gradients):
             if gradient is None:
