@@ -35,21 +35,21 @@ def _take_transpose(g: Tensor, table: Tensor, indices: Tensor, axis: int) -> Ten
     return moveaxis(index_add(zeros((table.shape[axis], *values.shape[1:])), flat, values), 0, axis)
 
 
-def _emit_index_add(table: Any, indices: Any, values: Any) -> Any:
+def emit_into_rows(table: Any, indices: Any, values: Any, reduction: str = "sum") -> Any:
     count, width = indices.shape[0], math.prod(table.shape[1:])
     flat_table = popxl.ops.reshape(table, (table.shape[0], width))
     indices = popxl.ops.reshape(indices, (count, 1))
     if count == 1:  # PopXL takes a single index against wider data for a partial broadcast, which it refuses.
         indices = popxl.ops.add(indices, popxl.ops.init((1, width), indices.dtype))
     flat_values = popxl.ops.reshape(values, (count, width))
-    return popxl.ops.reshape(popxl.ops.scatter_reduce(flat_values, indices, "sum", flat_table, axis=0), table.shape)
+    return popxl.ops.reshape(popxl.ops.scatter_reduce(flat_values, indices, reduction, flat_table, axis=0), table.shape)
 
 
-def _write_index_add(g: Writer, node: Node, table: str, indices: str, values: str) -> str:
+def write_into_rows(g: Writer, node: Node, table: str, indices: str, values: str, reduction: str = "add") -> str:
     # Not ScatterND, whose threads in ONNX Runtime race on a repeated index.
     shape = node.inputs[2].shape
     places = g.Expand(g.Reshape(indices, [-1] + [1] * (len(shape) - 1)), shape)
-    return g.ScatterElements(table, places, values, reduction="add")
+    return g.ScatterElements(table, places, values, reduction=reduction)
 
 
 def real_rows(indices: Any) -> Any:
@@ -78,7 +78,7 @@ def _batch_with_gaps(batch: Batch, table: Tensor, indices: Tensor, axis: int) ->
     return batch.apply(merged(table), where(indices == NO_ROW, NO_ROW, end_to_end(batch, 1, table.shape[1])))
 
 
-def _batch_index_add(batch: Batch, table: Tensor, indices: Tensor, values: Tensor) -> Tensor:
+def batch_by_table(batch: Batch, table: Tensor, indices: Tensor, values: Tensor, **params: Any) -> Tensor:
     table, values = batch.whole(0), batch.whole(2)
     return batch.unmerged(batch.apply(merged(table), merged(end_to_end(batch, 1, table.shape[1])), merged(values)))
 
@@ -115,15 +115,15 @@ def take(table: Tensor, indices: Tensor, axis: int, gaps: bool = False) -> Tenso
 # Like `take`, it does not check its int32 indices: pass them through `checked_indices`. They are a vector.
 index_add = jointly_linear(
     "index_add",
-    _emit_index_add,
+    emit_into_rows,
     lambda g, position, table, indices, values: g if position == 0 else take(g, indices, axis=0),
-    onnx=_write_index_add,
-    batch=_batch_index_add,
+    onnx=write_into_rows,
+    batch=batch_by_table,
 )
 
 
-def checked_indices(indices: Any, size: int, what: str = "an index") -> Tensor:
-    """int32 indices from 0 up, for an axis of length `size`. Negative ones count from the end.
+def checked_indices(indices: Any, size: int, what: str = "an index", wraps: bool = True) -> Tensor:
+    """int32 indices from 0 up, for an axis of length `size`. With `wraps`, negative ones count from the end.
 
     Constants are checked now. Under `compile` or a `Trainer`, a bad one is replaced by 0 and makes the run raise.
     """
@@ -131,7 +131,7 @@ def checked_indices(indices: Any, size: int, what: str = "an index") -> Tensor:
     if data is not None:
         if data.size and data.dtype.kind not in "iu":
             raise TypeError(f"indices must be integers, but got {data.dtype}")
-        outside = data[(data < -size) | (data >= size)]
+        outside = data[(data < -size * wraps) | (data >= size)]
         if outside.size:
             raise IndexError(f"index {outside[0]} is out of range for an axis of length {size}")
         return as_tensor(data.astype(np.int64) % max(size, 1))
@@ -139,7 +139,7 @@ def checked_indices(indices: Any, size: int, what: str = "an index") -> Tensor:
     if not tensor.dtype.is_int or tensor.dtype == popxl.bool:
         raise TypeError(f"indices must be integers, but got {tensor._value}")
     wrapped = convert(tensor, popxl.int32)
-    if tensor.dtype.is_signed:
+    if tensor.dtype.is_signed and wraps:
         wrapped = where(wrapped < 0, wrapped + size, wrapped)
     if not has_state(FAULT) or not wrapped.size:
         return wrapped

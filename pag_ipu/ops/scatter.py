@@ -20,9 +20,9 @@ from pag_ipu.ops.reductions import full_width
 from pag_ipu.ops.shape import moveaxis, reshape, resized
 
 
-def indices_into(x: Tensor, axis: int, indices: Any) -> Tensor:
+def indices_into(x: Tensor, axis: int, indices: Any, wraps: bool = True) -> Tensor:
     """`checked_indices` for one axis of `x`."""
-    checked = checked_indices(indices, x.shape[axis])
+    checked = checked_indices(indices, x.shape[axis], wraps=wraps)
     if checked.size and not x.shape[axis]:
         raise IndexError(f"axis {axis} of {x._value} is empty, so no index fits it")
     return checked

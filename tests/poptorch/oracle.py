@@ -35,3 +35,17 @@ class Model(torch.nn.Module):
 
     def forward(self, *args, **kwargs):
         return self.function(self, *args, **kwargs)
+
+
+class Scored(torch.nn.Module):
+    """One number from all the floats that `net` returns, in which no two of them count alike."""
+
+    def __init__(self, net):
+        super().__init__()
+        self.net = net
+
+    def forward(self, *args, **kwargs):
+        result = self.net(*args, **kwargs)
+        leaves = optree.tree_leaves(list(result.values()) if isinstance(result, dict) else result)
+        floats = [x.flatten() for x in leaves if isinstance(x, torch.Tensor) and x.is_floating_point()]
+        return sum((x - torch.arange(len(x)).sin()).square().mean() for x in floats)

@@ -169,17 +169,23 @@ def test_dropout_is_fresh_and_is_off_in_evaluation_and_outputs_nest():
 
 
 def test_unsupported_ops_are_listed_together_and_can_be_given_rules(monkeypatch):
-    model = Model(
-        lambda self, x: torch.linalg.inv(x + torch.eye(2)).sum() + torch.histc(x * self.w, 1).sum(), w=torch.ones(1)
-    )
-    with pytest.raises(
-        poptorch.Error, match=r"(?s)linalg_inv_ex at .*test_from_torch.py:\d+.*histc at .*register_rule"
-    ):
-        pag.from_torch(model, torch.ones(2, 2))
-    monkeypatch.setitem(RULES, "histc", None)
-    poptorch.register_rule(torch.ops.aten.histc, lambda x, bins: ops.full(1, x.size))
-    fn, params = pag.from_torch(Model(lambda self, x: torch.histc(x, 1)), torch.ones(3))
-    assert pag.compile(fn)(params, np.ones(3)) == [3]
+    library = torch.library.Library("listed_together", "DEF")
+    for name in ("warp", "neg"):
+        library.define(f"{name}(Tensor x) -> Tensor")
+        library.impl(name, torch.clone, "CPU")
+    mine = torch.ops.listed_together
+    # The second has the name of an op of ATen's, whose rule must not serve it, nor be replaced.
+    model = Model(lambda self, x: mine.warp(x) + mine.neg(x) * 10 + (-x) * 100)
+    with pytest.raises(poptorch.Error, match=r"(?s)warp at .*test_from_torch.py:\d+.*neg at .*register_rule"):
+        pag.from_torch(model, torch.ones(1))
+    for key in ("warp", "listed_together.neg", "nextafter"):
+        monkeypatch.setitem(RULES, key, None)
+    poptorch.register_rule("warp", ops.square)
+    poptorch.register_rule(mine.neg, lambda x: x + 1)
+    fn, params = pag.from_torch(model, torch.ones(1))
+    assert pag.compile(fn)(params, np.full(1, 2.0)) == [4 + 30 - 200]
+    poptorch.register_rule("aten.nextafter", lambda x, towards: x)
+    pag.from_torch(Model(lambda self, x: torch.nextafter(x, x)), torch.ones(1))
 
 
 @pytest.mark.parametrize(

@@ -1,18 +1,23 @@
-"""Elementwise ops, random numbers and reductions."""
+"""Elementwise ops."""
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, Callable
 
+import numpy as np
+
 from pag_ipu import ops
 from pag_ipu.core.tensor import Tensor
-from pag_ipu.ops.random import next_seed, uniform
+from pag_ipu.ops.lookup import take
+from pag_ipu.ops.operands import as_tensor, same_dtype, widen
+from pag_ipu.poptorch.recording import dtype_of
 from pag_ipu.poptorch.rules.table import add
 
 _SAME_NAME = """mul neg abs sign floor ceil trunc exp exp2 expm1 log log1p log2 log10 logaddexp erf erfc sqrt rsqrt
-    reciprocal pow hypot fmod floor_divide sin cos tan sinh cosh tanh maximum minimum nan_to_num round relu sigmoid silu
-    mish gelu softplus leaky_relu hardtanh hardsigmoid hardswish celu"""
+    reciprocal hypot fmod floor_divide sin cos tan sinh cosh tanh maximum minimum round relu sigmoid silu
+    mish gelu softplus leaky_relu hardsigmoid hardswish celu"""
 
 
 def _scaled(x: Any, alpha: Any) -> Any:
@@ -22,7 +27,79 @@ def _scaled(x: Any, alpha: Any) -> Any:
 def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode is None:
         return ops.div(a, b)
+    if rounding_mode == "trunc" and same_dtype(a, b)[0].dtype.is_floating_point:
+        return ops.trunc(ops.div(a, b))
     return ops.floor_divide(a if rounding_mode == "floor" else a - ops.fmod(a, b), b)
+
+
+def _power(a: Any, b: Any) -> Tensor:
+    if any(isinstance(x, Tensor) and x.dtype.is_floating_point for x in (a, b)):
+        return ops.pow(a, b)
+    # Integers are multiplied out by squaring, since a float32 power has only 24 bits.
+    bits = b.bit_length() if isinstance(b, int) else 31
+    base, exponent = (ops.cast(x, np.int32) for x in (a, b))
+    total, rest = as_tensor(1), ops.abs(exponent)
+    for _ in range(bits):
+        total, base, rest = ops.where(ops.fmod(rest, 2) == 1, total * base, total), base * base, rest // 2
+    return ops.where((exponent < 0) & (ops.abs(a) != 1), 0, total)
+
+
+def _limit(x: Tensor, bound: Any) -> Any:
+    """A number beyond 32 bits, such as the largest int64, limits nothing."""
+    if not isinstance(bound, int) or not x.dtype.is_int:
+        return bound
+    return min(max(bound, -(2**31)), 2**31 - 1)
+
+
+def _clamp(x: Tensor, least: Any = None, most: Any = None) -> Tensor:
+    return ops.clip(x, _limit(x, least), _limit(x, most))
+
+
+def _hardtanh(x: Tensor, least: float = -1, most: float = 1) -> Tensor:
+    return ops.hardtanh(x, least, most) if x.dtype.is_floating_point else ops.clip(x, int(least), int(most))
+
+
+def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
+    y = ops.elu(x, alpha) if input_scale == 1 else ops.where(x > 0, x, ops.expm1(x * input_scale) * alpha)
+    return _scaled(y, scale)
+
+
+def _signbit(x: Any) -> Tensor:
+    x = as_tensor(x)
+    return (x < 0) | (1 / x.detach() < 0) if x.dtype.is_floating_point else ops.cast(x, np.int32) < 0
+
+
+def _copysign(a: Tensor, b: Any) -> Tensor:
+    return ops.where(_signbit(b), -ops.abs(a), ops.abs(a))
+
+
+def _times_log(log: Callable[[Tensor], Tensor], x: Any, y: Any) -> Tensor:
+    x, y = same_dtype(x, y)
+    logarithm = log(y)
+    return ops.where((x == 0) & ~ops.isnan(y) & ~ops.isfinite(logarithm), 0, x * logarithm)
+
+
+def _frexp(x: Tensor) -> tuple[Tensor, Tensor]:
+    size = ops.abs(widen(x.detach()))
+    ordinary = ops.isfinite(size) & (size > 0)
+    guess = ops.cast(ops.clip(ops.floor(ops.log2(ops.where(ordinary, size, 1))), -126, 126), np.int32)
+    # Exact powers come from a table, and the rounded logarithm may be out by one.
+    scaled = widen(x) * take(as_tensor(2.0 ** -np.arange(-126, 127)), guess + 126, axis=0)
+    steps = ops.cast(ops.abs(scaled) >= 1, np.int32) + (ops.abs(scaled) >= 2)
+    return scaled * take(as_tensor([1, 0.5, 0.25]), steps, axis=0), ops.where(ordinary, guess + steps, 0)
+
+
+def _logit(x: Tensor, eps: float | None = None) -> Tensor:
+    x = widen(x) if eps is None else ops.clip(widen(x), eps, 1 - eps)
+    return ops.log(x / (1 - x))
+
+
+def _lerp(a: Tensor, b: Tensor, weight: Any) -> Tensor:
+    """From the nearer end, so that both ends are exact."""
+    if not isinstance(weight, Tensor):
+        return a + (b - a) * weight if weight < 0.5 else b + (b - a) * (weight - 1)
+    near = weight < 0.5
+    return ops.where(near, a, b) + (b - a) * ops.where(near, weight, weight - 1)
 
 
 add({name: getattr(ops, name) for name in _SAME_NAME.split()}, promotes="result")
@@ -34,20 +111,24 @@ add(
         "sub": lambda a, b, alpha=1: ops.sub(a, _scaled(b, alpha)),
         "rsub": lambda a, b, alpha=1: ops.sub(b, _scaled(a, alpha)),
         "div true_divide": _divide,
+        "pow": _power,
         "remainder": ops.mod,
         "sgn": ops.sign,
-        "clamp clamp_min": ops.clip,
-        "clamp_max": lambda x, most: ops.clip(x, None, most),
-        "elu": lambda x, alpha=1, scale=1, input_scale=1: ops.where(x > 0, x, ops.elu(x * input_scale, alpha)) * scale,
-        "where": ops.where,
-        "masked_fill": lambda x, mask, value: ops.where(mask, ops.cast(value, x.dtype), x),
-        "addcmul": lambda x, a, b, value=1: x + a * b * value,
-        "addcdiv": lambda x, a, b, value=1: x + a / b * value,
-        "lerp": lambda a, b, weight: a + (b - a) * weight,
-        "bitwise_and": Tensor.__and__,
-        "bitwise_or": Tensor.__or__,
-        "bitwise_xor": Tensor.__xor__,
-        "bitwise_not": Tensor.__invert__,
+        "clamp clamp_min": _clamp,
+        "clamp_max": lambda x, most: _clamp(x, None, most),
+        "hardtanh": _hardtanh,
+        "elu": _elu,
+        "nan_to_num": lambda x, nan=None, *infinities: ops.nan_to_num(x, nan or 0.0, *infinities),
+        "addcmul": lambda x, a, b, value=1: x + _scaled(a * b, value),
+        "addcdiv": lambda x, a, b, value=1: x + _scaled(a / b, value),
+        "lerp": _lerp,
+        "copysign": _copysign,
+        "fmax": lambda a, b: ops.where((a >= b) | ops.isnan(b), a, b),
+        "fmin": lambda a, b: ops.where((a <= b) | ops.isnan(b), a, b),
+        "angle": lambda x: ops.where(ops.isnan(x), np.nan, ops.cast(x < 0, x.dtype) * math.pi),
+        "xlogy": functools.partial(_times_log, ops.log),
+        "special_xlog1py": functools.partial(_times_log, ops.log1p),
+        "logit": _logit,
     },
     promotes="result",
 )
@@ -65,88 +146,18 @@ add(
     }
 )
 add(
+    {"where": lambda result, mask, a, b: ops.where(mask, *[ops.cast(x, dtype_of(result.dtype)) for x in (a, b)])},
+    sees_result=True,
+)
+add(
     {
-        "log_sigmoid_forward": ops.log_sigmoid,
+        "masked_fill": lambda x, mask, value: ops.where(mask, ops.cast(value, x.dtype), x),
+        "signbit": _signbit,
+        "frexp": _frexp,
+        "log_sigmoid_forward": lambda x: (ops.log_sigmoid(x), lambda: 0),
         "_prelu_kernel": lambda x, weight: ops.where(x > 0, x, x * weight),
-        "clone _to_copy convert_element_type lift_fresh_copy": lambda x, *dtype, **options: x,
-        "copy copy_to fill": lambda x, value, *non_blocking: value,
+        "clone _to_copy lift_fresh_copy prims.convert_element_type": lambda x, *dtype, **options: x,
+        "copy fill prims.copy_to": lambda x, value, *non_blocking: value,
         "zero": lambda x: 0,
     }
-)
-
-
-def _uniform(result: Any) -> Tensor:
-    return uniform(next_seed(), shape=tuple(result.shape))
-
-
-def _normal(result: Any) -> Tensor:
-    return ops.sqrt(ops.log1p(-_uniform(result)) * -2) * ops.cos(_uniform(result) * (2 * math.pi))
-
-
-add(
-    {
-        "bernoulli": lambda result, x, p=None: _uniform(result) < ops.cast(x if p is None else p, "float32"),
-        "rand rand_like": lambda result, *args, **options: _uniform(result),
-        "randn randn_like": lambda result, *args, **options: _normal(result),
-        "uniform": lambda result, x, low=0.0, high=1.0: _uniform(result) * (high - low) + low,
-    },
-    sees_result=True,
-)
-add(
-    {"normal": lambda result, x, mean=0.0, std=1.0: _normal(result) * std + mean},
-    sees_result=True,
-    overloads=["default"],
-)
-
-
-def _axes(x: Tensor, dim: Any) -> Any:
-    """To torch, no axes means all, and a scalar has one."""
-    return None if dim is None or dim == [] or not x.ndim else dim
-
-
-def _reduction(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda x, dim=None, keepdim=False, dtype=None: function(x, _axes(x, dim))
-
-
-def _extreme(position: Callable[..., Tensor], whole: Callable[..., Tensor]) -> Callable[..., Any]:
-    def along(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
-        if dim is None or not x.ndim:
-            return whole(x), 0
-        # Along an axis, torch gives the whole gradient to the element that it names.
-        indices = position(x, dim, keepdims=True)
-        return ops.take_along_axis(x, indices, dim), indices
-
-    return along
-
-
-def _variance(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def apply(x: Tensor, dim: Any = None, *, correction: float | None = None, keepdim: bool = False) -> Tensor:
-        return function(x, _axes(x, dim), ddof=1 if correction is None else correction)
-
-    return apply
-
-
-add({name: _reduction(getattr(ops, name)) for name in ("sum", "mean", "prod", "logsumexp")}, promotes="result")
-add({name: _reduction(getattr(ops, name)) for name in ("any", "all", "argmax", "argmin")})
-add({"var": _variance(ops.var), "std": _variance(ops.std)}, overloads=["correction"])
-add(
-    {
-        "amax": _reduction(ops.max),
-        "amin": _reduction(ops.min),
-        "max": _extreme(ops.argmax, ops.max),
-        "min": _extreme(ops.argmin, ops.min),
-        "topk": lambda x, k, dim=-1, largest=True, sorted=True: ops.topk(x, k, dim, largest),
-        "sort": lambda x, dim=-1, descending=False: ops.topk(x, x.shape[dim], dim, descending),
-    },
-    overloads=["default", "dim"],
-)
-add(
-    {
-        "cumsum": lambda x, dim, dtype=None: ops.cumsum(x, _axes(x, dim)),
-        "cumprod": lambda x, dim, dtype=None: ops.cumprod(x, _axes(x, dim)),
-        "linalg_vector_norm norm": lambda x, p=2, dim=None, keepdim=False, dtype=None: ops.norm(x, p, _axes(x, dim)),
-        "_softmax": lambda x, dim, half_to_float: ops.softmax(x, dim),
-        "_log_softmax": lambda x, dim, half_to_float: ops.log_softmax(x, dim),
-    },
-    promotes="result",
 )

@@ -1,15 +1,16 @@
-"""Views, rearrangements and indexing."""
+"""Views and rearrangements."""
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Sequence
 
 import numpy as np
 
 from pag_ipu import ops
+from pag_ipu.core.primitive import alias
 from pag_ipu.core.tensor import Tensor
-from pag_ipu.ops.operands import known_data
-from pag_ipu.ops.scatter import flat_places, indices_into
+from pag_ipu.poptorch.recording import dtype_of
 from pag_ipu.poptorch.rules.table import add
 
 
@@ -26,6 +27,7 @@ def _unbind(results: Sequence[Any], x: Tensor, dim: int = 0) -> list[Tensor]:
 
 
 def _unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
+    x = x if x.ndim else x.reshape(1)
     windows = np.arange(0, x.shape[dim] - size + 1, step)[:, None] + np.arange(size)
     return ops.moveaxis(ops.gather(x, windows, dim), dim % x.ndim + 1, -1)
 
@@ -36,29 +38,30 @@ def _broadcast_in_dim(x: Tensor, shape: Sequence[int], dims: Sequence[int]) -> T
 
 add(
     {
-        "alias detach lift_fresh view_of": lambda x: x,
+        "alias detach lift_fresh prims.view_of": lambda x: x,
         "t": ops.transpose,
-        "permute": ops.transpose,
+        "permute prims.transpose": ops.transpose,
         "transpose": lambda x, first, second: ops.swapaxes(x, first, second) if x.ndim else x,
         "select": lambda x, dim, index: x[_along(x, dim, index)],
         "slice": lambda x, dim=0, start=None, end=None, step=1: x[_along(x, dim, slice(start, end, step))],
         "diagonal": ops.diagonal,
         "unfold": _unfold,
-        "broadcast_in_dim": _broadcast_in_dim,
+        "prims.broadcast_in_dim": _broadcast_in_dim,
     },
     is_view=True,
 )
 
 
 def _reshape(result: Any, x: Tensor, *how: Any) -> Tensor:
-    if result.dtype.is_floating_point != x.dtype.is_floating_point:
-        raise TypeError("an IPU cannot view the bits of a tensor as another dtype")
+    if dtype_of(result.dtype) != x.dtype or result.numel() != x.size:
+        raise NotImplementedError("PopXL cannot view the bits of a tensor as another dtype")
     return ops.reshape(x, result.shape)
 
 
 add(
     {
-        "view _unsafe_view _reshape_alias squeeze unsqueeze collapse_view split_dim": _reshape,
+        "view _unsafe_view _reshape_alias squeeze unsqueeze": _reshape,
+        "prims.collapse_view prims.split_dim prims.squeeze": _reshape,
         "expand": lambda result, x, *size: ops.broadcast_to(x, result.shape),
         "split split_with_sizes unsafe_split unsafe_split_with_sizes": _split,
         "unbind": _unbind,
@@ -73,52 +76,31 @@ def pairs_by_axis(x: Tensor, padding: Sequence[int]) -> np.ndarray:
     return np.array([*padding, *[0] * (2 * x.ndim - len(padding))], int).reshape(-1, 2)[::-1]
 
 
+def _cropped(x: Tensor, pairs: np.ndarray) -> Tensor:
+    """Negative padding cuts."""
+    return x[tuple(slice(max(-low, 0), size + min(high, 0)) for (low, high), size in zip(pairs.tolist(), x.shape))]
+
+
 def _constant_pad(x: Tensor, padding: Sequence[int], value: Any = 0) -> Tensor:
+    pairs, fill = pairs_by_axis(x, padding), np.array(value).astype(x.dtype.as_numpy())
+    return _cropped(ops.pad(x, np.maximum(pairs, 0), constant_values=fill), pairs)
+
+
+def _edge_pad(mode: str, x: Tensor, padding: Sequence[int]) -> Tensor:
     pairs = pairs_by_axis(x, padding)
-    cropped = x[tuple(slice(max(-low, 0), size + min(high, 0)) for (low, high), size in zip(pairs.tolist(), x.shape))]
-    return ops.pad(cropped, np.maximum(pairs, 0), constant_values=value)
+    return _cropped(ops.pad(x, np.maximum(pairs, 0), mode), pairs)
 
 
-def _index(indices: Sequence[Tensor | None]) -> tuple[Any, ...]:
-    return tuple(slice(None) if index is None else index for index in indices)
+def written(x: Tensor, index: Any, part: Tensor) -> Tensor:
+    result = alias(x)
+    result[index] = part
+    return result
 
 
-def _index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Tensor:
-    if accumulate:
-        places = ops.arange(x.size).reshape(x.shape)[_index(indices)]
-        return ops.scatter_add(x.ravel(), places.ravel(), ops.broadcast_to(values, places.shape).ravel())
-    written = ops.identity(x)
-    written[_index(indices)] = values
-    return written
-
-
-def _fitted(x: Tensor, like: Tensor, free: int | None = None) -> Tensor:
-    """Torch lets an index be shorter than the tensors that go with it."""
-    return x[tuple(slice(None if axis == free else size) for axis, size in enumerate(like.shape))]
-
-
-def _scatter(x: Tensor, dim: int, index: Tensor, source: Any, accumulate: bool = False) -> Tensor:
-    dim %= x.ndim
-    region = tuple(slice(None if axis == dim else size) for axis, size in enumerate(index.shape))
-    places = flat_places(x[region], indices_into(x, dim, index), dim)
-    values = _fitted(source, index) if isinstance(source, Tensor) else ops.cast(source, x.dtype)
-    written = ops.identity(x)
-    written[region] = _index_put(x[region].ravel(), [places], values, accumulate).reshape(x[region].shape)
-    return written
-
-
-def _embedding(
-    table: Tensor, indices: Tensor, padding_index: int = -1, by_count: bool = False, *sparse: bool
-) -> Tensor:
-    if by_count:
-        raise NotImplementedError("scale_grad_by_freq is not supported")
-    rows = ops.gather(table, indices)
-    return rows if padding_index < 0 else ops.where((indices == padding_index)[..., None], rows.detach(), rows)
-
-
-def _index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
-    known = known_data(index)
-    return ops.gather(x, index.ravel() if known is None else known.ravel(), dim)
+def _diagonal_scatter(x: Tensor, part: Tensor, offset: int = 0, first: int = 0, second: int = 1) -> Tensor:
+    steps = np.arange(part.shape[-1])
+    index = (..., steps + max(-offset, 0), steps + max(offset, 0))
+    return ops.moveaxis(written(ops.moveaxis(x, (first, second), (-2, -1)), index, part), (-2, -1), (first, second))
 
 
 add(
@@ -130,26 +112,23 @@ add(
 )
 add(
     {
-        "flip rev": ops.flip,
+        "flip prims.rev": ops.flip,
         "roll": lambda x, shifts, dims=(): ops.roll(x, shifts, dims or None),
+    },
+    lifts_scalars=True,
+)
+add(
+    {
         "repeat": ops.tile,
         "tril": ops.tril,
         "triu": ops.triu,
         "constant_pad_nd": _constant_pad,
-        "reflection_pad1d reflection_pad2d reflection_pad3d": lambda x, by: ops.pad(x, pairs_by_axis(x, by), "reflect"),
-        "replication_pad1d replication_pad2d replication_pad3d": lambda x, by: ops.pad(x, pairs_by_axis(x, by), "edge"),
-        "embedding": _embedding,
-        "index_select": _index_select,
-        "index _unsafe_index": lambda x, indices: x[_index(indices)],
-        "index_put _unsafe_index_put": _index_put,
-        "_index_put_impl": lambda x, indices, values, accumulate=False, unsafe=False: _index_put(
-            x, indices, values, accumulate
+        "reflection_pad1d reflection_pad2d reflection_pad3d": functools.partial(_edge_pad, "reflect"),
+        "replication_pad1d replication_pad2d replication_pad3d": functools.partial(_edge_pad, "edge"),
+        "select_scatter": lambda x, part, dim, index: written(x, _along(x, dim, index), part),
+        "slice_scatter": lambda x, part, dim=0, start=None, end=None, step=1: written(
+            x, _along(x, dim, slice(start, end, step)), part
         ),
-        "index_add": lambda x, dim, index, source, alpha=1: ops.scatter_add(x, index, source * alpha, dim),
-        "gather": lambda x, dim, index, sparse_grad=False: ops.take_along_axis(
-            _fitted(x, index, dim % x.ndim), index, dim
-        ),
-        "scatter_add": lambda x, dim, index, source: _scatter(x, dim, index, source, accumulate=True),
+        "diagonal_scatter": _diagonal_scatter,
     }
 )
-add({"scatter": _scatter}, overloads=["src", "value"])

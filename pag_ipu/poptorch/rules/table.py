@@ -11,12 +11,12 @@ from torch._decomp import decomposition_table
 
 from pag_ipu import ops
 from pag_ipu.core.tensor import Tensor
-from pag_ipu.poptorch.bindings import dtype_of
+from pag_ipu.poptorch.recording import dtype_of
 
 
 @dataclass(frozen=True)
 class Rule:
-    """`function` takes the op's arguments, with our tensors. It also serves the op's in-place form.
+    """`function` takes the op's arguments, with our tensors. It also serves an in-place form with no rule.
 
     Results need only broadcast or reshape to torch's, and are cast. One that few callers read may be left as a
     function of no arguments, which is called if it is needed.
@@ -41,9 +41,11 @@ class Rule:
         return not self.overloads or func._overloadname in self.overloads
 
     def apply(self, their_args: Sequence[Any], results: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        theirs = optree.tree_leaves(results)
+        if theirs and not any(t.numel() for t in theirs):
+            return [ops.zeros(tuple(t.shape), dtype_of(t.dtype)) for t in theirs]
         if self.promotes is not None:
-            first = optree.tree_leaves(results)[0]
-            dtype = dtype_of(torch.result_type(*their_args[:2]) if self.promotes == "common" else first.dtype)
+            dtype = dtype_of(torch.result_type(*their_args[:2]) if self.promotes == "common" else theirs[0].dtype)
             args = _each_tensor(lambda x: ops.cast(x, dtype), args)
         if self.lifts_scalars:
             args = _each_tensor(lambda x: x if x.ndim else x.reshape(1), args)
@@ -66,10 +68,12 @@ def add(functions: Mapping[str, Callable[..., Any]], **traits: Any) -> None:
 
 def rule_for(func: Any, name: str) -> Rule | None:
     """The rule for an op of torch's, whose name without any mark of being in place is `name`."""
-    library = func._schema.name.split("::")[0]
-    bare = RULES.get(name)
-    rule = RULES.get(f"{library}.{name}") or (bare if bare and (library == "aten" or bare.registered) else None)
-    return rule if rule and rule.accepts(func) else None
+    library, own_name = func._schema.name.split("::")
+    for key in (f"{library}.{own_name}", f"{library}.{name}", own_name, name):
+        rule = RULES.get(key)
+        if rule is not None and (library == "aten" or "." in key or rule.registered):
+            return rule if rule.accepts(func) else None
+    return None
 
 
 def refusal(name: str) -> str | None:
