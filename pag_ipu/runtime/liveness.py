@@ -59,6 +59,7 @@ class Buffer:
     Attributes:
         variable: the name of the variable that it is, or is a copy of.
         source: the step of the user's to which it is put down.
+        stash: where a pipeline keeps it for a later stage.
     """
 
     value: Value
@@ -71,6 +72,7 @@ class Buffer:
     first: int = 0
     last: int = 0
     readers: list[Step] = field(default_factory=list)
+    stash: Buffer | None = None
 
 
 def running_nodes(nodes: Sequence[Node], outputs: Iterable[Value]) -> list[Node]:
@@ -105,6 +107,7 @@ class Outline:
         passed_in = {id(outer): inner for outer, inner in executable.scope.inputs_from_main.items()}
         self._names = {id(passed_in.get(id(raw), raw)): name for name, raw in executable.on_chip.items()}
         self._resident: dict[int, Buffer] = {}
+        self._phases: dict[int, str] = {}
         self.steps: list[Step] = []
         self.buffers: list[Buffer] = []
 
@@ -146,7 +149,7 @@ class Outline:
                 continue
             reads = [self._buffer_of(value, held) for value in node.inputs]
             ipu = next((self._ipus[x] for x in node.outputs + node.inputs if self._ipus[x] is not None), None) or 0
-            step = Step(node, len(self.steps), _phase(node, outer), times, ipu, _sites(node, outer), outer, reads)
+            step = Step(node, len(self.steps), self._phase(node, ipu, outer), times, ipu, _sites(node, outer), outer, reads)
             self.steps.append(step)
             steps.append(step)
             results = self._enter(step) if programs_of(node) else self._apply(step)
@@ -154,6 +157,16 @@ class Outline:
             for value, buffer in zip(node.outputs, results):
                 held.setdefault(value, buffer)
         return steps
+
+    def _phase(self, node: Node, ipu: int, outer: Step | None) -> str:
+        if node.origin.backward or (outer is not None and outer.phase == "backward"):
+            self._phases[ipu] = "backward"
+        elif not node.origin.op.startswith("Trainer."):
+            self._phases[ipu] = "forward"
+        elif outer is None or programs_of(node):
+            return "update"
+        # What a trainer adds to a micro-batch belongs with the ops before it.
+        return self._phases.get(ipu, "forward")
 
     def _buffer_of(self, value: Value, held: dict[Value, Buffer]) -> Buffer:
         """What no step made is a variable, an argument or a constant."""
@@ -170,8 +183,11 @@ class Outline:
     def _apply(self, step: Step) -> list[Buffer]:
         node = step.node
         given = _by_tensor(step)
-        for buffer in step.reads if computes(node) else ():
+        changes = len(node.inputs) > 1 and len(node.outputs) == 1 and node.outputs[0].raw is node.inputs[0].raw
+        for buffer in step.reads if changes or computes(node) else ():
             self._read(buffer, step)
+        if changes:
+            _note_content(step.reads[0], step.reads[-1])
         return [given.get(id(value.raw)) or self._new(value, step, step.reads) for value in node.outputs]
 
     def _enter(self, step: Step) -> list[Buffer]:
@@ -211,8 +227,9 @@ class Outline:
     def _read(self, buffer: Buffer, step: Step) -> None:
         buffer.last = step.index
         buffer.readers.append(step)
-        if step.phase == "backward" and buffer.kind == TEMPORARIES and buffer.maker and buffer.maker.phase == "forward":
-            buffer.kind = SAVED
+        maker = buffer.maker
+        if step.phase == "backward" and buffer.kind == TEMPORARIES and maker and maker.is_users:
+            buffer.kind = SAVED if maker.phase == "forward" else TEMPORARIES
 
     def _new(self, value: Value, step: Step, operands: Sequence[Buffer]) -> Buffer:
         ipu = self._ipus[value]
@@ -239,6 +256,13 @@ def parameter_of(variable: str) -> str:
     return variable.split("/", 1 + variable.startswith("optimizer/"))[-1]
 
 
+def _note_content(buffer: Buffer, content: Buffer) -> None:
+    """A pipeline's sums and stashes begin as zeros, and are of the kind that is put in them."""
+    if buffer.maker is not None and not buffer.maker.reads and size(content.value) > 1:
+        buffer.kind, buffer.source = GRADIENTS if content.kind == GRADIENTS else SAVED, content.source
+        content.stash = buffer
+
+
 def _by_tensor(step: Step) -> dict[int, Buffer]:
     """The inputs' memory by PopXL tensor. A result that is among them was changed in place, or not at all."""
     node = step.node
@@ -249,12 +273,6 @@ def _by_tensor(step: Step) -> dict[int, Buffer]:
 def _is_call(node: Node, program: Program, repeats: int) -> bool:
     outer, inner = node.inputs + node.outputs, [*program.inputs, *program.outputs]
     return repeats == 1 and [value.shape for value in outer] == [value.shape for value in inner]
-
-
-def _phase(node: Node, outer: Step | None) -> str:
-    if node.origin.backward or (outer is not None and outer.phase == "backward"):
-        return "backward"
-    return "update" if node.origin.op.startswith("Trainer.") else "forward"
 
 
 def _sites(node: Node, outer: Step | None) -> tuple[Site, ...]:
