@@ -99,12 +99,17 @@ class Plan:
         needed, hoisted = set(outputs), []
         for node in reversed(self._nodes):
             wanted = [output for output in node.outputs if output in needed]
-            # Constants and broadcasts cost less to make again than to keep.
-            if node.inputs and node.primitive.role is not Role.BROADCAST and node.outputs[0] in self._invariant:
+            if node.outputs[0] in self._invariant and self._is_worth_keeping(node):
                 hoisted += wanted
             elif wanted:
                 needed.update(node.inputs)
         self._bound.update(zip(hoisted, self._outside(hoisted)))
+
+    def _is_worth_keeping(self, node: Node) -> bool:
+        """Constants and broadcasts cost less to make again. A model's transposed weights would all be live at once."""
+        if node.primitive.role is Role.TRANSPOSE and not self._style.batches:
+            return node.inputs[0].variable is None
+        return bool(node.inputs) and node.primitive.role is not Role.BROADCAST
 
     def _hoist_input_products(self) -> None:
         stepwise = self._closure(self._invariant | self._rows) - self._invariant
