@@ -107,6 +107,7 @@ class Outline:
         passed_in = {id(outer): inner for outer, inner in executable.scope.inputs_from_main.items()}
         self._names = {id(passed_in.get(id(raw), raw)): name for name, raw in executable.on_chip.items()}
         self._resident: dict[int, Buffer] = {}
+        self._sites: dict[tuple[Site | None, tuple[Site, ...]], tuple[Site, ...]] = {}
         self._phases: dict[int, str] = {}
         self.steps: list[Step] = []
         self.buffers: list[Buffer] = []
@@ -149,7 +150,12 @@ class Outline:
                 continue
             reads = [self._buffer_of(value, held) for value in node.inputs]
             ipu = next((self._ipus[x] for x in node.outputs + node.inputs if self._ipus[x] is not None), None) or 0
-            step = Step(node, len(self.steps), self._phase(node, ipu, outer), times, ipu, _sites(node, outer), outer, reads)
+            key = node.origin.site, () if outer is None else outer.sites
+            if key not in self._sites:
+                self._sites[key] = _sites(*key)
+            step = Step(
+                node, len(self.steps), self._phase(node, ipu, outer), times, ipu, self._sites[key], outer, reads
+            )
             self.steps.append(step)
             steps.append(step)
             results = self._enter(step) if programs_of(node) else self._apply(step)
@@ -275,14 +281,13 @@ def _is_call(node: Node, program: Program, repeats: int) -> bool:
     return repeats == 1 and [value.shape for value in outer] == [value.shape for value in inner]
 
 
-def _sites(node: Node, outer: Step | None) -> tuple[Site, ...]:
+def _sites(site: Site | None, above: tuple[Site, ...]) -> tuple[Site, ...]:
     """A body that is shared remembers only where it was first called from."""
-    sites, site = [], node.origin.site
+    sites = []
     while site is not None:
         sites.append(site)
         site = site.caller
     sites.reverse()
-    above = () if outer is None else outer.sites
     shared = 0
     while shared < min(len(sites), len(above)) and sites[shared].function == above[shared].function:
         shared += 1

@@ -149,9 +149,9 @@ def test_memory_by_kind_and_by_line(accumulate):
     weights = LAYERS * 4 * WIDTH**2 * 4 / 1e6
     assert (kinds["weights"], kinds["optimiser state"]) == (round(weights, 1), round(2 * weights, 1))
     assert kinds.pop("in all") == pytest.approx(sum(kinds.values()), abs=0.3)
-    assert kinds["copies of weights"] > weights / 3 and max(kinds, key=kinds.get) == "saved activations"
+    assert 0.4 < kinds["copies of weights"] / weights < 0.6 and max(kinds, key=kinds.get) == "saved activations"
     lines = {line for _, line, *_ in table(report, "Memory by line")[:2]}
-    assert lines == {f"{line_of(block, words)} in block" for words in ("hidden =", "return")}
+    assert lines == {f"{line_of(block, words)} in block, from {CALL}" for words in ("hidden =", "return")}
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, pag.checkpoint])
@@ -198,3 +198,47 @@ def test_seven_billion_parameters_take_under_a_gigabyte():
         assert int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) < 1e6
     """
     subprocess.run([sys.executable, "-c", textwrap.dedent(program)], check=True)
+
+
+def staged(wrap=lambda f: f, layers=(2, 2, 2, 2), accumulate=32, rows=1024, **options):
+    def loss(params, seeds):
+        x = ops.sin(seeds * np.arange(WIDTH, dtype=np.float32))
+        for ipu, weights in zip(np.repeat(range(len(layers)), layers), params):
+            with pag.stage(ipu):
+                x = wrap(block)(x, weights)
+        with pag.stage(len(layers) - 1):
+            return ops.square(x).mean()
+
+    params = [[ArraySpec((WIDTH, 4 * WIDTH)), ArraySpec((4 * WIDTH, WIDTH))] for _ in range(sum(layers))]
+    trainer = pag.Trainer(loss, params, pag.optim.Adam(), accumulate=accumulate, **options)
+    return trainer.report(ArraySpec((32 * rows, 1)))
+
+
+def test_four_equal_stages_and_32_micro_batches_are_over_two_and_a_half_times_as_fast():
+    serial, pipelined = staged(), staged(pipeline=True)
+    assert serial.flops == pipelined.flops
+    # At best 32 of the 38 cycles are full.
+    assert 2.5 < serial.step_time() / pipelined.step_time() < 4
+    (advice,) = [advice for advice in serial.advice if "pipeline=True" in advice.change]
+    assert advice.seconds == pytest.approx(serial.step_time() - pipelined.step_time(), rel=0.1)
+    assert not any(words in advice.change for advice in pipelined.advice for words in ("pipeline", "stages' work"))
+    assert all(int(row[-1][:-1]) < 26 for row in table(serial, "Balance"))
+    assert all(int(row[-1][:-1]) > 65 for row in table(pipelined, "Balance"))
+
+
+def test_the_slowest_stage_sets_the_pace():
+    even, uneven = staged(pipeline=True), staged(layers=(1, 1, 5, 1), pipeline=True)
+    (advice,) = [advice for advice in uneven.advice if "stages' work, from IPU 2" in advice.change]
+    assert advice.seconds == pytest.approx(uneven.step_time() - even.step_time(), rel=0.2)
+
+
+@pytest.mark.parametrize(
+    "words, after",
+    [(f"checkpoint {line_of(staged, 'wrap(block)')}", {"wrap": pag.checkpoint}), ("accumulate=64", {"accumulate": 64})],
+)
+def test_advice_on_a_pipelines_stashes(words, after):
+    old, new = staged(pipeline=True), staged(pipeline=True, **after)
+    (advice,) = [advice for advice in old.advice if words in advice.change]
+    assert advice.bytes == pytest.approx(old.peak_bytes[advice.ipu] - new.peak_bytes[advice.ipu], rel=0.1)
+    saved = {row[0]: row[1:] for row in table(old, "Memory at each")}["saved activations"]
+    assert list(map(float, saved)) == sorted(map(float, saved), reverse=True)

@@ -63,8 +63,7 @@ class Report:
             for port in ports
         ]
         self.peak_bytes = dict(self._estimate.peaks)
-        self._saved = [(each, each.source) for each in outline.buffers if each.kind == liveness.SAVED and each.source]
-        largest = sorted(self._saved, key=lambda pair: -pair[0].bytes)[:_MOST_SAVED]
+        largest = sorted(self._estimate.saved, key=lambda pair: -pair[0].bytes)[:_MOST_SAVED]
         self.saved = [Saved(str(buffer.value), buffer.bytes, str(step.node.origin)) for buffer, step in largest]
 
     def _count(self, step: Step) -> None:
@@ -93,7 +92,7 @@ class Report:
         return advise(self._estimate)
 
     def _tables(self) -> tables.Tables:
-        saved = [(buffer.bytes, (str(buffer.value), _made_by(step))) for buffer, step in self._saved]
+        saved = [(buffer.bytes, (str(buffer.value), _made_by(step))) for buffer, step in self._estimate.saved]
         streams = [(stream.bytes, (stream.kind, stream.source)) for stream in self.streams]
         found: tables.Tables = {
             **tables.memory_tables(self._estimate),

@@ -8,6 +8,7 @@ from typing import Callable, Iterable, Iterator, NamedTuple, Sequence, Tuple
 
 from pag_ipu.backend import popxl
 from pag_ipu.core.origin import Site
+from pag_ipu.core.primitive import size
 from pag_ipu.runtime import costs
 from pag_ipu.runtime.layouts import dealt
 from pag_ipu.runtime.liveness import COPIES, GRADIENTS, OPTIMISER, SAVED, TEMPORARIES, WEIGHTS, Buffer, Step
@@ -62,18 +63,44 @@ def _within(step: Step, sites: Sequence[Site]) -> bool:
     return step.sites[: len(sites)] == sites
 
 
+def _is_reading(step: Step) -> bool:
+    return step.phase == "forward" and step.is_users
+
+
+def _task_of(step: Step) -> Step | None:
+    """The trainer's loop, or the one run of a pipeline's stage, that a step is in."""
+    outer = step.outer
+    while outer is not None and outer.is_users:
+        outer = outer.outer
+    return outer
+
+
 class _Adviser:
     def __init__(self, estimate: Estimate) -> None:
         self._estimate, self._outline, self._ipu = estimate, estimate.outline, estimate.fullest
+        self._steps = [step for step in self._outline.steps if step.ipu == self._ipu]
         self._buffers = [buffer for buffer in self._outline.buffers if buffer.ipu == self._ipu]
         self._schedule = estimate.schedule()
         self._trains = any(not step.is_users for step in self._outline.main)
-        backward = [step.index for step in self._outline.steps if step.phase == "backward" and step.ipu == self._ipu]
-        self._last_backward = max(backward, default=0)
-        self._accumulation = next((step for step in self._schedule.loops if not step.is_users and not step.outer), None)
+        self._accumulates = any(step.phase == "backward" and _task_of(step) for step in self._steps)
+        self._last_backward = max([step.index for step in self._steps if step.phase == "backward"], default=0)
+        self._of_weights = self._gradients_of_weights()
 
-    def _saving(self, change: str, lives: Callable[[Buffer], Iterable[Life]], seconds: float = 0) -> Advice:
-        changed = [(self._ipu, *life) for buffer in self._buffers for life in lives(buffer)]
+    def _gradients_of_weights(self) -> set[Buffer]:
+        """Those that outlive the backward pass, and what they are made from, back to a product or a reduction."""
+        found: set[Buffer] = set()
+        for buffer in reversed(self._buffers):
+            if buffer.kind == GRADIENTS and buffer.maker is not None:
+                lasts = max(buffer.last, (buffer.stash or buffer).last) > self._last_backward
+                if lasts or buffer in found:
+                    operands = () if costs.flops(buffer.maker.node) else buffer.maker.reads
+                    found.update([buffer], [each for each in operands if size(each.value) == size(buffer.value)])
+        return found
+
+    def _saving(
+        self, change: str, lives: Callable[[Buffer], Iterable[Life]], seconds: float = 0, more: Sequence[Life] = ()
+    ) -> Advice:
+        changed = [(self._ipu, *life) for each in [more, *map(lives, self._buffers)] for life in each]
         gain = self._estimate.peaks[self._ipu] - self._outline.levels(changed)[self._ipu].max()
         return Advice(change, self._ipu, int(gain), seconds)
 
@@ -89,8 +116,8 @@ class _Adviser:
     def _checkpoints(self) -> list[Advice]:
         kept: dict[str, int] = defaultdict(int)
         for buffer in self._estimate.at_peak[self._ipu]:
-            if buffer.kind == SAVED and buffer.maker is not None:
-                for line in dict.fromkeys(site.line for site in buffer.maker.sites):
+            if buffer.kind == SAVED and buffer.source is not None:
+                for line in dict.fromkeys(site.line for site in buffer.source.sites):
                     kept[line] += buffer.bytes
         # Of a call and the one line of its function, which gain the same, the call comes first and is kept.
         by_gain: dict[int, Advice] = {}
@@ -100,27 +127,38 @@ class _Adviser:
 
     def _checkpoint(self, line: str) -> Advice:
         """Each run of the line keeps its inputs, and makes the rest again when the backward pass gets there."""
-        runs: dict[tuple[Site, ...], list[Step]] = defaultdict(list)
-        for step in self._outline.steps:
+        runs: dict[tuple[Step | None, tuple[Site, ...]], list[Step]] = defaultdict(list)
+        for step in self._steps:
             depth = next((depth for depth, site in enumerate(step.sites, 1) if site.line == line), 0)
-            if depth and step.ipu == self._ipu:
-                runs[step.sites[:depth]].append(step)
+            if depth:
+                runs[_task_of(step), step.sites[:depth]].append(step)
         changed: dict[Buffer, list[Life]] = {}
-        seconds = 0.0
-        for sites, steps in runs.items():
+        stashed: dict[tuple[Site, ...], list[Life]] = {}
+        seconds, remade = 0.0, 0
+        for (_, sites), steps in runs.items():
             forward = [step for step in steps if step.phase == "forward"]
+            seconds += sum(self._schedule.each.get(step, 0) for step in forward)
+            touched = {buffer for step in forward for buffer in step.reads + step.makes}
+            inputs = {buffer for buffer in touched if buffer.maker is None or not _within(buffer.maker, sites)}
+            own = [x for x in touched - inputs if all(_within(each, sites) for each in filter(_is_reading, x.readers))]
             # A loop may have taken some of the backward ops out, to before its first pass.
             done = max([step.index for step in forward], default=len(self._outline.steps))
             again = min([step.index for step in steps if step.phase == "backward" and step.index > done], default=0)
-            seconds += sum(self._schedule.each.get(step, 0) for step in forward)
-            for buffer in {buffer for step in forward for buffer in step.reads + step.makes} if again else ():
-                users = [reader for reader in buffer.readers if reader.phase == "forward"]
-                if buffer.maker is None or not _within(buffer.maker, sites):
-                    changed[buffer] = [(buffer.bytes, buffer.first, max(buffer.last, again))]
-                elif buffer.last >= again and all(_within(user, sites) for user in users):
-                    used = max([buffer.maker.end, *[user.end for user in users]])
+            for buffer in inputs if again else ():
+                changed[buffer] = [(buffer.bytes, buffer.first, max(buffer.last, again))]
+            for buffer in own:
+                if again and buffer.last >= again:
+                    used = max([buffer.first, *[each.end for each in filter(_is_reading, buffer.readers)]])
                     changed[buffer] = [(buffer.bytes, buffer.first, used), (buffer.bytes, again, buffer.last)]
-        return self._saving(f"checkpoint {short(line)}", lambda buffer: changed.get(buffer) or _life(buffer), -seconds)
+            # In a pipeline, stashes of the inputs take the place of the run's own.
+            stashes = [(buffer, buffer.stash) for buffer in own if buffer.stash is not None]
+            if stashes:
+                changed.update({stash: [] for _, stash in stashes})
+                remade = max(remade, sum(buffer.bytes for buffer, _ in stashes))
+                (example, stash), new = stashes[0], [x for x in inputs if x.kind == TEMPORARIES and x.stash is None]
+                stashed[sites] = [(x.bytes * stash.bytes / example.bytes, stash.first, stash.last) for x in new]
+        more = [life for lives in stashed.values() for life in lives] + [(remade, 0, self._last_backward)]
+        return self._saving(f"checkpoint {short(line)}", lambda x: changed.get(x, _life(x)), -seconds, more)
 
     def _loop_checkpoints(self) -> list[Advice]:
         loops: dict[str, list[Step]] = defaultdict(list)
@@ -161,24 +199,27 @@ class _Adviser:
             yield Advice(change, self._ipu, peaks[self._ipu] - sum(peaks.values()) // len(peaks))
 
     def _is_activation(self, buffer: Buffer) -> bool:
-        """Or an activation's gradient. That of a weight outlives the backward pass."""
+        """Or an activation's gradient."""
         if buffer.maker is None or buffer.maker.phase == "update":
             return False
-        return buffer.kind in (SAVED, TEMPORARIES) or (buffer.kind == GRADIENTS and buffer.last <= self._last_backward)
+        return buffer.kind in (SAVED, TEMPORARIES) or (buffer.kind == GRADIENTS and buffer not in self._of_weights)
 
     def _smaller_micro_batches(self) -> Iterator[Advice]:
-        loop, shapes = self._accumulation, self._estimate.argument_shapes
-        examples = shapes[0][loop is not None :][:1] if len(shapes) > 1 else ()
-        if not examples or examples[0] % 2:
+        # The last argument holds the optimiser's coefficients.
+        shape = max(self._estimate.argument_shapes[:-1], key=math.prod, default=())
+        count, examples, *_ = (*shape, 1, 1) if self._accumulates else (1, *shape, 1)
+        if examples % 2:
             return
 
         def lives(buffer: Buffer) -> list[Life]:
             if self._is_activation(buffer):
                 return _life(buffer, 0.5)
-            needs_sum = loop is None and buffer.kind == GRADIENTS and buffer.first <= self._last_backward
+            needs_sum = (
+                not self._accumulates and buffer.kind == GRADIENTS and buffer.first <= self._last_backward < buffer.last
+            )
             return _life(buffer) + [(buffer.bytes, 0, self._last_backward)] * needs_sum
 
-        yield self._saving(f"pass accumulate={2 * (1 if loop is None else shapes[0][0])}, on the same batch", lives)
+        yield self._saving(f"pass accumulate={2 * count}, on the same batch", lives)
 
     def _sharded(self, buffer: Buffer) -> list[Life]:
         if buffer.kind != OPTIMISER or buffer.maker is not None or buffer.variable is None:
@@ -202,7 +243,13 @@ class _Adviser:
 
     def on_time(self) -> Iterator[Advice]:
         schedule, busy = self._schedule, self._schedule.busy_by_ipu()
-        if len(busy) > 1 and sum(busy.values()) > schedule.seconds:
+        for loop, once in schedule.loops.items():
+            work, count = once.busy_by_ipu().values(), loop.node.primitive.repeats(loop.node)
+            if not loop.is_users and loop.outer is None and len(work) > 1:
+                cycle = max(work) + once.parts.get(chips.COPIES, 0) / max(len(work) - 1, 1)
+                yield Advice("pass pipeline=True", 0, 0, count * once.seconds - (count + 2 * len(work) - 2) * cycle)
+        working = sum(seconds for part, seconds in schedule.parts.items() if part not in (chips.COPIES, chips.STREAMS))
+        if sum(busy.values()) > 1.2 * working:
             slowest, idlest = max(busy, key=busy.__getitem__), min(busy, key=busy.__getitem__)
             change = f"even out the stages' work, from IPU {slowest} towards IPU {idlest}"
             yield Advice(change, slowest, 0, busy[slowest] - sum(busy.values()) / len(busy))

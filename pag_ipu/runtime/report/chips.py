@@ -6,6 +6,8 @@ import math
 from typing import NamedTuple
 
 from pag_ipu.core.primitive import nbytes, size
+from pag_ipu.core.program import programs_of
+from pag_ipu.core.record import Node
 from pag_ipu.runtime import costs
 from pag_ipu.runtime.liveness import Step, computes
 
@@ -62,14 +64,20 @@ def pass_seconds(touched: float, chip: Chip) -> float:
     return (_OP_CYCLES + touched / _BYTES_A_CYCLE) / chip.clock
 
 
-class Clock(NamedTuple):
+class Clock:
     """Times ops on `ipus` such chips. With `half`, it supposes that all floats are float16."""
 
-    chip: Chip
-    ipus: int
-    half: bool = False
+    def __init__(self, chip: Chip, ipus: int, half: bool = False) -> None:
+        self.chip, self.ipus, self.half = chip, ipus, half
+        self._known: dict[Node, tuple[str, float]] = {}
 
-    def transfer(self, step: Step) -> tuple[str, float] | None:
+    def cost(self, step: Step) -> tuple[str, float]:
+        """What a step spends its time on, and the seconds, without those of its body."""
+        if step.node not in self._known:
+            self._known[step.node] = self._transfer(step) or self._work(step)
+        return self._known[step.node]
+
+    def _transfer(self, step: Step) -> tuple[str, float] | None:
         node, chip, moved = step.node, self.chip, costs.moved(step.node)
         if moved is None:
             return None
@@ -82,10 +90,9 @@ class Clock(NamedTuple):
         entries = max([node.primitive.repeats(node), *[size(x) for x in node.inputs if x.dtype.is_int]])
         return REMOTE, _REMOTE_LATENCY * entries + moved[1] / chip.remote_rate
 
-    def work(self, step: Step) -> tuple[str, float]:
-        """What an op with no body and no transfer spends its time on, and the seconds."""
+    def _work(self, step: Step) -> tuple[str, float]:
         node, flops = step.node, costs.flops(step.node)
-        if not computes(node) and not step.makes:
+        if programs_of(node) or not (computes(node) or step.makes or len(node.inputs) > len(node.outputs)):
             return OTHER_OPS, 0
         # Distances are composites, which the units for products cannot work.
         if flops and node.primitive.composite is None and node.inputs[0].dtype.is_floating_point:
@@ -93,6 +100,9 @@ class Clock(NamedTuple):
             return PRODUCTS, sum(term * cycles for term, cycles in zip(terms, PRODUCT_CYCLES)) / self.chip.clock
         touched = [nbytes(x) for x in node.inputs] + [buffer.bytes for buffer in step.makes]
         indices = sum(size(x) for x in node.inputs if x.dtype.is_int)
+        if indices == 1 and len(node.inputs) > 1 and node.inputs[1].dtype.is_int:
+            # A row of a stack.
+            return OTHER_OPS, pass_seconds(2 * (sum(touched) - touched[0]), self.chip)
         if indices > 1 and any(x.dtype.is_floating_point for x in node.inputs):
             # The table is not read whole, but the larger it is, the fewer tiles can share the indices out.
             searching = indices * math.sqrt(max(touched)) / 126 / self.chip.clock

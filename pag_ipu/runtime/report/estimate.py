@@ -9,7 +9,7 @@ import numpy as np
 
 from pag_ipu.core.primitive import nbytes
 from pag_ipu.runtime.executable import Executable
-from pag_ipu.runtime.liveness import Buffer, Outline
+from pag_ipu.runtime.liveness import SAVED, Buffer, Outline, Step
 from pag_ipu.runtime.report import chips
 from pag_ipu.runtime.report.chips import Chip, Clock
 from pag_ipu.runtime.report.schedule import Schedule
@@ -52,13 +52,12 @@ class Estimate:
             if variable.table is not None
         )
         self._streamed = sum(nbytes(port.value) for port in executable.inputs + executable.outputs)
-        self._schedules: dict[Clock, Schedule] = {}
+        self._schedules: dict[tuple[Chip, bool], Schedule] = {}
 
     def schedule(self, chip: Chip = SHOWN, half: bool = False) -> Schedule:
-        clock = Clock(chip, self.ipus, half)
-        if clock not in self._schedules:
-            self._schedules[clock] = Schedule(self.outline.main, clock, self._streamed)
-        return self._schedules[clock]
+        if (chip, half) not in self._schedules:
+            self._schedules[chip, half] = Schedule(self.outline.main, Clock(chip, self.ipus, half), self._streamed)
+        return self._schedules[chip, half]
 
     @functools.cached_property
     def at_peak(self) -> dict[int, list[Buffer]]:
@@ -69,6 +68,12 @@ class Estimate:
             if buffer.first <= moments[buffer.ipu] <= buffer.last:
                 live[buffer.ipu].append(buffer)
         return live
+
+    @functools.cached_property
+    def saved(self) -> list[tuple[Buffer, Step]]:
+        """The saved activations with their sources. A stage's are listed once, however many cycles it runs in."""
+        found = [(x, x.source) for x in self.outline.buffers if x.kind == SAVED and x.source is not None]
+        return list({(buffer.value, step.sites): (buffer, step) for buffer, step in found}.values())
 
     def verdict(self, chip: Chip = SHOWN) -> tuple[str, str]:
         """ "no", "unknown" or "likely", and why."""

@@ -9,7 +9,7 @@ from typing import Sequence
 
 from pag_ipu.core.origin import Site
 from pag_ipu.core.primitive import size
-from pag_ipu.runtime.liveness import SAVED, Buffer, Step
+from pag_ipu.runtime.liveness import Buffer, Step
 from pag_ipu.runtime.report.estimate import Estimate, in_mb, in_ms, short
 
 _MOST_FUNCTIONS, _MOST_LINES, _MOST_OPEN = 40, 200, 12
@@ -53,7 +53,6 @@ def _fold(estimate: Estimate) -> dict[str, dict[str, _Line]]:
             lines = functions.setdefault(_function(site), {})
             line = lines.get(site.line) or lines.setdefault(site.line, _Line())
             line.seconds += seconds.get(step, 0)
-            line.saved += sum(buffer.bytes for buffer in step.makes if buffer.kind == SAVED)
             if step.phase == "forward":
                 line.runs.add(tuple(path[: depth + 1]))
                 line.ipus.add(step.ipu)
@@ -66,6 +65,9 @@ def _fold(estimate: Estimate) -> dict[str, dict[str, _Line]]:
             here, there = next(((a, b) for a, b in pairs if a is not b), (None, None))
             if here is not None and there is not None and _function(here) == _function(there):
                 functions[_function(here)][here.line].reads.add(there.line)
+    for buffer, source in estimate.saved:
+        for site in paths[source]:
+            functions[_function(site)][site.line].saved += buffer.bytes
     return functions
 
 

@@ -2,6 +2,7 @@
 
 An IPU runs its own ops in order. Only a copy can make one IPU's op depend on another's, and at a copy, as at each pass
 of a loop over several IPUs, all of them wait for the slowest. So stages overlap only if no copy stands between them.
+Copies that stand together are one exchange, which PopART's own pipeline also counts on.
 """
 
 from __future__ import annotations
@@ -56,8 +57,10 @@ class Schedule:
         self._latest: dict[int, int] = {}
         # Since the IPUs last met: what each has spent its time on.
         self._ahead: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+        # The copies since the latest op: the seconds for which each IPU sends, and receives.
+        self._links: dict[tuple[int, bool], float] = defaultdict(float)
         if streamed:
-            self._wait(chips.STREAMS, streamed / chips.HOST_RATE)
+            self.drawn = self.parts[chips.STREAMS] = streamed / chips.HOST_RATE
         self._run(steps)
         if loop is not None:
             self._keep_results(loop)
@@ -80,19 +83,16 @@ class Schedule:
 
     def _run(self, steps: Sequence[Step]) -> None:
         for step in steps:
-            repeats, cost = step.node.primitive.repeats(step.node), self._clock.transfer(step)
-            if not programs_of(step.node):
-                cost = cost or self._clock.work(step)
-            elif repeats == 1:
-                self._run(step.body)
-            else:
+            repeats, (part, seconds) = step.node.primitive.repeats(step.node), self._clock.cost(step)
+            if repeats > 1:
                 self._loop(step, repeats)
-            if cost is not None and cost[1]:
-                self.each[step] += cost[1] * step.times
-                if cost[0] == chips.COPIES:
-                    self._wait(*cost)
-                else:
-                    self._work(step.ipu, step.phase, {cost[0]: cost[1]})
+            elif step.body:
+                self._run(step.body)
+            self.each[step] += seconds * step.times
+            if part == chips.COPIES:
+                self._copy(step, seconds)
+            elif seconds:
+                self._work(step.ipu, step.phase, {part: seconds})
 
     def _keep_results(self, loop: Step) -> None:
         """After a pass, each of the body's results is added to its sum, stacked or carried."""
@@ -139,8 +139,14 @@ class Schedule:
             self.drawn += seconds
         self._ahead.clear()
         self._latest.clear()
+        self._links.clear()
 
-    def _wait(self, part: str, seconds: float) -> None:
-        self._meet()
-        self.parts[part] += seconds
-        self.drawn += seconds
+    def _copy(self, step: Step, seconds: float) -> None:
+        if self._ahead:
+            self._meet()
+        before = max(self._links.values(), default=0)
+        for link in {(buffer.ipu, buffer in step.makes) for buffer in step.reads + step.makes}:
+            self._links[link] += seconds
+        added = max(self._links.values()) - before
+        self.parts[chips.COPIES] += added
+        self.drawn += added

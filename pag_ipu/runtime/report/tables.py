@@ -86,9 +86,11 @@ def _line_of(buffer: Buffer) -> str:
         return "(no line)"
     if not buffer.source.is_users:
         return "(the trainer)"
-    sites = buffer.source.sites
-    named = [f" in {site.function}" for site in sites if not site.function.startswith("<")]
-    return short(sites[-1].line if sites else buffer.source.node.origin.line) + "".join(named[-1:])
+    # A comprehension or a lambda is no help in finding the place.
+    sites = [site for site in buffer.source.sites if site.caller is None or site.caller.line != site.line]
+    if not sites:
+        return short(buffer.source.node.origin.line)
+    return f"{short(sites[-1].line)} in {sites[-1].function}" + "".join(f", from {short(x.line)}" for x in sites[-2:-1])
 
 
 def time_tables(estimate: Estimate) -> Tables:
