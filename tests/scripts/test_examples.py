@@ -15,7 +15,9 @@ def output_of(*command):
     return subprocess.run([sys.executable, *command], stdout=subprocess.PIPE, check=True, text=True, cwd=ROOT).stdout
 
 
-@pytest.mark.parametrize("name", ["pinn", "meta_learning", "neural_ode", "tensor_parallel", "mixture_of_experts"])
+@pytest.mark.parametrize(
+    "name", ["pinn", "meta_learning", "neural_ode", "tensor_parallel", "mixture_of_experts", "private_sgd"]
+)
 def test_example(name):
     assert output_of(f"scripts/{name}.py")
 
