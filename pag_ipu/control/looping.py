@@ -112,6 +112,8 @@ def apply_loop(loop: Loop, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     runs_again = loop.swaps or record.is_rehearsal or record is current_scope().pipelined
     deferred = loop.style.saves == "remote" and runs_again
     if any(awaiting) and not deferred:
+        if loop.style.saves == "costly" and current_scope().lean_loops:
+            loop = loop._replace(style=loop.style._replace(saves="carries"))
         loop = _saving(loop, _tracked(loop, awaiting))
     return (_swapping_scan if loop.swaps else _scan)(*inputs, **loop._asdict())
 

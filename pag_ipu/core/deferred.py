@@ -16,8 +16,8 @@ class _Deferred(Value):
 
     __slots__ = ("_make", "_origin")
 
-    def __init__(self, source: Value, dtype: Any, make: Callable[[], Tensor]) -> None:
-        self.shape, self.dtype, self.record, self.trackers = source.shape, dtype, source.record, source.trackers
+    def __init__(self, source: Value, shape: tuple[int, ...], dtype: Any, make: Callable[[], Tensor]) -> None:
+        self.shape, self.dtype, self.record, self.trackers = shape, dtype, source.record, source.trackers
         self.node, self.hooks, self.storage, self.variable = None, (), None, passed_on(source.variable)
         self.is_constant = source.is_constant
         self._make, self._origin = make, current_origin("cast")
@@ -38,6 +38,9 @@ class _Deferred(Value):
         return self.raw
 
 
-def deferred(source: Tensor, dtype: Any, make: Callable[[], Tensor]) -> Tensor:
-    """`make()`, whose last op gives `source` in `dtype`. Until it is used, nothing decides the IPU of either."""
-    return Tensor(_Deferred(source._value, dtype, make))
+def deferred(source: Tensor, dtype: Any, make: Callable[[], Tensor], shape: tuple[int, ...] | None = None) -> Tensor:
+    """`make()`, whose last op gives `source`, or the array of `shape` that it stands for, in `dtype`.
+
+    Until it is used, nothing decides the IPU of either.
+    """
+    return Tensor(_Deferred(source._value, source.shape if shape is None else shape, dtype, make))

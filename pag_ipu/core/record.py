@@ -127,6 +127,8 @@ class Record:
         self.state: dict[str, Value] = {}
         self.state_inputs: dict[str, Value] = {}
         self.observer: Observer | None = None
+        # During a backward pass, it gives what to read in place of a value that was not kept.
+        self.recall: Callable[[Value], Value] | None = None
         # Whether it is traced only to learn what a backward pass will read.
         self.is_rehearsal = False
         # Whether ops fetch their inputs from other IPUs, and the copy of each value on each IPU that it has reached.
@@ -169,7 +171,7 @@ class Record:
     def localise(self, value: Value) -> Value:
         """`value` as this graph sees it: an outer one becomes a graph input on first use."""
         if value.record is self:
-            return value
+            return value if self.recall is None else self.recall(value)
         if value.record not in self.lineage():
             made = f", made by {value.node.origin}," if value.node else ""
             if value.record.parent is not None:

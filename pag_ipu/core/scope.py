@@ -38,6 +38,8 @@ class Scope:
     inputs_from_main: dict[Any, Any] = field(default_factory=dict)
     # While the step of a pipelined loop is traced, its record. Each IPU then has hidden state of its own.
     pipelined: Record | None = None
+    # Whether a loop saves only its carries for the backward pass, to meet a memory budget.
+    lean_loops: bool = False
     # Why the program can have no replicas, if so.
     no_replicas: str = ""
     # What is made once and then shared: bodies, kernels' graphs, and variables that hold a number for each replica.

@@ -8,7 +8,7 @@ ahead of one.
 from __future__ import annotations
 
 import functools
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 from pag_ipu.backend import popxl
 from pag_ipu.control.emission import raw_zeros
@@ -19,7 +19,8 @@ from pag_ipu.core.primitive import Call, Cotangent, Primitive, nbytes
 from pag_ipu.core.record import Node, Storage
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.core.variable import Variable
-from pag_ipu.ops.operands import as_dtype, as_tensor, convert
+from pag_ipu.ops.creation import zeros
+from pag_ipu.ops.operands import as_dtype, convert
 from pag_ipu.ops.replicas import Grouping
 from pag_ipu.runtime.layouts import blank, dealt
 
@@ -52,26 +53,25 @@ class Scratch:
 
 
 class Offloaded(Scratch):
-    """This replica's block of one of a store's arrays.
-
-    Attributes:
-        gradient: where the backward pass puts that. With `sums` it adds to it, so the update must leave zeros there.
-    """
+    """This replica's block of one of a store's arrays."""
 
     def __init__(self, variable: Variable, replicas: int) -> None:
         super().__init__(variable.layout.block_shape, variable.dtype, dealt(variable, replicas))
         self.variable, self.is_written = variable, False
         self._everyone = Grouping(replicas, 1, 1)
 
-    def as_tensor(self, anchor: Tensor, dtype: Any, sums: bool) -> Tensor:
+    def as_tensor(self, anchor: Tensor, dtype: Any) -> Tensor:
         """For the user's function. It is loaded at its first use, on the IPU of that."""
-        self.sums = sums
-        self.gradient = Scratch(self.spec.shape, self.spec.dtype, self._everyone if sums else None)
         return deferred(anchor, dtype, lambda: convert(_load_weight(anchor, place=self), dtype), self.spec.shape)
+
+    def expect_gradient(self, sums: bool, prepare: Callable[[Tensor], Tensor]) -> None:
+        """Have the backward pass put `prepare(g)` in `gradient`, or with `sums` add it to zeros that must be there."""
+        self.sums, self.prepare = sums, prepare
+        self.gradient = Scratch(self.spec.shape, self.spec.dtype, self._everyone if sums else None)
 
     def fetch(self) -> Tensor:
         """A copy on the chip that can be overwritten, as a variable can."""
-        copy = self.load(as_tensor(0.0))
+        copy = self.load(zeros(()))
         copy._value.storage, copy._value.variable = Storage(copy._value.raw), self.variable
         return copy
 
@@ -94,7 +94,8 @@ def _token(x: Any, place: Scratch) -> list[Any]:
 
 
 def _send_gradient(call: Call, gradients: Sequence[Tensor], needed: Sequence[bool]) -> list[Cotangent]:
-    (g,), weight = gradients, call.params["place"]
+    weight = call.params["place"]
+    g = weight.prepare(gradients[0])
     return [weight.gradient.store(weight.gradient.load(g) + g if weight.sums else g)]
 
 

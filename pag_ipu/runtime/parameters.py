@@ -14,7 +14,7 @@ from pag_ipu.core.reverse import check_like
 from pag_ipu.core.scope import current_scope
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.core.variable import Variable
-from pag_ipu.ops.creation import arange, identity
+from pag_ipu.ops.creation import arange, identity, zeros
 from pag_ipu.ops.inplace import write_
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.operands import as_axis, as_dtype, as_tensor, convert
@@ -173,7 +173,7 @@ class Parameters:
         blocks = {}
         for name, variable in self.variables.items():
             is_on_chip = variable.table is None and not variable.offloaded
-            blocks[name] = executable.variable(self.held_name(executable, name)) if is_on_chip else as_tensor(0.0)
+            blocks[name] = executable.variable(self.held_name(executable, name)) if is_on_chip else zeros(())
             blocks[name]._value.variable = variable
         return blocks
 

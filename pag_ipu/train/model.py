@@ -43,7 +43,7 @@ class Model(Parameters):
         prefix: what the names of that state begin with in the store, which several trainers may share.
     """
 
-    def __init__(self, store: Store, params: Any, state: Any, sharded: Any, remote: Any) -> None:
+    def __init__(self, store: Store, params: Any, state: Any, sharded: Any, remote: Any, offload: Any) -> None:
         """It is ready for use after `choose`."""
         self.replicas, self.prefix = store.replicas, ""
         super().__init__(store, params, sharded, None if state is None else State(store, state))
@@ -51,9 +51,13 @@ class Model(Parameters):
         given = zip(self.names, optree.tree_leaves(params))
         self._given_half = {name for name, leaf in given if getattr(leaf, "dtype", None) == np.float16}
         self.remote = set(matching("remote", remote, self.names))
-        for name in self.remote:
-            path = self.variables[name].name
-            store.variables[path] = self.variables[name] = dataclasses.replace(self.variables[name], table=path)
+        self.offloaded = {x for x in matching("offload", offload, self.names) if 0 not in self.layouts[x].shape}
+        self.offloaded -= self.remote
+        for name, variable in self.variables.items():
+            table, offloaded = variable.name if name in self.remote else None, name in self.offloaded
+            self.variables[name] = dataclasses.replace(variable, table=table, offloaded=offloaded)
+            store.variables[variable.name] = self.variables[name]
+        self._trained_by_any: set[str] = set()
         self._sharers = itertools.count(1)
 
     def shared(self) -> Model:
@@ -71,15 +75,24 @@ class Model(Parameters):
         wanted = set(self.names if trainable is None else matching("trainable", trainable, self.names))
         wanted -= set(matching("frozen", frozen, self.names))
         self.trained = [name for name in floats if name in wanted and 0 not in self.layouts[name].shape]
+        self._trained_by_any.update(self.trained)
         self.sparse = set(matching("sparse", sparse, self.names)) | self.remote
         for name in sorted(self.sparse):
             layout = self.layouts[name]
             if name not in floats or not layout.shape or 0 in layout.shape:
                 raise ValueError(f"sparse parameter {name!r} must be a float table, not {layout.dtype}{layout.shape}")
+            if name in self.offloaded:
+                raise ValueError(f"offload= loads all of {name!r}, which is sparse; remote= loads only its rows")
         self.slots: dict[str, dict[str, Variable]] = {}
 
     def _held_as(self, dtype: np.dtype) -> np.dtype:
         return np.dtype(np.float32) if dtype.kind == "f" else dtype
+
+    def held_name(self, executable: Executable, name: str) -> str:
+        """A float16 weight that nobody trains needs no master copy on the device."""
+        variable = self.variables[name]
+        is_halved = name in self.halves and name not in self._trained_by_any
+        return executable.halved(variable.name) if is_halved else variable.name
 
     def holders(self, name: str) -> Holders:
         return Holders(self.replicas, self.layouts[name].grouping)
@@ -96,10 +109,13 @@ class Model(Parameters):
 
     def _as_computed(self, executable: Executable, name: str, master: Tensor) -> Tensor:
         """A sparse parameter is cast after each lookup."""
-        variable, dtype = self.variables[name], popxl.float16 if name in self.halves else master.dtype
+        variable = self.variables[name]
+        dtype = popxl.float16 if name in self.halves else as_dtype(variable.dtype)
         if variable.table is not None:
             return executable.table(variable.table).as_tensor(master, dtype)
-        if name not in self.halves:
+        if variable.offloaded:
+            return executable.off_chip(self.held_name(executable, name)).as_tensor(master, dtype)
+        if master.dtype == dtype:
             return as_tensor(master)
         if name not in self.sparse:
             return deferred(master, dtype, lambda: convert(master, dtype))

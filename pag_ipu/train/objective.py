@@ -20,6 +20,7 @@ from pag_ipu.ops.placement import ipu_holding, on_ipu
 from pag_ipu.ops.totals import unrounded
 from pag_ipu.runtime.executable import Executable
 from pag_ipu.train.batches import Batch, Mean
+from pag_ipu.train.budget import Recomputation
 from pag_ipu.train.model import Model
 
 
@@ -53,13 +54,15 @@ class Objective:
         batch: Batch,
         inputs: Sequence[Tensor],
         scale: Tensor | float | None,
+        recomputation: Recomputation,
     ) -> tuple[list[Tensor], Sums, Each]:
         """The new state, and the results. The gradients are those of `scale` times the loss, unless that is None."""
 
         def body(state: list[Tensor], divided: Sequence[Tensor]) -> tuple[list[Tensor], Sums, Each]:
             pending = iter(divided)
             leaves = [next(pending) if part.divided else Tensor(x._value) for part, x in zip(batch.parts, inputs)]
-            return self._micro_batch(executable, masters, state, trees.unflatten(batch.structure, leaves), scale)
+            args = trees.unflatten(batch.structure, leaves)
+            return self._micro_batch(executable, masters, state, args, scale, recomputation)
 
         divided = [x for part, x in zip(batch.parts, inputs) if part.divided]
         if self._accumulate == 1:
@@ -78,6 +81,7 @@ class Objective:
         state: list[Tensor],
         args: Sequence[Any],
         scale: Tensor | float | None,
+        recomputation: Recomputation,
     ) -> tuple[list[Tensor], Sums, Each]:
         model, found = self._model, []
 
@@ -92,6 +96,7 @@ class Objective:
             return [total]
 
         trained = set(() if scale is None else model.trained)
+        recomputation.begin()
         linearisation = Linearisation(
             total_of, [masters[name] for name in model.names], [name in trained for name in model.names]
         )
@@ -107,13 +112,15 @@ class Objective:
                 weight = ops.maximum(on_ipu(ipu_holding(total), count), 1)
                 seed = seed / weight
         is_scaled = weight is not None or isinstance(scale, Tensor) or scale != 1
-        with attributed(None), scaled_by(seed if is_scaled else None):
+        for offloaded in executable.offloaded.values():
+            offloaded.expect_gradient(self._accumulate > 1, lambda gradient: _weighted(gradient, weight))
+        with attributed(None), scaled_by(seed if is_scaled else None), recomputation.backward():
             gradients = linearisation.gradients([seed])
         for name, gradient in zip(model.names, gradients):
             if gradient is None:
                 continue
             if name not in model.sparse:
-                sums.gradients[name] = _weighted(gradient.whole(), weight)
+                sums.gradients[name] = _weighted(gradient.whole(), None if name in model.offloaded else weight)
             elif gradient.dense is None:
                 indices, values = gradient.compact()
                 each.rows[name] = Rows(indices, _weighted(values, weight))
@@ -124,6 +131,7 @@ class Objective:
                 )
         if not sums.gradients and not each.rows:
             raise ValueError("the loss depends on no parameter that is trained, so a step would change nothing")
+        recomputation.end(optree.tree_leaves((new_state, sums, each)))
         return new_state, sums, each  # type: ignore[return-value]
 
     def _unpack(self, result: Any) -> tuple[Any, Any, Any]:

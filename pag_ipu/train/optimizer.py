@@ -173,7 +173,8 @@ class Optimizer(abc.ABC):
                     average = state["slots"][name][EMA]
                     with placed(ipu_holding(as_tensor(leaf))):
                         write_(average, where(on_ipu(current_ipu(), step) == 1, widen(as_tensor(leaf)), average))
-            update.apply(step, None)
+            update.begin(step, None)
+            update.apply(pieces)
 
     def _row(self, patterns: tuple[str, ...], lr: Any) -> Row:
         own = self._settings.per_parameter

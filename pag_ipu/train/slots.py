@@ -15,10 +15,13 @@ from pag_ipu.train.model import Model
 from pag_ipu.train.pieces import EMA
 
 
-def add_slots(store: Store, model: Model, coefficients: Coefficients, divided: bool) -> None:
-    """Keep the optimiser's state. With `divided`, each of a parameter's holders keeps a part."""
+def add_slots(store: Store, model: Model, coefficients: Coefficients, divided: bool, offloaded: bool) -> None:
+    """Keep the optimiser's state. With `divided`, each of a parameter's holders keeps a part.
+
+    It is off the chip if its parameter is, or with `offloaded`.
+    """
     model.slots = {
-        name: _declared(model, name, slots, coefficients.optimizer_of(name)._whole, divided)
+        name: _declared(model, name, slots, coefficients.optimizer_of(name)._whole, divided, offloaded)
         for name, slots in coefficients.slots.items()
     }
     for name, slots in coefficients.slots.items():
@@ -29,7 +32,9 @@ def add_slots(store: Store, model: Model, coefficients: Coefficients, divided: b
                 store.fill(model.slots[name][slot], first)
 
 
-def _declared(model: Model, name: str, slots: Mapping[str, Any], whole: bool, divided: bool) -> dict[str, Variable]:
+def _declared(
+    model: Model, name: str, slots: Mapping[str, Any], whole: bool, divided: bool, offloaded: bool
+) -> dict[str, Variable]:
     """A number starts a slot of the parameter's shape. An array starts one that every replica holds all of."""
     block, table, sparse = model.layouts[name], model.variables[name].table, name in model.sparse
     if whole and sparse:
@@ -53,8 +58,10 @@ def _declared(model: Model, name: str, slots: Mapping[str, Any], whole: bool, di
 
     # A second trainer's slots are a table of their own, so that the entries of the first keep their shape.
     table = table and model.prefix + table
+    away = table is None and (offloaded or name in model.offloaded)
     return {
-        slot: Variable(f"{model.prefix}optimizer/{slot}/{name}", layout_of(slot), np.float32, table) for slot in slots
+        slot: Variable(f"{model.prefix}optimizer/{slot}/{name}", layout_of(slot), np.float32, table, away)
+        for slot in slots
     }
 
 

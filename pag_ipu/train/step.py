@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, Hashable, Mapping, NamedTuple
+import itertools
+from typing import Any, Hashable, Iterator, Mapping, NamedTuple
 
 import numpy as np
 import optree
@@ -12,17 +13,21 @@ from pag_ipu.backend import popxl
 from pag_ipu.core import trees
 from pag_ipu.core.origin import placed, restoring
 from pag_ipu.core.tensor import Rows, Tensor
+from pag_ipu.core.variable import Variable
 from pag_ipu.ops.lookup import NO_ROW
+from pag_ipu.ops.off_chip import off_chip
 from pag_ipu.ops.operands import as_tensor, widen
 from pag_ipu.ops.placement import ipu_holding
 from pag_ipu.runtime.executable import Executable
 from pag_ipu.runtime.parameters import shard_rows, write_if
 from pag_ipu.train.batches import Batch, Division
 from pag_ipu.train.buckets import Holders, bucketed, summed
+from pag_ipu.train.budget import Recomputation
 from pag_ipu.train.coefficients import Coefficients
 from pag_ipu.train.divided import ChunkPiece, ChunkRowPiece, as_chunks, share_chunks
 from pag_ipu.train.model import Model
 from pag_ipu.train.objective import Each, Objective, Sums
+from pag_ipu.train.offloaded import Gradients, fetched, is_offloaded
 from pag_ipu.train.optimizer import Optimizer
 from pag_ipu.train.pieces import EMA, Piece
 from pag_ipu.train.rows import RemoteRowPiece, RowPiece
@@ -63,21 +68,24 @@ class Program:
 
     def emit_evaluation(self) -> None:
         _, sums, each = self._recipe.objective.emit(
-            self.executable, self._masters, self._state, self.batch, self._inputs, None
+            self.executable, self._masters, self._state, self.batch, self._inputs, None, Recomputation()
         )
         loss, _ = self._mean(summed(self._scalars(sums)))
         self._output([loss], each)
 
-    def emit_step(self) -> None:
+    def emit_step(self, recomputation: Recomputation) -> None:
         loss_scale = self._recipe.loss_scale
         scale: Any = 1.0 if loss_scale is None else float(loss_scale.init_scale)
         if self._model.prefix + SCALE in self.executable.declared:
             scale = self.executable.variable(self._model.prefix + SCALE)
         state, sums, each = self._recipe.objective.emit(
-            self.executable, self._masters, self._state, self.batch, self._inputs, scale
+            self.executable, self._masters, self._state, self.batch, self._inputs, scale, recomputation
         )
         code = self.executable.finish_checks([*state, *optree.tree_leaves((sums, each))])
 
+        model, executable = self._model, self.executable
+        sent = [name for name in sums.gradients if name in model.offloaded]
+        away = Gradients({x: (executable.off_chip(model.variables[x].name), sums.gradients.pop(x)) for x in sent})
         totals = self._reduced(sums, state, code)
         loss, count = self._mean(totals)
         factor = ops.where(count == 0, 0, 1 / (count * scale)) if sums.count is not None else 1 / (count * scale)
@@ -89,7 +97,7 @@ class Program:
         go = self._unharmed(totals.get("failed"))
         summary = [loss]
         if loss_scale is not None or limit is not None:
-            norm = update.gradient_norm()
+            norm = update.gradient_norm(self._pieces_of(away, for_the_last_time=False))
             summary.append(norm)
             if limit is not None:
                 update.clip(norm, limit)
@@ -99,12 +107,26 @@ class Program:
                 go = finite if go is None else finite & go
 
         updates = self.executable.variable(self._model.prefix + UPDATES)
-        update.apply(updates + 1, go)
-        share_chunks(pieces)
-        self._clear_padding(pieces)
+        update.begin(updates + 1, go)
+        visitors = [piece for piece in pieces if is_offloaded(piece)]
+        self._apply(update, [piece for piece in pieces if not is_offloaded(piece)])
+        for piece in itertools.chain(visitors, self._pieces_of(away, for_the_last_time=True)):
+            with fetched(piece, executable):
+                self._apply(update, [piece])
         write_if(go, updates, updates + 1)
         self._write_state(state, totals, go)
         self._output(summary, each)
+
+    def _apply(self, update: Update, pieces: list[Piece]) -> None:
+        update.apply(pieces)
+        share_chunks(pieces)
+        self._clear_padding(pieces)
+
+    def _pieces_of(self, away: Gradients, for_the_last_time: bool) -> Iterator[Piece]:
+        def reduce(name: str, gradient: Tensor) -> Tensor:
+            return self._summed({}, {name: gradient})["gradient", name]
+
+        return itertools.starmap(self._dense_piece, away.one_by_one(reduce, for_the_last_time))
 
     def _scalars(self, sums: Sums) -> dict[Hashable, tuple[Holders, Tensor]]:
         scalars = {"total": sums.total, "count": sums.count}
@@ -119,14 +141,20 @@ class Program:
 
     def _reduced(self, sums: Sums, state: list[Tensor], code: Tensor | None) -> dict[Hashable, Tensor]:
         """Everything that is summed across replicas, in as few collectives as can be."""
-        model, wanted, scattered = self._model, self._scalars(sums), {}
+        wanted = self._scalars(sums)
         if code is not None:
             wanted["failed"] = self._everyone, ops.cast(code, np.float32)
         for path, new in zip(self._state_paths, state):
             if new.dtype.is_floating_point:
                 with placed(ipu_holding(new)):
                     wanted[path] = self._everyone, widen(new)
-        for name, gradient in sums.gradients.items():
+        return self._summed(wanted, sums.gradients)
+
+    def _summed(
+        self, wanted: dict[Hashable, tuple[Holders, Tensor]], gradients: Mapping[str, Tensor]
+    ) -> dict[Hashable, Tensor]:
+        model, scattered = self._model, {}
+        for name, gradient in gradients.items():
             holders, gradient = model.holders(name), self._without_padding(name, gradient)
             if model.is_divided(name) and not self._optimizer(name)._whole:
                 scattered["gradient", name] = holders, as_chunks(gradient, holders.size)
@@ -147,13 +175,17 @@ class Program:
             return ops.where(shard_rows(name)[1].reshape(-1, *[1] * later_axes), gradient, 0)
 
     def _slots(self, name: str) -> dict[str, Tensor]:
-        return {slot: self.executable.variable(held.name) for slot, held in self._model.slots[name].items()}
+        return {slot: self._held(variable) for slot, variable in self._model.slots[name].items()}
+
+    def _held(self, variable: Variable) -> Tensor:
+        return off_chip(variable, popxl.float32) if variable.offloaded else self.executable.variable(variable.name)
 
     def _optimizer(self, name: str) -> Optimizer:
         return self._recipe.coefficients.optimizer_of(name)
 
     def _dense_piece(self, name: str, gradient: Tensor) -> Piece:
-        model, master = self._model, self._masters[name]
+        model = self._model
+        master = self._held(model.variables[name]) if name in model.offloaded else self._masters[name]
         with placed(ipu_holding(gradient)):
             slots = self._slots(name)
             if self._optimizer(name)._whole:

@@ -18,10 +18,12 @@ from pag_ipu.runtime.arguments import checked_count, checked_seed, with_blanks
 from pag_ipu.runtime.compile import Compiled
 from pag_ipu.runtime.executable import Executable, Options, seed_words
 from pag_ipu.runtime.layouts import Layout
+from pag_ipu.runtime.liveness import peak_bytes
 from pag_ipu.runtime.report import Report
 from pag_ipu.runtime.store import Counters, Programs, Store
 from pag_ipu.train import resuming
 from pag_ipu.train.batches import Batch, Division, Mean, check_like_first, read_batch
+from pag_ipu.train.budget import Passes, Plan, Recomputation, checked_budget, fitted
 from pag_ipu.train.coefficients import Coefficients
 from pag_ipu.train.model import Model
 from pag_ipu.train.objective import Objective
@@ -31,7 +33,7 @@ from pag_ipu.train.slots import Averages, add_slots
 from pag_ipu.train.step import CALM_STEPS, SCALE, UPDATES, Program, Recipe
 
 # Of a trainer's arguments: those that place the weights, and all that `share` does not pass on to another.
-_OF_THE_WEIGHTS = ("params", "state", "replicas", "sharded", "remote")
+_OF_THE_WEIGHTS = ("params", "state", "replicas", "sharded", "remote", "offload")
 _NOT_PASSED_ON = ("self", *_OF_THE_WEIGHTS, "loss_fn", "optimizer", "frozen", "trainable", "has_aux", "stack_aux")
 
 
@@ -64,6 +66,9 @@ class Trainer:
         sharded: parameters to divide over the replicas, or a dict from names to `pag.Shard`.
         sparse: tables to update only in the rows that were looked up.
         remote: sparse tables to keep off the chip, with their optimiser state.
+        offload: dense parameters to keep off the chip, with their gradients and optimiser state, between uses.
+        offload_optimizer: keep all the optimiser's state off the chip, and load it a parameter at a time.
+        memory_budget: bytes. The backward pass recomputes as little as keeps each IPU's `peak_bytes` within them.
         frozen: parameters that are not trained. Integer ones never are.
         trainable: if given, only these parameters are trained, less any that are `frozen`.
         state: a tree of arrays that `loss_fn` itself moves on. It is then `loss_fn(params, state, *batch)`, and gives
@@ -104,6 +109,9 @@ class Trainer:
         sharded: Any = (),
         sparse: str | Sequence[str] = (),
         remote: str | Sequence[str] = (),
+        offload: str | Sequence[str] = (),
+        offload_optimizer: bool = False,
+        memory_budget: float | None = None,
         frozen: str | Sequence[str] = (),
         trainable: str | Sequence[str] | None = None,
         state: Any = None,
@@ -128,18 +136,19 @@ class Trainer:
                 raise TypeError(f"the optimiser must be made from pag.optim, as pag.optim.Adam() is; got {optimizer!r}")
             self._replicas = None if replicas is None else checked_count("replicas", replicas)
             self._accumulate = checked_count("accumulate", accumulate)
+            self._budget, self._pipeline = checked_budget(memory_budget), pipeline
             self._data = as_grouping(data_group, self._replicas or 1)
             if isinstance(params, _Live):
                 store, model, self._counters = params.store, params.model, Counters(checked_seed(seed))
             else:
                 store = Store(self._replicas or 1, checked_seed(seed))
-                model, self._counters = Model(store, params, state, sharded, remote), store.counters
+                model, self._counters = Model(store, params, state, sharded, remote, offload), store.counters
             self._store, self._model = store, model
             model.choose(dtype, sparse, frozen, trainable)
             shapes = {name: model.layouts[name].shape for name in model.trained}
             self._coefficients = Coefficients(optimizer, model.names, shapes)
             scaling = as_loss_scale(loss_scale, bool(model.halves))
-            add_slots(store, model, self._coefficients, shard_optimizer)
+            add_slots(store, model, self._coefficients, shard_optimizer, offload_optimizer)
         self._averages = Averages(store, model, UPDATES)
         self.loss_scale = 1.0 if scaling is None else float(scaling.init_scale)
         scalars: dict[str, np.generic] = {UPDATES: np.int32(0)}
@@ -190,7 +199,8 @@ class Trainer:
         """A second trainer on the same live `params` and `state`, with its own optimiser state and count of steps.
 
         `options` are as for `Trainer`. `frozen`, `trainable`, `has_aux` and `stack_aux` start from their defaults, and
-        the others from this trainer's, but for a `seed` of its own. `replicas`, `sharded` and `remote` cannot differ.
+        the others from this trainer's, but for a `seed` of its own. `replicas`, `sharded`, `remote` and `offload`
+        cannot differ.
         """
         for name in options.keys() & _OF_THE_WEIGHTS:
             raise TypeError(f"share: {name}= belongs to the weights, which both trainers have; give it to the first")
@@ -305,16 +315,29 @@ class Trainer:
         """The program for this batch, built but perhaps not yet compiled, and the batch's arrays."""
         batch, arrays = read_batch(caller, args)
 
-        def emit(executable: Executable) -> Program:
-            with attributed(current_origin(caller)):
-                if training and self._first_batch is not None:
-                    check_like_first(batch, self._first_batch)
-                program = Program(self._recipe, executable, batch, Division(steps, self._accumulate, self._data))
-                (program.emit_step if training else program.emit_evaluation)()
-            return program
+        key = batch, steps, self._coefficients.form if training else None
+        return self._programs.find(key) or self._programs.keep(key, self._build(caller, steps, batch, training)), arrays
 
-        form = self._coefficients.form if training else None
-        return self._programs.build((batch, steps, form), emit, training, steps), arrays
+    def _build(self, caller: str, steps: int, batch: Batch, training: bool) -> Program:
+        def draft(recomputation: Recomputation) -> Program:
+            def emit(executable: Executable) -> Program:
+                with attributed(current_origin(caller)):
+                    if training and self._first_batch is not None:
+                        check_like_first(batch, self._first_batch)
+                    program = Program(self._recipe, executable, batch, Division(steps, self._accumulate, self._data))
+                    program.emit_step(recomputation) if training else program.emit_evaluation()
+                return program
+
+            return self._programs.draft(emit, training, steps)
+
+        def measured(plan: Plan) -> tuple[Program, Passes, dict[int, int]]:
+            recomputation = Recomputation(plan)
+            program = draft(recomputation)
+            return program, recomputation.passes, peak_bytes(program.executable)
+
+        if self._budget is None or not training:
+            return draft(Recomputation())
+        return fitted(self._budget, measured, self._pipeline)
 
     def _run(self, program: Program, arrays: Sequence[np.ndarray], *more: np.ndarray) -> tuple[list[Any], Any]:
         dealt = [program.division.deal(array, part.divided) for array, part in zip(arrays, program.batch.parts)]

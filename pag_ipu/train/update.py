@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import Counter
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, Callable, Hashable, Mapping, Protocol, Sequence
+from typing import Any, Callable, Hashable, Iterable, Mapping, Protocol, Sequence
 
 import optree
 
@@ -41,6 +42,7 @@ class Update:
     """The true gradients are those of the pieces times `scale`, which the rules take in with their other factors."""
 
     def __init__(self, pieces: Sequence[Piece], rows: Mapping[str, Row], scale: Tensor | float = 1.0) -> None:
+        """`pieces` are those known beforehand. One that has no like among them gets no subgraph."""
         self._pieces, self._rows, self._scale = pieces, rows, scale
         self._alike = Counter(map(self._kind, pieces))
         self._common: dict[str, Any] = {}
@@ -51,19 +53,18 @@ class Update:
     def _kind(self, piece: Piece) -> Hashable:
         return id(self._rows[piece.name].optimizer), piece.shape, piece.ipu
 
-    def gradient_norm(self) -> Tensor:
+    def gradient_norm(self, others: Iterable[Piece] = ()) -> Tensor:
         """The norm of all the gradients together, which is the same on every replica."""
         here, replicas = current_ipu(), popxl.gir().replication_factor
-        divided = any(piece.copies is not None for piece in self._pieces)
         # Sums of one rank can be joined as they are, which leaves one op for each parameter.
         groups: dict[Hashable, tuple[Piece, list[Tensor]]] = {}
-        for piece in self._pieces:
+        for piece in itertools.chain(self._pieces, others):
             with placed(piece.ipu):
                 square = fused.sum_of_squares(piece.counted(piece.gradient), keepdims=True)
                 square = square if square.shape else square.reshape(1)
             copies = id(piece.copies) if isinstance(piece.copies, Tensor) else piece.copies
             groups.setdefault((piece.ipu, square.ndim, copies), (piece, []))[1].append(square)
-        sums = []
+        sums, divided = [], any(piece.copies is not None for piece, _ in groups.values())
         for piece, squares in groups.values():
             with placed(piece.ipu):
                 total = ops.sum(ops.concat(squares))
@@ -76,13 +77,15 @@ class Update:
         factor = limit / (norm + 1e-6)
         self._scale = ops.where(factor > 1, 1, factor) * self._scale
 
-    def apply(self, step: Tensor, go: Tensor | None) -> None:
-        """Take step number `step`, counted from 1, unless `go` is false."""
+    def begin(self, step: Tensor, go: Tensor | None) -> None:
+        """`apply` then takes step number `step`, counted from 1, unless `go` is false."""
         scale = fused.gated(go, self._scale, 0.0) if isinstance(self._scale, Tensor) else float(self._scale)
         self._common = {"step": convert(step, popxl.float32), "go": go, "scale": scale}
+
+    def apply(self, pieces: Sequence[Piece]) -> None:
         waiting = []
         # One piece at a time, so that an IPU holds the temporaries of only one.
-        for piece in self._pieces:
+        for piece in pieces:
             with placed(piece.ipu):
                 weight, gradient = piece.read()
                 result = self._stepped(piece, weight, gradient)
@@ -171,4 +174,4 @@ class Update:
         formula = self._formulas[key]
         if (place, formula.prelude) not in self._preludes:
             self._preludes[place, formula.prelude] = formula.prelude.run(scalars)
-        return formula, formula(arrays, self._preludes[place, formula.prelude], self._alike[self._kind(piece)] > 1)
+        return formula, formula(arrays, self._preludes[place, formula.prelude], self._alike[self._kind(piece)] != 1)

@@ -1,18 +1,34 @@
 """Options that only change where and when things are computed give the losses and weights of one IPU without them."""
 
 import functools
+import re
 
 import pytest
 
 from pag_ipu import backend
+from pag_ipu.train import budget, recall
 from tests.graphs import misplaced, step_of
 from tests.train.models import assert_close
 from tests.train.random_models import FEATURES, RandomModel
+
+
+def offloading(model):
+    return {"offload": ["layers.*", "head", *["table"] * ("sparse" not in model.features)], "offload_optimizer": True}
+
+
+def with_least_budget(model, **options):
+    with pytest.raises(ValueError, match="least") as caught:
+        model.trainer(memory_budget=1, **options).report(*model.batch(0))
+    return {"memory_budget": int(re.search(r"reach is (\d+)", str(caught.value))[1]), **options}
+
 
 # For a model, the options of its trainer.
 VARIANTS = {
     "stages": lambda model: {},
     "pipeline": lambda model: {"pipeline": True},
+    "budget": with_least_budget,
+    "offload": offloading,
+    "all three": lambda model: with_least_budget(model, pipeline=True, **offloading(model)),
 }
 MODELS = [RandomModel.draw(seed) for seed in range(6)]
 
@@ -36,6 +52,18 @@ def test_the_models_have_every_feature_and_lack_it():
 @pytest.mark.slow
 def test_all_features_at_once():
     check(RandomModel.draw(11, FEATURES), "pipeline")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", ["offload", "pipeline"])
+def test_any_value_may_be_recomputed(variant, monkeypatch):
+    def everything(plan, forward):
+        return [x for node in filter(recall.is_repeatable, forward) for x in node.outputs]
+
+    model = RandomModel.draw(11, FEATURES)
+    expected(model)
+    monkeypatch.setattr(budget.Plan, "values", everything)
+    check(model, variant)
 
 
 @pytest.mark.slow
