@@ -39,7 +39,13 @@ def inputs_like(tensors: Iterable[Any], by_ref: bool = False) -> list[Any]:
 def replay(program: Program, inputs: Sequence[Any]) -> list[Any]:
     """Emit a program on PopXL tensors of the current graph."""
     record = current_record()
-    return [result._value.raw for result in program.run([Tensor(Value(raw, record)) for raw in inputs])]
+    results = [result._value.raw for result in program.run([Tensor(Value(raw, record)) for raw in inputs])]
+    # No op has placed an input that is only passed on.
+    for x, value in zip(results, program.outputs):
+        if value.ipu is not None and ipu_of(x) is None:
+            with placed(value.ipu):
+                popxl.ops.identity(x)
+    return results
 
 
 def distinct(tensors: Iterable[Any], taken: Iterable[Any] = ()) -> list[Any]:

@@ -26,7 +26,7 @@ from pag_ipu.ops.logic import where
 from pag_ipu.ops.lookup import NO_ROW
 from pag_ipu.ops.off_chip import off_chip
 from pag_ipu.ops.operands import as_tensor, convert
-from pag_ipu.ops.placement import current_ipu
+from pag_ipu.ops.placement import current_ipu, on_ipu
 from pag_ipu.ops.shape import reshape
 from pag_ipu.runtime.layouts import blank, dealt
 
@@ -69,8 +69,13 @@ class RemoteTable:
         """The first column, for the user's function. Its gradient, as rows, goes to the scalar `anchor`."""
 
         def look_up(indices: Tensor, gaps: bool) -> Tensor:
-            rows = _load_rows(anchor, reshape(indices, indices.size), table=self, columns=1)
-            return convert(reshape(rows, indices.shape + self.entry_shape[1:]), dtype)
+            # Only the IPU that first used the buffer can reach it.
+            here = current_ipu()
+            home = here if self.ipu is None else self.ipu
+            with placed(home):
+                rows = _load_rows(anchor, reshape(on_ipu(home, indices), indices.size), table=self, columns=1)
+                rows = convert(reshape(rows, indices.shape + self.entry_shape[1:]), dtype)
+            return on_ipu(here, rows)
 
         return off_chip(self.columns[0].looked_up_by(look_up), dtype)
 

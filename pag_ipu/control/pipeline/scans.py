@@ -16,6 +16,7 @@ from pag_ipu.control.repeat import Loop, Results, Style
 from pag_ipu.control.scans import Memory, scan_with_sums
 from pag_ipu.control.tracing import Spec, split
 from pag_ipu.core.origin import placed, user_line
+from pag_ipu.core.program import Program
 from pag_ipu.core.record import current_record
 from pag_ipu.core.scope import current_scope
 from pag_ipu.core.state import home_of, kind_of, read_state, write_state
@@ -88,13 +89,7 @@ def _apply(loop: Loop, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     try:
         schedule = Schedule(loop)
     except Recurrence as found:
-        warnings.warn(
-            f"pipeline: the next value of the {loop.body.inputs[found.args[0]]} state depends on a later stage than "
-            "the one that first reads it, so each micro-batch waits for the one before; read and replace it in one "
-            f"stage (at {user_line()})",
-            stacklevel=1,
-        )
-        return apply_loop(loop, inputs)
+        return _with_recurrence(loop, inputs, found.args[0])
     if len(schedule.stages) == 1:
         return apply_loop(loop, inputs)
     record = current_record()
@@ -104,3 +99,34 @@ def _apply(loop: Loop, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         return Pipeline(loop, schedule, inputs).emit()
     finally:
         record.observer = observer
+
+
+def _with_recurrence(loop: Loop, inputs: Sequence[Tensor], place: int) -> Sequence[Tensor]:
+    """A carry that needs no data, such as a counter, runs ahead in a loop of its own. Others stop the overlap."""
+    body, bound = loop.body, dict(zip(loop.body.inputs, inputs))
+    old, rows, constants = loop.split_inputs(body.inputs)
+    new, early = dict(zip(old, body.outputs)), [old[place]]
+    while True:
+        ahead = Program([*early, *constants], body.nodes, [*[new[value] for value in early], *early])
+        needed = [value for value in old if value in ahead.used()]
+        if needed == early:
+            break
+        early = needed
+    if not ahead.used().isdisjoint(rows):
+        warnings.warn(
+            f"pipeline: the next value of the {old[place]} state depends on a later stage than the one that first "
+            "reads it, so each micro-batch waits for the one before; read and replace it in one stage "
+            f"(at {user_line()})",
+            stacklevel=1,
+        )
+        return apply_loop(loop, inputs)
+    first = loop._replace(body=ahead, carries=len(early), xs=0, sums=0)
+    final, stacks = split(apply_loop(first, [bound[value] for value in ahead.inputs]), len(early))
+    bound.update(zip(early, stacks))
+    late = [value for value in old if value not in early]
+    outputs = [*[new[value] for value in late], *body.outputs[loop.carries :]]
+    rest = Program([*late, *early, *rows, *constants], body.nodes, outputs)
+    second = loop._replace(body=rest, carries=len(late), xs=len(early) + len(rows))
+    carries, others = split(_apply(second, [bound[value] for value in rest.inputs]) if outputs else [], len(late))
+    bound.update(zip(early + late, final + carries))
+    return [*[bound[value] for value in old], *others]
