@@ -70,6 +70,8 @@ REFUSED = {
     "a stream moved twice": (lambda x: [ops.host_load(s) for s in [popxl.h2d_stream((), popxl.int32)] * 2], "2 times"),
     "uint8 arithmetic": (lambda x: ops.cast(x, popxl.uint8) - 1, "no codelet for uint8"),
     "a sum of uint32": (lambda x: ops.sum(ops.cast(x, popxl.uint32)), "no codelet for uint32"),
+    "a tensor and a number as factors": (lambda x: ops.scaled_add(x, x, a=ops.sum(x)), "both be tensors"),
+    "a number and a tensor as factors": (lambda x: ops.scaled_add_(x, -x, 0.5, ops.sum(x)), "both be tensors"),
     "16-bit zeros": (lambda x: ops.init((2,), popxl.int16), "no codelet for int16"),
     "an order that folding cuts": (
         lambda x: [-x, ops.var_updates.copy_var_update_(x, popxl.constant(X.T).T)],

@@ -56,15 +56,40 @@ def _sparse_accumulate(op: Any, xs: list[Any], kind: type, factor: Any, axis: in
     return ops.var_updates.sparse_accumulate_(*xs[:3], axis)
 
 
+def _optional(op: Any, index: int, otherwise: Any = None) -> Any:
+    """An input that may be left out for a number, which an `OptimizerValue` may hold."""
+    return op.inputs[index].twin if index in op.inputs else getattr(otherwise, "value", otherwise)
+
+
+def _scaled_add(function: Rule) -> Rule:
+    return lambda op, xs, a, b: function(*xs[:2], _optional(op, 2, a), _optional(op, 3, b))
+
+
+def _accumulate(op: Any, xs: list[Any], kind: type, factor: Any) -> Any:
+    suffix = {"DampenedAddSquare": "square_", "MovingAverage": "moving_average_", "Add": "", "DampenedAdd": ""}
+    suffix["MovingAverageSquare"] = "moving_average_square_"
+    return getattr(ops.var_updates, f"accumulate_{suffix[kind.__name__]}")(*xs[:2], _optional(op, 2, factor))
+
+
+def _adam_updater(op: Any, xs: list[Any], mode: type, *rates: Any) -> Any:
+    tensors = [_optional(op, index) for index in (1, 2, 0, 3)]
+    return ops.var_updates.adam_updater(*tensors, *[_optional(op, index, rate) for index, rate in enumerate(rates, 4)])
+
+
 _SAME_NAME = (
     "Abs Add Ceil Cos Detach Div Equal Exp Floor Fmod Gelu GeluErf Greater Identity Log MatMul Mul Negate Pow Relu "
     "Sign Sin Sqrt Swish Tanh Where"
 )
-_REDUCTIONS = "LogSumExp Max Mean Min Prod Sum"
+_REDUCTIONS = "LogSumExp Max Mean Min Prod Sum SumSquare"
 
 RULES: dict[str, Rule] = {
     **{f"{name}Op": _direct(getattr(ops, name.lower())) for name in _SAME_NAME.split()},
     **{f"Reduce{name}Op": _reduction(getattr(ops, name.lower())) for name in _REDUCTIONS.split()},
+    "AccumulateOp": _accumulate,
+    "AdamUpdaterOp": _adam_updater,
+    "AdamVarUpdateOp": lambda op, xs, rate, most: ops.var_updates.adam_var_update(
+        *xs[:4], _optional(op, 4, rate), _optional(op, 5, most)
+    ),
     "AddLhsInplaceOp": _direct(ops.add_),
     "AllReduceOp": lambda op, xs, operator, ipus, **rest: collectives.all_reduce(xs, ipus),
     "AndOp": _direct(ops.logical_and),
@@ -97,6 +122,7 @@ RULES: dict[str, Rule] = {
     "ModifyRandomSeedOp": _direct(create_random_seed),
     "NotOp": _direct(ops.logical_not),
     "OrOp": _direct(ops.logical_or),
+    "PrintTensorOp": lambda op, xs, itself, gradient, title, layout: ops.print_tensor(xs[0], title, itself, gradient),
     "RandomNormalOp": lambda op, xs, shape_, mean_, scale_, dataType_: ops.random_normal(
         xs[0], ints(shape_), mean_, scale_, to_dtype(dataType_.value)
     ),
@@ -111,6 +137,8 @@ RULES: dict[str, Rule] = {
     "ReplicatedReduceScatterOp": _reducing(collectives.replicated_reduce_scatter),
     "ReshapeOp": lambda op, xs, shape, allows_zero: ops.reshape(xs[0], ints(shape)),
     "ReshapeInplaceOp": lambda op, xs, shape: ops.reshape_(xs[0], ints(shape)),
+    "ScaledAddOp": _scaled_add(ops.scaled_add),
+    "ScaledAddLhsInplaceOp": _scaled_add(ops.scaled_add_),
     "ScatterReduceOp": _scatter_reduce,
     "SliceOp": _slice(ops.slice),
     "SliceInplaceOp": _slice(ops.slice_),

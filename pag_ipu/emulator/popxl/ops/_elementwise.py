@@ -130,6 +130,8 @@ def _scaled_add(name: str, X: Tensor, Y: Tensor, a: float | Tensor, b: float | T
     problem = _shape_problem("`Y`", Y, X.shape) or _factor_problem(a=a, b=b) or _number_problem(X)
     if _float_problem(X, Y):
         problem = problem or _dtype_problem(X, Y)
+    if not isinstance(b, Tensor) if isinstance(a, Tensor) else isinstance(b, Tensor) and a != 1:
+        problem = problem or "`a` and `b` must both be tensors or both be numbers, unless `a` is the number 1."
     return Op("scaled_add", [X, Y], {"a": a, "b": b}, name=name, problem=problem)
 
 
