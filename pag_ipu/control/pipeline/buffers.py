@@ -17,11 +17,17 @@ from pag_ipu.core.program import Program
 from pag_ipu.core.record import Value, current_record
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.codelets import in_int32, recast
+from pag_ipu.ops.placement import marker
 
 
 def _in_place(name: str, change: Callable[..., Any]) -> Primitive:
     def emit(buffer: Any, *operands: Any, **params: Any) -> Any:
+        # With a constant operand the change is made beside the sequence, as the buffer's other uses may be.
+        with ordered():
+            marker()
         change(buffer, *operands, **params)
+        with ordered():
+            marker()
         return buffer
 
     return Primitive(name, emit)
