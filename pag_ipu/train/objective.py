@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 import numpy as np
@@ -22,6 +23,7 @@ from pag_ipu.runtime.executable import Executable
 from pag_ipu.train.batches import Batch, Mean
 from pag_ipu.train.budget import Recomputation
 from pag_ipu.train.model import Model
+from pag_ipu.train.scaling import unclipped
 
 
 class Sums(NamedTuple):
@@ -112,18 +114,24 @@ class Objective:
                 weight = ops.maximum(on_ipu(ipu_holding(total), count), 1)
                 seed = seed / weight
         is_scaled = weight is not None or isinstance(scale, Tensor) or scale != 1
-        for offloaded in executable.offloaded.values():
-            offloaded.expect_gradient(self._accumulate > 1, lambda gradient: _weighted(gradient, weight))
+
+        def finished(name: str, gradient: Tensor) -> Tensor:
+            return _weighted(unclipped(gradient) if name in model.halves else gradient, weight)
+
+        for name, variable in model.variables.items():
+            if variable.name in executable.offloaded:
+                offloaded = executable.offloaded[variable.name]
+                offloaded.expect_gradient(self._accumulate > 1, functools.partial(finished, name))
         with attributed(None), scaled_by(seed if is_scaled else None), recomputation.backward():
             gradients = linearisation.gradients([seed])
         for name, gradient in zip(model.names, gradients):
             if gradient is None:
                 continue
             if name not in model.sparse:
-                sums.gradients[name] = _weighted(gradient.whole(), None if name in model.offloaded else weight)
+                sums.gradients[name] = gradient.whole() if name in model.offloaded else finished(name, gradient.whole())
             elif gradient.dense is None:
                 indices, values = gradient.compact()
-                each.rows[name] = Rows(indices, _weighted(values, weight))
+                each.rows[name] = Rows(indices, finished(name, values))
             else:
                 raise ValueError(
                     f"sparse parameter {name!r} may only be looked up by rows, but the {gradient.dense_origin} "

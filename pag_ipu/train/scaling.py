@@ -7,7 +7,9 @@ import numbers
 from dataclasses import dataclass
 
 from pag_ipu import ops
+from pag_ipu.core.origin import placed
 from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.placement import ipu_holding
 
 _SMALLEST, _LARGEST = 2.0**-24, 2.0**64
 
@@ -40,6 +42,15 @@ class LossScale:
         grows = calm_steps + 1 >= int(self.growth_interval)
         factor = ops.where(finite, ops.where(grows, float(self.growth_factor), 1.0), float(self.backoff_factor))
         return ops.clip(scale * factor, _SMALLEST, _LARGEST), ops.where(finite & ~grows, calm_steps + 1, 0)
+
+
+def unclipped(gradient: Tensor) -> Tensor:
+    """A gradient that was float16, with infinity where it had stopped at that type's limit.
+
+    Steps ask for NaN on overflow, which shows one anywhere. This is for a device that clips all the same.
+    """
+    with placed(ipu_holding(gradient)):
+        return ops.where(ops.abs(gradient) == 65504, math.inf, gradient)
 
 
 def as_loss_scale(given: LossScale | float | None, float16: bool) -> LossScale | None:
