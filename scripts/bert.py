@@ -41,12 +41,17 @@ class Plan:
     micro_batch: int = 8
     checkpoint: bool = False
     shard_optimizer: bool = False
+    offload_optimizer: bool = False
 
 
+FIRST = Plan((3, 7, 7, 7))
+CHECKPOINTED = replace(FIRST, checkpoint=True)
+OFFLOADED = replace(CHECKPOINTED, shard_optimizer=True, offload_optimizer=True)
 ATTEMPTS = {
-    "Four stages and four replicas": Plan((3, 7, 7, 7)),
-    "With each layer checkpointed, and the optimiser sharded": Plan((3, 7, 7, 7), 8, True, True),
-    "Over eight stages and two replicas": Plan((0, 3, 3, 3, 3, 4, 4, 4), 8, True, True),
+    "Four stages and four replicas": FIRST,
+    "With each layer checkpointed": CHECKPOINTED,
+    "With the optimiser's state sharded and off the chip": OFFLOADED,
+    "Over eight stages and two replicas": replace(OFFLOADED, layers=(0, 3, 3, 3, 3, 4, 4, 4)),
 }
 
 
@@ -115,6 +120,7 @@ def trainer_for(params: Any, sizes: Sizes, plan: Plan, batch: int, ipus: int = I
         accumulate=batch // (replicas * plan.micro_batch),
         pipeline=True,
         shard_optimizer=plan.shard_optimizer,
+        offload_optimizer=plan.offload_optimizer,
     )
 
 

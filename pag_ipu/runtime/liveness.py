@@ -105,7 +105,9 @@ class Outline:
     def __init__(self, executable: Executable) -> None:
         self._ipus = executable.ipus
         passed_in = {id(outer): inner for outer, inner in executable.scope.inputs_from_main.items()}
-        self._names = {id(passed_in.get(id(raw), raw)): name for name, raw in executable.on_chip.items()}
+        self._names = {
+            id(passed_in.get(id(raw), raw)): executable.declared[key].name for key, raw in executable.on_chip.items()
+        }
         self._resident: dict[int, Buffer] = {}
         self._sites: dict[tuple[Site | None, tuple[Site, ...]], tuple[Site, ...]] = {}
         self._phases: dict[int, str] = {}
@@ -136,7 +138,7 @@ class Outline:
 
     def _put_weights_down(self) -> None:
         """A parameter's source, and that of its copies and its optimiser state, is the first op that works with it."""
-        named = [(parameter_of(buffer.variable), buffer) for buffer in self.buffers if buffer.variable is not None]
+        named = [(_parameter_of(buffer.variable), buffer) for buffer in self.buffers if buffer.variable is not None]
         uses = [(step, name) for name, buffer in named for step in buffer.readers if step.is_users]
         uses.sort(key=lambda use: (any(made.kind == COPIES for made in use[0].makes), use[0].index), reverse=True)
         first = {name: step for step, name in uses}
@@ -181,7 +183,7 @@ class Outline:
         key = id(value.raw if value.storage is None else value.storage.owner)
         if key not in self._resident:
             name = self._names.get(key)
-            kind = {"params": WEIGHTS, "optimizer": OPTIMISER}.get((name or "").partition("/")[0], OTHER)
+            kind = OTHER if name is None else _kind_of(name, WEIGHTS)
             self._resident[key] = Buffer(value, nbytes(value), self._ipus[value] or 0, kind, variable=name)
             self.buffers.append(self._resident[key])
         return self._resident[key]
@@ -247,7 +249,7 @@ class Outline:
         if like is not None and like.kind in (WEIGHTS, COPIES) and len(operands) == 1:
             buffer.kind, buffer.variable = COPIES, like.variable
         elif value.variable is not None and not any(operand.kind == GRADIENTS for operand in operands):
-            buffer.kind = OPTIMISER if value.variable.name.startswith("optimizer/") else COPIES
+            buffer.kind = _kind_of(value.variable.name, COPIES)
             buffer.variable = value.variable.name
         elif large and not (step.is_users and step.sites) and step.phase != "forward":
             buffer.source = large[0].source
@@ -257,9 +259,15 @@ class Outline:
         return buffer
 
 
-def parameter_of(variable: str) -> str:
+def _kind_of(variable: str, of_weights: str) -> str:
+    return of_weights if variable.startswith("params/") else OPTIMISER if "optimizer/" in variable else OTHER
+
+
+def _parameter_of(variable: str) -> str:
     """The name of the parameter that a variable is, or is optimiser state for."""
-    return variable.split("/", 1 + variable.startswith("optimizer/"))[-1]
+    if _kind_of(variable, WEIGHTS) == OPTIMISER:
+        variable = variable.partition("optimizer/")[2]
+    return variable.partition("/")[2]
 
 
 def _note_content(buffer: Buffer, content: Buffer) -> None:

@@ -46,6 +46,7 @@ def test_what_a_machine_lacks():
     # With Adam's state, 60 GB and 72 GB.
     small, large = remote(5_000_000), remote(6_000_000)
     assert [small.fits("bow"), small.fits("c600"), large.fits("bow")] == ["likely", "unknown", "no"]
+    assert network(rows=8, offload="*").fits("c600") == "unknown"
 
 
 @pytest.mark.parametrize("chip", ["mk1", None, 2])
@@ -114,6 +115,9 @@ CALL = line_of(network, "wrap(block)")
         ({"accumulate": 2}, "accumulate=4", {"accumulate": 4}, 0.2),
         ({}, "float16", {"dtype": np.float16}, 0.2),
         ({"replicas": 4, "rows": 1024}, "shard_optimizer", {"shard_optimizer": True}, 0.05),
+        ({"rows": 256}, "offload_optimizer", {"offload_optimizer": True}, 0.1),
+        ({"rows": 256}, 'offload="*"', {"offload": "*"}, 0.2),
+        ({"rows": 256, "accumulate": 4, "dtype": np.float16}, 'offload="*"', {"offload": "*"}, 0.2),
     ],
 )
 def test_advice_gains_what_it_says_and_is_not_given_twice(before, words, after, error):
@@ -122,6 +126,14 @@ def test_advice_gains_what_it_says_and_is_not_given_twice(before, words, after, 
     assert advice.bytes == pytest.approx(old.peak_bytes[0] - new.peak_bytes[0], rel=error)
     assert not advice.seconds or 0.5 < advice.seconds / (old.step_time() - new.step_time()) < 2
     assert f"{advice.change}: " in str(old) and not any(words in advice.change for advice in new.advice)
+
+
+def test_the_budget_that_is_advised_can_be_met():
+    old = network()
+    (advice,) = [advice for advice in old.advice if "memory_budget" in advice.change]
+    budget = float(advice.change.partition("=")[2])
+    assert budget == old.peak_bytes[0] - advice.bytes < 0.6 * old.peak_bytes[0]
+    assert network(memory_budget=budget).peak_bytes[0] <= budget
 
 
 def test_advice_on_a_long_loop():

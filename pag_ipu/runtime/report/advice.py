@@ -13,7 +13,7 @@ from pag_ipu.runtime import costs
 from pag_ipu.runtime.layouts import dealt
 from pag_ipu.runtime.liveness import COPIES, GRADIENTS, OPTIMISER, SAVED, TEMPORARIES, WEIGHTS, Buffer, Step
 from pag_ipu.runtime.report import chips
-from pag_ipu.runtime.report.estimate import Estimate, in_mb, in_ms, short
+from pag_ipu.runtime.report.estimate import SHOWN, Estimate, in_mb, in_ms, rounded, short
 
 # Bytes, and the first and last step at which they are live.
 Life = Tuple[float, int, int]
@@ -105,13 +105,16 @@ class _Adviser:
         return Advice(change, self._ipu, int(gain), seconds)
 
     def on_memory(self) -> Iterator[Advice]:
-        yield from self._checkpoints()
+        checkpoints = self._checkpoints()
+        yield from checkpoints
         yield from self._loop_checkpoints()
         yield from self._even_memory()
         if self._trains:
             yield from self._smaller_micro_batches()
             yield self._saving("pass shard_optimizer=True", self._sharded)
             yield from self._float16()
+            yield from self._offloading()
+            yield from map(self._budget, checkpoints[:1])
 
     def _checkpoints(self) -> list[Advice]:
         kept: dict[str, int] = defaultdict(int)
@@ -204,10 +207,13 @@ class _Adviser:
             return False
         return buffer.kind in (SAVED, TEMPORARIES) or (buffer.kind == GRADIENTS and buffer not in self._of_weights)
 
-    def _smaller_micro_batches(self) -> Iterator[Advice]:
-        # The last argument holds the optimiser's coefficients.
+    def _micro_batches(self) -> tuple[int, ...]:
+        """Their number and size, going by the largest argument. The last holds the optimiser's coefficients."""
         shape = max(self._estimate.argument_shapes[:-1], key=math.prod, default=())
-        count, examples, *_ = (*shape, 1, 1) if self._accumulates else (1, *shape, 1)
+        return ((*shape, 1, 1) if self._accumulates else (1, *shape, 1))[:2]
+
+    def _smaller_micro_batches(self) -> Iterator[Advice]:
+        count, examples = self._micro_batches()
         if examples % 2:
             return
 
@@ -226,6 +232,37 @@ class _Adviser:
             return _life(buffer)
         replicas = self._estimate.replicas
         return _life(buffer, dealt(self._estimate.declared[buffer.variable], replicas).size / replicas)
+
+    def _budget(self, checkpoint: Advice) -> Advice:
+        """Most of what the best checkpoint gains, which the budget's own search should then find."""
+        peaks = self._estimate.peaks
+        budget = float(f"{peaks[self._ipu] - 0.8 * checkpoint.bytes:.3g}")
+        change = f"pass memory_budget={rounded(budget / 1e6).replace(',', '')}e6"
+        return checkpoint._replace(change=change, bytes=int(peaks[self._ipu] - budget))
+
+    def _offloading(self) -> Iterator[Advice]:
+        """What is off the chip is on it only while it is used. A weight and its gradient move for each micro-batch."""
+        held = {
+            kind: sum(x.bytes for x in self._buffers if x.kind == kind and not x.maker) for kind in (WEIGHTS, OPTIMISER)
+        }
+
+        def without_state(buffer: Buffer) -> list[Life]:
+            if buffer.kind != OPTIMISER or buffer.maker is not None or not buffer.readers:
+                return _life(buffer)
+            return [(buffer.bytes, buffer.readers[0].index, buffer.readers[-1].index)]
+
+        def without_weights(buffer: Buffer) -> list[Life]:
+            if buffer.kind not in (WEIGHTS, COPIES) and (buffer.kind != GRADIENTS or self._is_activation(buffer)):
+                return without_state(buffer)
+            uses = {step.index for step in [buffer.maker, *buffer.readers] if step is not None and not step.body}
+            return [(buffer.bytes, index, index) for index in uses]
+
+        state = 2 * held[OPTIMISER] / SHOWN.remote_rate
+        yield self._saving("pass offload_optimizer=True", without_state, -state)
+        moves = 4 * self._micro_batches()[0] + 4 if self._accumulates else 6
+        if held[WEIGHTS]:
+            seconds = state + moves * held[WEIGHTS] / SHOWN.remote_rate
+            yield self._saving('offload the dense weights, as with offload="*"', without_weights, -seconds)
 
     def _float16(self) -> Iterator[Advice]:
         products = [step.node for step in self._outline.steps if costs.flops(step.node)]

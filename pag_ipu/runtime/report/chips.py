@@ -84,7 +84,7 @@ class Clock:
         if node.primitive.collective:
             rate = chip.link_rate if self.ipus <= _RACK else _GATEWAY_RATE
             return COLLECTIVES, _LINK_LATENCY * self.ipus + moved[1] / rate
-        if not step.body and len({buffer.ipu for buffer in step.reads + step.makes}) > 1:
+        if not moved[0].startswith("remote"):
             return COPIES, _LINK_LATENCY + moved[1] / chip.link_rate
         # PopXL moves one entry of a remote buffer at a time.
         entries = max([node.primitive.repeats(node), *[size(x) for x in node.inputs if x.dtype.is_int]])

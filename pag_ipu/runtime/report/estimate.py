@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 
 import numpy as np
@@ -46,11 +47,11 @@ class Estimate:
         self.peaks = {ipu: int(self.levels[ipu].max()) for ipu in self.outline.ipus}
         self.fullest = max(self.peaks, key=self.peaks.__getitem__)
         self.ipus = self.replicas * len(self.levels)
-        self.remote_bytes = sum(
-            int(np.prod(variable.layout.block_shape, dtype=np.int64)) * np.dtype(variable.dtype).itemsize
-            for variable in self.declared.values()
-            if variable.table is not None
-        )
+        remote = [x for x in self.declared.values() if x.table is not None]
+        # A weight that is trained off the chip has its gradient there too.
+        for held in executable.offloaded.values():
+            remote += [held.variable] * (2 if held.is_written and held.variable.name.startswith("params/") else 1)
+        self.remote_bytes = sum(math.prod(x.layout.block_shape) * np.dtype(x.dtype).itemsize for x in remote)
         self._streamed = sum(nbytes(port.value) for port in executable.inputs + executable.outputs)
         self._schedules: dict[tuple[Chip, bool], Schedule] = {}
 
@@ -85,7 +86,8 @@ class Estimate:
             return "no", f"it needs {self.ipus} IPUs, and only {chip.most_ipus} {chip.name} can be linked"
         if remote > chip.remote_bytes:
             return "no", f"an IPU keeps {in_mb(remote)} in remote memory, and has at most {in_mb(chip.remote_bytes)}"
-        holds += f", {peak / chips.MEMORY:.0%} of a {chip.name} IPU's {in_mb(chips.MEMORY)}"
+        share = f"{peak / chips.MEMORY:.0%}" if peak > chips.MEMORY / 100 else "under 1%"
+        holds += f", {share} of a {chip.name} IPU's {in_mb(chips.MEMORY)}"
         if peak > chips.LIKELY_BELOW:
             return "unknown", f"{holds}. Code and temporaries come on top, so only compiling can tell"
         if remote and chip.remote_bytes == np.inf:
