@@ -148,11 +148,10 @@ def _present(arrays: Iterable[np.ndarray], count: int) -> np.ndarray:
 
 def _in_order(words: list[str], used: list[np.ndarray]) -> tuple[list[str], np.ndarray]:
     """The words that are used, sorted, and for each word's number its place among them."""
-    numbers = np.flatnonzero(_present(used, len(words))).tolist()
-    numbers.sort(key=words.__getitem__)
+    numbers = np.array(sorted(np.flatnonzero(_present(used, len(words))).tolist(), key=words.__getitem__))
     places = np.zeros(len(words), np.int32)
     places[numbers] = np.arange(len(numbers))
-    return list(map(words.__getitem__, numbers)), places
+    return np.array(words, object)[numbers].tolist(), places
 
 
 def _check_first_rows(files: dict[str, TripleFile], splits: dict[str, np.ndarray], words: list[str]) -> None:
@@ -210,15 +209,19 @@ def _relation_column(triples: np.ndarray, count: int) -> int | None:
 
 def distinct(triples: np.ndarray) -> np.ndarray:
     """Each triple once, in order."""
-    triples = triples[np.lexsort((triples[:, 2], triples[:, 0].astype(np.int64) << 32 | triples[:, 1]))]
-    return triples[np.concatenate([[True], (triples[1:] != triples[:-1]).any(1)])]
+    # Two sorts of 64-bit keys are several times as fast as `np.lexsort`.
+    pairs, places = np.unique(triples[:, 0].astype(np.int64) << 32 | triples[:, 1], return_inverse=True)
+    keys = np.sort(places << 32 | triples[:, 2])
+    keys = keys[np.concatenate([[True], keys[1:] != keys[:-1]])]
+    pairs = pairs[keys >> 32]
+    return np.stack([column.astype(np.int32) for column in (pairs >> 32, pairs, keys)], 1)
 
 
 def _divided(triples: np.ndarray, shares: np.ndarray | None) -> dict[str, np.ndarray]:
     """The same split whatever the order of the rows. A repeated triple counts once, or it could be on both sides."""
     triples = distinct(triples)
     # Only this generator gives the same numbers in every version of NumPy.
-    triples = triples[np.random.RandomState(0).permutation(len(triples))]
+    triples = triples.take(np.random.RandomState(0).permutation(len(triples)), axis=0)
     if shares is None:
         valid = test = min(round(len(triples) / 20), _MOST_HELD_OUT)
     else:

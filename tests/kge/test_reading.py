@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from pag_ipu import kge
-from pag_ipu.kge import files
+from pag_ipu.kge import files, reading
 
 TRIPLES = {("New York", "is in", "NA"), ("007", "1.0", "Zoë, Jr")}
 RING = [(f"e{h}", f"r{r}", f"e{(h + r + 1) % 12}") for h in range(12) for r in range(2)]
@@ -112,6 +112,11 @@ def test_a_split_ignores_order_and_repeats():
     first, second = (kge.read_graph(rows, split=(0.5, 0.25, 0.25)) for rows in (RING, RING[::-1] + RING))
     np.testing.assert_equal(first.splits, second.splits)
     assert [len(x) for x in first.splits.values()] == [12, 6, 6] and named(first) == set(RING)
+
+
+def test_distinct_triples_are_in_order():
+    triples = np.random.default_rng(0).choice(np.int32([0, 1, 70_000, 2**31 - 1]), (100, 3))
+    np.testing.assert_array_equal(reading.distinct(triples), np.unique(triples, axis=0))
 
 
 @pytest.mark.parametrize("options", [{"split": "0.9,0.2,0.1"}, {"split": "most"}, {"columns": "h,h,t"}])
