@@ -108,7 +108,7 @@ class Plan:
     def _is_worth_keeping(self, node: Node) -> bool:
         """Constants and broadcasts cost less to make again. A model's transposed weights would all be live at once."""
         if node.primitive.role is Role.TRANSPOSE and not self._style.batches:
-            return node.inputs[0].variable is None
+            return self._source(node.inputs[0], Role.TRANSPOSE).variable is None
         return bool(node.inputs) and node.primitive.role is not Role.BROADCAST
 
     def _hoist_input_products(self) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from pag_ipu.backend import popxl
 from pag_ipu.control.looping import Step, run_loop, trace_step
 from pag_ipu.control.repeat import Results, Style
-from pag_ipu.control.sums import by_ipu, joined
+from pag_ipu.control.sums import joined, parts_of
 from pag_ipu.control.tracing import Spec, split
 from pag_ipu.core import trees
 from pag_ipu.core.origin import attributed, current_origin, placed
@@ -146,7 +146,7 @@ def scan_with_sums(
         carry, *others = unpacked(result, "carry", "terms", "ys")
         (terms, terms_structure), (ys, ys_structure) = map(trees.flatten, others)
         structures.extend([terms_structure, ys_structure])
-        parts = [by_ipu(summable(term)) for term in terms]
+        parts = [parts_of(summable(term), lambda value: value.ipu) for term in terms]
         places.extend((term._value.ipu, len(each)) for term, each in zip(terms, parts))
         return Results(next_carry(carry, carry_structure, entered), [x for each in parts for x in each], ys)
 

@@ -1,12 +1,12 @@
-"""A sum over a loop's steps whose terms come from several IPUs, as the gradient of a tied weight does.
+"""A sum over a loop's steps whose terms come from several places, as the gradient of a tied weight does.
 
-Each IPU sums its own part, and only the totals cross.
+Each place sums its own part, so that no part has to travel or wait at each step.
 """
 
 from __future__ import annotations
 
 import functools
-from typing import Mapping, Optional, Sequence
+from typing import Callable, Dict, Hashable, Mapping, Sequence
 
 from pag_ipu.control.tracing import Spec
 from pag_ipu.core.definition import Role
@@ -17,21 +17,24 @@ from pag_ipu.ops.lookup import index_add
 from pag_ipu.ops.operands import widen
 from pag_ipu.ops.placement import is_copy, on_ipu
 
-Parts = Mapping[Optional[int], Tensor]
+# Where a value is computed, such as its IPU. None is for one that can be had anywhere.
+Place = Callable[[Value], Hashable]
+Parts = Dict[Hashable, Tensor]
 
 
-def by_ipu(term: Tensor) -> list[Tensor]:
-    """Tensors that add up to `term`, each on the IPU that computed it."""
+def parts_of(term: Tensor, place: Place) -> list[Tensor]:
+    """Tensors that add up to `term`, one for each place that has a share in it."""
     parts: dict[Value, Parts | None] = {}
     pending = [term._value]
     while pending:
         value = pending[-1]
-        addends = _addends(value)
+        addends = () if value in parts or place(value) is None else _addends(value)
         unknown = [addend for addend in addends if addend not in parts]
         if unknown:
             pending += unknown
         else:
-            parts[pending.pop()] = _parts(value, {addend: parts[addend] for addend in addends}) if addends else None
+            whole = all(parts[x] is None and place(x) in (None, place(value)) for x in addends)
+            parts.setdefault(pending.pop(), None if whole else _divided(value, parts, place))
     found = parts[term._value]
     return [term] if found is None else list(found.values())
 
@@ -54,21 +57,20 @@ def _addends(value: Value) -> tuple[Value, ...]:
     return node.inputs if passes and node.inputs[0].dtype.is_floating_point and value.dtype.is_floating_point else ()
 
 
-def _parts(value: Value, addends: Mapping[Value, Parts | None]) -> Parts | None:
-    """None if nothing in it has crossed."""
-    node = value.node
+def _divided(value: Value, parts: Mapping[Value, Parts | None], place: Place) -> Parts:
+    node, here = value.node, place(value)
     assert node is not None
-    if not is_copy(node) and not any(addends.values()):
-        return None
-    found = [pair for addend in _addends(value) for pair in (addends[addend] or {addend.ipu: Tensor(addend)}).items()]
-    totals: dict[int | None, Tensor] = {}
+    found: list[tuple[Hashable, Tensor]] = []
+    for addend in _addends(value):
+        found += (parts[addend] or {here if place(addend) is None else place(addend): Tensor(addend)}).items()
+    totals: Parts = {}
     with attributed(node.origin):
         if node.primitive is index_add:
             with placed(value.ipu):
-                found.append((value.ipu, index_add(Spec.of(value).zeros(), *map(Tensor, node.inputs[1:]))))
-        for ipu, x in found:
-            with placed(ipu):
-                is_moved = node.primitive.role in (Role.RESHAPE, Role.TRANSPOSE)
+                found.append((here, index_add(Spec.of(value).zeros(), *map(Tensor, node.inputs[1:]))))
+        is_moved = node.primitive.role in (Role.RESHAPE, Role.TRANSPOSE)
+        for key, x in found:
+            with placed(value.ipu if x._value.ipu is None else x._value.ipu):
                 x = widen(node.primitive(x, **node.params) if is_moved else x)
-                totals[ipu] = totals[ipu] + x if ipu in totals else x
+                totals[key] = totals[key] + x if key in totals else x
     return totals

@@ -80,14 +80,14 @@ def test_a_cycle_runs_every_stage_and_then_every_copy():
 
 @inspects
 def test_each_stage_is_on_one_ipu_with_dropout_and_checks():
-    def loss(ws, x, ids):
+    def loss(ws, x, ids, labels):
         for ipu, w in enumerate(ws):
             with pag.stage(ipu):
                 x = pag.checkpoint(lambda x, w: ops.dropout(x @ w + w[ids], 0.1))(x, w)
         with pag.stage(2):
-            return x.mean()
+            return ops.cross_entropy(x, labels)
 
-    listed = live_ops(step_of(pipelined(loss, weights(3), 8), data(16), np.zeros(16, int)))
+    listed = live_ops(step_of(pipelined(loss, weights(3), 8), data(16), *np.zeros((2, 16), int)))
     ipus = collections.defaultdict(set)
     for op in listed:
         ipus[name_of(op)].add(op.ipu)
@@ -111,18 +111,19 @@ def test_an_ipu_keeps_two_rows_for_each_later_one():
 
 @inspects
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
-def test_a_tied_weight_and_its_gradient_cross_once_a_step(dtype):
+@pytest.mark.parametrize(("last", "crossings"), [(2, [("", 2), ("", 0)]), (0, [])])
+def test_a_tied_weight_and_its_gradient_cross_once_a_step_and_never_wait(dtype, last, crossings):
     def loss(params, ids):
         h = params["table"][ids]
         with pag.stage(1):
             h = ops.tanh(h @ params["w"])
-        with pag.stage(2):
+        with pag.stage(last):
             return ops.cross_entropy(h @ params["table"].T, ids)
 
     trainer = pipelined(loss, {"table": data(9), "w": data(4)}, 8, dtype=dtype)
     listed = live_ops(step_of(trainer, np.zeros(16, int)))
     moved = [op for op in listed if op.kind in ("ipu_copy", "dynamic_update_") and op.inputs[0].shape[-2:] == (9, 4)]
-    assert [(op.graph, op.ipu) for op in moved] == [("", 2), ("", 0)]
+    assert [(op.graph, op.ipu) for op in moved] == crossings
 
 
 @inspects

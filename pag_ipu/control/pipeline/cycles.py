@@ -25,9 +25,10 @@ from pag_ipu.ops.shape import reshape
 
 
 class Pipeline:
-    """A loop's buffers, and its stages as graphs that work on them."""
+    """A loop's buffers, and its stages as graphs that work on them. `totals` numbers the sum that each term goes to."""
 
-    def __init__(self, loop: Loop, schedule: Schedule, inputs: Sequence[Tensor]) -> None:
+    def __init__(self, loop: Loop, totals: Sequence[int], inputs: Sequence[Tensor]) -> None:
+        schedule = Schedule(loop)
         self.loop, self.schedule = loop, schedule
         given, inner = loop.split_inputs(inputs), loop.split_inputs(loop.body.inputs)
         self.constants = dict(zip(inner.constants, _shared(given.constants)))
@@ -35,9 +36,10 @@ class Pipeline:
         self.rows = dict(zip(inner.xs, _shared(sliceable)))
         self.rings = {value: _zeros(value, None if depth == 1 else depth) for value, depth in schedule.depths.items()}
         _, terms, ys = loop.split_outputs(loop.body.outputs)
+        sums = {total: _zeros(term, None) for total, term in dict(zip(totals, terms)).items()}
         self.results = [
             *[_on(value, identity, x)._value for value, x in zip(inner.carries, given.carries)],
-            *[_zeros(term, None) for term in terms],
+            *[sums[total] for total in totals],
             *[_zeros(y, loop.length) for y in ys],
         ]
         self._stages = [Task(functools.partial(self._work, stage)) for stage in schedule.stages]
@@ -54,10 +56,11 @@ class Pipeline:
                 self._cycle(numbers, buffers, [])
             else:
                 self._repeated(numbers, buffers, times)
-        carries, sums, stacks = self.loop.split_outputs([buffers[result] for result in self.results])
-        for place, y in enumerate(self.loop.split_outputs(self.loop.body.outputs).ys):
-            stacks[place] = _on(y, convert, _on(y, reshape, stacks[place], (self.loop.length, *y.shape)), y.dtype)
-        return [*carries, *sums, *stacks]
+        carries, sums, stacks = self.loop.split_outputs(self.results)
+        results = [buffers[result] for result in dict.fromkeys([*carries, *sums])]
+        for stack, y in zip(stacks, self.loop.split_outputs(self.loop.body.outputs).ys):
+            results.append(_on(y, convert, _on(y, reshape, buffers[stack], (self.loop.length, *y.shape)), y.dtype))
+        return results
 
     def _repeated(self, numbers: Sequence[int], buffers: Buffers, times: int) -> None:
         Task(functools.partial(self._cycle, numbers)).run(buffers, times=times)

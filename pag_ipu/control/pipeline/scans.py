@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Hashable, Sequence
 
 import numpy as np
 
@@ -14,10 +14,11 @@ from pag_ipu.control.pipeline.cycles import Pipeline
 from pag_ipu.control.pipeline.schedule import Recurrence, Schedule
 from pag_ipu.control.repeat import Loop, Results, Style
 from pag_ipu.control.scans import Memory, scan_with_sums
+from pag_ipu.control.sums import parts_of
 from pag_ipu.control.tracing import Spec, split
-from pag_ipu.core.origin import placed, user_line
+from pag_ipu.core.origin import placed, restoring, user_line
 from pag_ipu.core.program import Program
-from pag_ipu.core.record import current_record
+from pag_ipu.core.record import Value, current_record
 from pag_ipu.core.scope import current_scope
 from pag_ipu.core.state import home_of, kind_of, read_state, write_state
 from pag_ipu.core.tensor import Tensor
@@ -96,9 +97,29 @@ def _apply(loop: Loop, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     # Whatever the observer adds is among the body's nodes already.
     observer, record.observer = record.observer, None
     try:
-        return Pipeline(loop, schedule, inputs).emit()
+        loop, totals = _with_terms_by_stage(loop, schedule)
+        return Pipeline(loop, totals, inputs).emit()
     finally:
         record.observer = observer
+
+
+def _with_terms_by_stage(loop: Loop, schedule: Schedule) -> tuple[Loop, list[int]]:
+    """Two stages of one IPU that share a weight each add to its gradient. It gives the sum that each term goes to."""
+    carries, terms, ys = loop.split_outputs(loop.body.outputs)
+    record = loop.body.nodes[0].outputs[0].record
+    record.observer = None
+
+    def place(value: Value) -> Hashable:
+        stage = schedule.first_stage(value)
+        return None if stage is None else (value.ipu, stage)
+
+    parts = []
+    with restoring(record.graph):
+        for number, term in enumerate(terms):
+            found = [x._value for x in parts_of(Tensor(term), place)]
+            parts += [(number, x) for x in (found if all(x.ipu == term.ipu for x in found) else [term])]
+    body = Program(loop.body.inputs, record.nodes, [*carries, *[x for _, x in parts], *ys])
+    return loop._replace(body=body, sums=len(parts)), [number for number, _ in parts]
 
 
 def _with_recurrence(loop: Loop, inputs: Sequence[Tensor], place: int) -> Sequence[Tensor]:

@@ -7,7 +7,7 @@ backward pass come out as 2P - 1 stages, and nothing here knows which is which.
 from __future__ import annotations
 
 import itertools
-from typing import Iterator, NamedTuple
+from typing import Iterator, NamedTuple, Sequence
 
 from pag_ipu.control.repeat import Loop
 from pag_ipu.core.primitive import size
@@ -41,10 +41,11 @@ class Schedule:
     def __init__(self, loop: Loop) -> None:
         self._loop, self._body = loop, loop.body
         self._old = list(loop.body.inputs[: loop.carries])
+        self._given = set(loop.body.inputs)
         self._anywhere = self._made_anywhere()
         self._held = [0] * loop.carries
         self._ready = self._settle_carries()
-        self._due = [*self._held, *[self._ready.get(value, 0) for value in loop.body.outputs[loop.carries :]]]
+        self._due = [*self._held, *self._given_at(loop.body.outputs[loop.carries :])]
         self._stage_of = self._latest()
         self.depths: dict[Value, int] = {}
         self._kept: dict[int, set[Value]] = {}
@@ -56,6 +57,10 @@ class Schedule:
         turns = sorted({*range(count), *range(length, length + count)})
         for start, stop in zip(turns, itertools.islice(turns, 1, None)):
             yield [number for number in range(count) if 0 <= start - number < length], stop - start
+
+    def first_stage(self, value: Value) -> int | None:
+        """The first that could have `value`, or None if all can."""
+        return None if value.node in self._anywhere or value in self._given else self._ready[value]
 
     def _made_anywhere(self) -> set[Node]:
         """The nodes that follow from the loop's constants alone. Each stage makes them, so that none is kept."""
@@ -86,6 +91,19 @@ class Schedule:
                 self._held[place] = ready[self._body.outputs[place]]
         raise Recurrence(late[0])
 
+    def _given_at(self, outputs: Sequence[Value]) -> list[int]:
+        """A result that could be had early, such as a count of labels, waits for a stage of its own IPU."""
+        busy: dict[int | None, set[int]] = {}
+        for node in filter(is_copy, self._body.nodes):
+            arrival = self._ready[node.outputs[0]]
+            busy.setdefault(node.inputs[0].ipu, set()).add(arrival - 1)
+            busy.setdefault(node.outputs[0].ipu, set()).add(arrival)
+        ready = [self._ready.get(value, 0) for value in outputs]
+        return [
+            min([number for number in busy.get(value.ipu, ()) if number >= first], default=first)
+            for value, first in zip(outputs, ready)
+        ]
+
     def _latest(self) -> dict[Node, int]:
         """Each node waits for its first reader, or a backward pass would begin early and its parts have to be kept."""
         wanted: dict[Value, int] = {}
@@ -109,9 +127,9 @@ class Schedule:
         kept = self._kept.get(number, set()) - {node.outputs[0] for node in copies}
         needed = {*kept, *[self._body.outputs[place] for place in outputs], *[node.inputs[0] for node in copies]}
         needed = {value for value in needed if size(value)}
-        nodes, given = [], set(self._body.inputs)
+        nodes = []
         for node in reversed(self._body.nodes):
-            made = [value for value in node.outputs if value in needed and value not in given]
+            made = [value for value in node.outputs if value in needed and value not in self._given]
             if not made:
                 continue
             if not is_copy(node) and (self._stage_of[node] == number or node in self._anywhere or _is_view(node)):
