@@ -18,7 +18,7 @@ from pag_ipu.ops.codelets import in_int32
 from pag_ipu.ops.creation import arange, broadcast_to, cast
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.lookup import gather
-from pag_ipu.ops.operands import Axes, as_axes, as_axis, as_shape, as_tensor, same_dtype
+from pag_ipu.ops.operands import Axes, as_axes, as_axis, as_shape, as_tensor, same_dtype, widen
 from pag_ipu.ops.shape import concat, moveaxis, reshape, resized, slice
 
 
@@ -172,13 +172,16 @@ def pad(x: Any, pad_width: Any, mode: str = "constant", constant_values: Any = 0
     widths = [as_shape(pair) for pair in _pairs("pad_width", pad_width, x.ndim)]
     if any(min(pair) < 0 for pair in widths):
         raise ValueError(f"pad_width cannot be negative, but got {pad_width}; slice to crop")
+    dtype = x.dtype
+    if mode != "constant" and sum(map(any, widths)) > 1:
+        x = widen(x)  # A corner's gradient is summed along one axis after another.
     for axis, ((before, after), values) in enumerate(zip(widths, _pairs("constant_values", constant_values, x.ndim))):
         if mode == "constant":
             x = pad_axis(x, before, after, axis, values)
         elif before or after:
             sources = np.pad(np.arange(x.shape[axis]), (before, after), mode)  # type: ignore[call-overload]
             x = concat([gather(x, sources[:before], axis), x, gather(x, sources[len(sources) - after :], axis)], axis)
-    return x
+    return cast(x, dtype)
 
 
 def _diagonal_numbers(rows: int, columns: int) -> Tensor:
