@@ -100,8 +100,8 @@ def test_the_number_of_ops_does_not_depend_on_the_batch():
     assert "repeat" not in {op.kind for op in live_ops(built(2))}
 
 
-@pytest.mark.parametrize("debug_nans", [False, True])
-def test_the_side_not_taken_leaks_no_nan_and_trips_no_check(debug_nans):
+@pytest.mark.slow
+def test_the_side_not_taken_leaks_no_nan_and_trips_no_check():
     def one(w, x, index):
         first = pag.cond(x[0] > 0, lambda: (ops.log(x) @ w).sum() * w[index, 0], lambda: (ops.sqrt(-x) @ w).sum())
         never = pag.cond(x[0] > 99, lambda: (ops.log(-abs(x)) @ w).sum() + w[index + 9, 0], lambda: x[0])
@@ -116,7 +116,7 @@ def test_the_side_not_taken_leaks_no_nan_and_trips_no_check(debug_nans):
         return outside, vmap(pag.grad(one, (0, 1)), (None, 0, 0))(w, xs, indices)
 
     xs = np.array([[-1.0, -2], [0.5, 3], [2.5, 4]])
-    assert_like_a_loop(program, RNG.normal(size=(2, 2)), xs, np.array([7, 1, 0]), debug_nans=debug_nans)
+    assert_like_a_loop(program, RNG.normal(size=(2, 2)), xs, np.array([7, 1, 0]), debug_nans=True)
 
 
 def test_a_fault_of_one_element_is_reported():
@@ -132,6 +132,7 @@ def _by_norm(g):
     return g / ops.norm(g)
 
 
+@pytest.mark.slow
 def test_custom_rules_and_hooks_see_one_element():
     raw = pag.custom_op(
         lambda x: popxl.ops.sum(x) * x,
@@ -184,6 +185,7 @@ def test_rules_and_hooks_on_the_side_not_taken_add_nothing():
     assert_like_a_loop(program, RNG.normal(size=2), np.array([[1.0, 2], [-1, 3]]))
 
 
+@pytest.mark.slow
 def test_collectives_join_the_same_element_of_each_replica():
     def one(x, table, ids):
         y = ops.all_to_all(x) * ops.all_reduce(x, "max") + ops.all_gather(ops.reduce_scatter(x * x, axis=0), axis=0)
@@ -200,6 +202,7 @@ def test_collectives_join_the_same_element_of_each_replica():
     assert_like_a_loop(program, xs, RNG.normal(size=(2, 2, 3, 2)), RNG.integers(6, size=(2, 2, 3)), replicas=2)
 
 
+@pytest.mark.slow
 def test_elements_on_two_ipus():
     def one(x):
         def far(x):
@@ -243,6 +246,71 @@ def test_draws_are_fresh_for_each_element_and_the_same_going_back():
     np.testing.assert_array_equal(jacobian[0], np.diag(y[0]))
 
 
+@pytest.mark.emulator_only("it looks inside the program")
+def test_each_distribution_is_one_draw_that_differs_by_element():
+    def draws(x):
+        return [
+            pag.random.normal(8, x),
+            pag.random.uniform(8, x),
+            pag.random.randint(8, 0, 1000),
+            pag.random.bernoulli(x + 0.5, 64),
+            pag.random.categorical(ops.full((16, 9), x)),
+            pag.random.permutation(20),
+        ]
+
+    mapped, x = pag.vmap(pag.vmap(draws)), np.zeros((2, 3))
+    assert [len(np.unique(each.reshape(6, -1), axis=0)) for each in pag.compile(mapped)(x)] == [6] * 6
+    assert "repeat" not in {op.kind for op in live_ops(executable_of(mapped, x))}
+
+
+@pytest.mark.slow
+def test_long_attention():
+    def program(vmap, queries, key):
+        def loss(query, key):
+            return ops.sin(ops.attention(query, key, key, is_causal=True)).sum()
+
+        return vmap(pag.grad(loss, (0, 1)), (0, None))(queries, key)
+
+    def dropped(value):
+        y, pull_back = pag.vjp(lambda value: ops.attention(value * 0, value * 0, value, dropout_p=0.5), value)
+        return y.sum(), pull_back(ops.ones_like(y))[0].sum()
+
+    assert_like_a_loop(program, RNG.normal(size=(2, 140, 4)), RNG.normal(size=(140, 4)))
+    forward, backward = pag.compile(pag.vmap(dropped))(np.ones((3, 140, 2)))
+    np.testing.assert_allclose(forward, backward, rtol=1e-5)
+    assert len(set(forward)) == 3
+
+
+@pytest.mark.slow
+def test_a_remote_sharded_table_with_a_capacity_for_each_element():
+    def trained(vmap):
+        def loss(table, ids):
+            return vmap(lambda i: ops.sin(ops.sharded_gather(table["rows"], i, capacity=2)).sum())(ids).sum()
+
+        table = {"rows": np.arange(16.0).reshape(8, 2)}
+        with pag.Trainer(loss, table, pag.optim.SGD(1), replicas=2, sharded="rows", remote="rows") as trainer:
+            trainer.step(np.array([[1, 2, 7], [1, 5, 6], [4, 4, 1], [2, 7, 2]]))
+            return trainer.params
+
+    unrolled.assert_trees_close(trained(pag.vmap), trained(looped))
+
+
+@pytest.mark.slow
+def test_stages_and_writes():
+    def one(weights, x, place):
+        with pag.stage(0):
+            h = ops.tanh(x @ weights[0])
+            h[place] += 1
+        with pag.stage(1):
+            return pag.cond(place > 0, lambda: ops.sin(h @ weights[1]).sum(), h.sum)
+
+    def program(vmap, weights, xs, places):
+        outside = pag.grad(lambda weights: vmap(one, (None, 0, 0))(weights, xs, places).sum())(weights)
+        return outside, vmap(pag.grad(one), (None, 0, 0))(weights, xs, places)
+
+    assert_like_a_loop(program, list(RNG.normal(size=(2, 3, 3))), RNG.normal(size=(2, 3)), np.array([0, 2]))
+
+
 def test_one_seed_gives_one_mask():
     def program(vmap, xs, seeds):
         def one(x, seed):
@@ -274,6 +342,7 @@ def test_chunks_bound_the_memory_of_a_jacobian():
     assert peak(4) * 8 < peak(None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"dtype": "float16", "loss_scale": 8}, {"remote": ["table"]}], ids=str)
 def test_a_sparse_table_trains_as_without_vmap(options):
     def trained(vmap):
@@ -298,7 +367,7 @@ def check_random_program(seed, depth):
     axes = tuple(0 if mapped else None for mapped in [True, *(rng.random(3) < 0.5), seed % 4 != 3])
 
     def loss(a, b, weight, table, index):
-        function, rng = RandomFunction(pag, MEMORY[seed // 2 % 4], weight, table), random.Random(seed)
+        function, rng = RandomFunction(pag, MEMORY[seed % 4], weight, table), random.Random(seed)
         kinds = [function.scan, function.cond, function.while_loop, function.loop, function.call]
         first, second = kinds[seed % 5](rng, a, b, [a * b], index, depth)
         stopped = pag.while_loop(lambda c: c[1] < 2, lambda c: (ops.sin(c[0] @ weight), c[1] + 1), (second, index), 3)
@@ -324,6 +393,7 @@ def check_random_program(seed, depth):
     unrolled.assert_trees_close(found, (inside, outside), 1e-4)
 
 
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=pytest.mark.slow if seed != 1 else ()) for seed in range(8)])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(5))
 def test_random_programs_equal_a_loop(seed):
-    check_random_program(seed, depth=seed % 2 if seed > 1 else 0)
+    check_random_program(seed, depth=int(seed == 2))

@@ -11,6 +11,8 @@ from tests.ops.table import torch
 
 # Errors are relative to the largest element of each result. These are about 80 and 4 times the dtypes' spacing at 1.
 TOLERANCE = {"float32": 1e-5, "float16": 4e-3}
+# Tiny and huge cotangents and tangents. In float32 their squares are out of range.
+SCALES = {"float32": [2.0**-83, 2.0**-70, 2.0**70, 2.0**100], "float16": [2.0**-14, 2.0**12, 2.0**15]}
 
 
 class Case(NamedTuple):
@@ -55,17 +57,18 @@ def merged(inputs, floats):
     return [next(remaining) if x.dtype.is_floating_point else x for x in inputs]
 
 
-def _constants(tensors, first_seed):
-    return [pag.ops.cast(data, x.dtype) for data, x in zip(_directions(tensors, first_seed), tensors)]
+def _constants(tensors, first_seed, scale):
+    directions = [data if scale is None else scale * data for data in _directions(tensors, first_seed)]
+    return [pag.ops.cast(data, x.dtype) for data, x in zip(directions, tensors)]
 
 
-def our_derivatives(function, inputs, first_order=False):
-    """With u and v the fixed directions: f, uJ, Jv, and the derivatives of uJ along v, by x and by u."""
+def our_derivatives(function, inputs, first_order=False, scale=None):
+    """With u and v the fixed directions times `scale`: f, uJ, Jv, and the derivatives of uJ along v, by x and by u."""
     xs = floats_among(inputs)
     values = function([pag.Tensor(x._value) for x in inputs])
     if not xs or not floats_among(values):
         return {"value": values}
-    us, vs = _constants(floats_among(values), 100), _constants(xs, 200)
+    us, vs = _constants(floats_among(values), 100, scale), _constants(xs, 200, scale)
 
     def flat(floats):
         return floats_among(function(merged(inputs, floats)))
@@ -122,17 +125,22 @@ def in_dtype(arrays, dtype):
 
 
 def run(cases, dtype):
-    """Our results for many cases, from one compiled graph."""
-    with pag.compile(lambda inputs: [our_derivatives(case.ours, xs) for case, xs in zip(cases, inputs)]) as compiled:
-        return compiled([in_dtype(case.arrays, dtype) for case in cases])
+    """Our results for many cases, from one compiled graph: for each, by the scale of the directions."""
+
+    def program(inputs, scale):
+        return [our_derivatives(case.ours, xs, scale=scale) for case, xs in zip(cases, inputs)]
+
+    scales, inputs = [1.0, *SCALES[dtype]], [in_dtype(case.arrays, dtype) for case in cases]
+    with pag.compile(program) as compiled:
+        return [dict(zip(scales, results)) for results in zip(*[compiled(inputs, scale) for scale in scales])]
 
 
 def largest(arrays):
     return max((np.abs(x[np.isfinite(x)]).max(initial=0) for x in arrays if x.dtype.kind == "f"), default=0)
 
 
-def compare(case, dtype, ours):
-    expected = oracle_derivatives(case.oracle, case.arrays)
+def compare(case, dtype, by_scale):
+    ours, expected = by_scale[1], oracle_derivatives(case.oracle, case.arrays)
     tolerance = TOLERANCE[dtype] * case.tolerance
     has_floats = any(array.dtype.kind == "f" for array in case.arrays)
     assert ours.keys() == expected.keys()
@@ -151,6 +159,21 @@ def compare(case, dtype, ours):
                 np.testing.assert_array_equal(got, want, err_msg=label)
     if "reverse" in ours:
         _check_modes_agree(case, ours, tolerance)
+        for scale in SCALES[dtype]:
+            _check_scaled(case, dtype, scale, by_scale[scale], expected)
+
+
+def _check_scaled(case, dtype, scale, ours, expected):
+    """First derivatives are linear in the direction, so its scale costs no accuracy where the result fits."""
+    limits = np.finfo(dtype)
+    # The tangent of a product is the sum of two products, each rounded, and so near the top either may overflow.
+    for kind in ("reverse", "forward") if scale * 8 < float(limits.max) else ("reverse",):
+        for got, unscaled in zip(ours[kind], expected[kind]):
+            want = unscaled * scale
+            fits = np.abs(want) < 0.99 * float(limits.max)
+            atol = TOLERANCE[dtype] * case.tolerance * (largest([want]) or scale) + float(limits.smallest_subnormal)
+            label = f"{case.label} in {dtype}: {kind}, scaled by {scale:.1e}"
+            np.testing.assert_allclose(got[fits].astype(float), want[fits], rtol=0, atol=atol, err_msg=label)
 
 
 def _check_modes_agree(case, ours, tolerance):

@@ -10,12 +10,15 @@ from pag_ipu.control.mapping import batch_by_loop
 from pag_ipu.core.library import library
 from tests.ops import harness, table
 
-ROWS = [row for module in table.families().values() for row in module.ROWS if row.name != "dropout"]
-SIZE = 3
-# One or two for each kind of rule.
-QUICK = ("where", "concat", "max", "matmul", "gather", "conv", "layer_norm", "setitem")
+CASES = {
+    row.name: harness.cases_of(row)[0]
+    for module in table.families().values()
+    for row in module.ROWS
+    if row.samples[0].arrays
+}
+SIZE, CASES_PER_GRAPH = 3, 6
 # A distance has no rule for two sets of rows that both differ from element to element.
-MAY_LOOP = ("l1_distance", "l2_distance")
+MAY_LOOP = {"distance", "distance_pull", "distance_push"}
 
 
 def elements(array, rng):
@@ -34,52 +37,65 @@ def choices_of_axes(arrays, every_axis):
     return alone + ([[-1] * len(arrays)] if len(arrays) > 1 else [])
 
 
-def check(case, every_axis=False, dtype="float32"):
+def value_and_gradients(case, xs):
+    return harness.our_derivatives(case.ours, xs, first_order=True)
+
+
+def mapped(case, axes, inputs):
+    """The gradient inside `vmap`, and for one choice of each input's axis, outside it with the same cotangents."""
+    inside = pag.vmap(lambda xs: value_and_gradients(case, xs), (axes,))(inputs)
+    if axes not in choices_of_axes(case.arrays, every_axis=False) or "reverse" not in inside:
+        return inside, []
+    batched, floats = pag.vmap(case.ours, (axes,)), harness.floats_among(inputs)
+    values, pull_back = pag.vjp(lambda xs: harness.floats_among(batched(harness.merged(inputs, xs))), floats)
+    seeds = [ops.full_like(y, harness.direction(y.shape[1:], 100 + place)) for place, y in enumerate(values)]
+    return inside, pull_back(seeds)[0]
+
+
+def check(cases, every_axis):
     rng = np.random.default_rng(0)
-    variants = [harness.in_dtype(elements(array, rng), dtype) for array in case.arrays]
-    choices = choices_of_axes(case.arrays, every_axis)
-
-    def one(xs):
-        return harness.our_derivatives(case.ours, xs, first_order=True)
-
-    def mapped(inputs, axes):
-        """The gradient inside `vmap` and outside it, where the elements' cotangents are those of `one`."""
-        batched = pag.vmap(case.ours, (axes,))
-        floats = harness.floats_among(inputs)
-        values, pull_back = pag.vjp(lambda xs: harness.floats_among(batched(harness.merged(inputs, xs))), floats)
-        seeds = [ops.full_like(y, harness.direction(y.shape[1:], 100 + place)) for place, y in enumerate(values)]
-        return pag.vmap(one, (axes,))(inputs), pull_back(seeds)[0]
-
-    arguments = [
-        [each[0] if axis is None else np.stack(each, axis) for each, axis in zip(variants, axes)] for axes in choices
+    variants = [[elements(array, rng) for array in case.arrays] for case in cases]
+    trials = [(number, axes) for number, case in enumerate(cases) for axes in choices_of_axes(case.arrays, every_axis)]
+    stacks = [
+        [each[0] if axis is None else np.stack(each, axis) for each, axis in zip(variants[number], axes)]
+        for number, axes in trials
     ]
-    with pag.compile(lambda arguments: list(map(mapped, arguments, choices))) as compiled:
-        found = compiled(arguments)
-    with pag.compile(one) as plain:
-        for axes, (inside, outside) in zip(choices, found):
-            loop = [plain([each[0 if a is None else i] for each, a in zip(variants, axes)]) for i in range(SIZE)]
-            expected = optree.tree_map(lambda *rows: np.stack(rows), *loop)
-            float_axes = [axis for axis, array in zip(axes, case.arrays) if array.dtype.kind == "f"]
-            pairs = list(zip(optree.tree_leaves(inside), optree.tree_leaves(expected), strict=True))
-            for got, rows, axis in zip(outside, expected.get("reverse", []), float_axes):
-                pairs.append((got, rows.sum(0) if axis is None else np.moveaxis(rows, 0, axis)))
-            scale = harness.largest(optree.tree_leaves(expected)) or 1
-            for got, want in pairs:
-                assert (got.shape, got.dtype) == (want.shape, want.dtype), (case.label, axes)
-                atol = harness.TOLERANCE[dtype] * case.tolerance * scale
-                np.testing.assert_allclose(got, want, rtol=0, atol=atol, err_msg=f"{case.label} on axes {axes}")
+    with pag.compile(lambda stacks: [mapped(cases[n], axes, xs) for (n, axes), xs in zip(trials, stacks)]) as compiled:
+        found = compiled(stacks)
+    with pag.compile(lambda inputs: list(map(value_and_gradients, cases, inputs))) as plain:
+        for (number, axes), (inside, outside) in zip(trials, found):
+            inputs, loop = [case.arrays for case in cases], []
+            for i in range(SIZE):
+                inputs[number] = [each[0 if axis is None else i] for each, axis in zip(variants[number], axes)]
+                loop.append(plain(inputs)[number])
+            compare(cases[number], axes, inside, outside, optree.tree_map(lambda *rows: np.stack(rows), *loop))
 
 
-@pytest.mark.parametrize(
-    "row",
-    [pytest.param(row, id=row.name, marks=() if row.name in QUICK else pytest.mark.slow) for row in ROWS],
-)
-def test_vmap_equals_a_loop(row, monkeypatch):
+def compare(case, axes, inside, outside, expected):
+    float_axes = [axis for axis, array in zip(axes, case.arrays) if array.dtype.kind == "f"]
+    pairs = list(zip(optree.tree_leaves(inside), optree.tree_leaves(expected), strict=True))
+    for got, rows, axis in zip(outside, expected.get("reverse", []), float_axes):
+        pairs.append((got, rows.sum(0) if axis is None else np.moveaxis(rows, 0, axis)))
+    atol = harness.TOLERANCE["float32"] * case.tolerance * (harness.largest(optree.tree_leaves(expected)) or 1)
+    for got, want in pairs:
+        assert (got.shape, got.dtype) == (want.shape, want.dtype), (case.label, axes)
+        np.testing.assert_allclose(got, want, rtol=0, atol=atol, err_msg=f"{case.label} on axes {axes}")
+
+
+@pytest.fixture(autouse=True)
+def no_loops(monkeypatch):
     def refusing(batch):
-        assert row.name in MAY_LOOP, f"{batch.node.primitive.name} has no batching rule"
+        assert batch.node.primitive.name in MAY_LOOP, f"{batch.node.primitive.name} has no batching rule"
         return batch_by_loop(batch)
 
     monkeypatch.setattr(library, "batch_by_loop", refusing)
-    for case in harness.cases_of(row)[:1]:
-        if case.arrays:
-            check(case, every_axis=row.name not in QUICK)
+
+
+def test_some_kinds_of_rule():
+    check([CASES[name] for name in ("where", "concat", "max", "matmul", "gather")], every_axis=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("start", range(0, len(CASES), CASES_PER_GRAPH), ids=lambda start: list(CASES)[start])
+def test_every_op_on_every_axis(start):
+    check(list(CASES.values())[start : start + CASES_PER_GRAPH], every_axis=True)
