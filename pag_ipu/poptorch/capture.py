@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from dataclasses import dataclass
 from typing import Any, Callable, Mapping, NamedTuple, Sequence
@@ -44,6 +45,16 @@ class Capture:
     weights: list[str]
     result: Any
     symbols: Outcome
+
+    @functools.cached_property
+    def first_ipus(self) -> dict[str, int]:
+        """For each weight that is used, the IPU of the first block to do so."""
+        found = {symbol: step.place.ipu or 0 for step in reversed(self.recording.steps) for symbol in step.operands}
+        return {name: found[symbol] for name, symbol in zip(self.weights, self.recording.inputs) if symbol in found}
+
+    @property
+    def spans_ipus(self) -> bool:
+        return any(step.place.ipu for step in self.recording.steps)
 
     def emit(self, weights: Mapping[str, Tensor], arguments: Sequence[Tensor]) -> Outcome:
         with attributed(None):

@@ -14,6 +14,7 @@ import optree
 import torch
 
 from pag_ipu import backend, ops, random
+from pag_ipu.control.pipeline.scans import pipelined_scan
 from pag_ipu.control.scans import scan
 from pag_ipu.core import interrupts
 from pag_ipu.core.origin import entry_point, placed
@@ -192,6 +193,10 @@ class PoplarExecutor:
         return anchored(tracer, [name for name, *_ in self.options.anchored_tensors.values()], forward, trained, scale)
 
     @property
+    def _overlaps(self) -> bool:
+        return self.options.execution_strategy._overlaps and self._capture.spans_ipus
+
+    @property
     def _is_synthetic(self) -> bool:
         return bool(self.options._Popart.options.get("syntheticDataMode"))
 
@@ -200,7 +205,10 @@ class PoplarExecutor:
 
     def _forward(self, weights: Any, state: Any, inputs: Any) -> tuple[Outcome, dict[str, Tensor]]:
         """`weights` has the parameters, and the buffers that do not change."""
-        own = {name: x[0] if name in self._shards else x for name, x in weights.items()}
+        own = dict(weights)
+        for name in self._shards:
+            with placed(self._capture.first_ipus.get(name)):
+                own[name] = weights[name][0]
         if self._is_synthetic:
             symbols = self._capture.recording.inputs[len(self._capture.weights) :]
             inputs = [
@@ -241,6 +249,12 @@ class PoplarExecutor:
                 outcome, state = owner._forward(weights, state, inputs)
                 return state, (outcome.results, outcome.overwritten, outcome.extras)
 
+            def overlapped(state: Any, inputs: list[Tensor]) -> Any:
+                state, results = one(state, inputs)
+                return state, None, results
+
+            if count > 1 and owner._overlaps:
+                return pipelined_scan(overlapped, state, inputs, count)[::-2]
             if count > 1:
                 return scan(one, state, inputs, length=count)[::-1]
             state, result = one(state, [x[0] for x in inputs])
@@ -302,6 +316,9 @@ class PoplarExecutor:
     def copyWeightsToHostIfNeeded(self) -> bool:
         """Whether the host's weights were out of date."""
         return staleness.refresh(self._host_tensors().values())
+
+    def setOptimizer(self, optimizer: Any) -> None:
+        raise Error("setOptimizer needs a model from poptorch.trainingModel")
 
     def _compiled(self) -> Any:
         if not self.isCompiled():

@@ -181,6 +181,8 @@ class TrainingExecutor(PoplarExecutor):
             has_aux=True,
             stack_aux=True,
             accumulate=training.gradient_accumulation,
+            pipeline=self._overlaps and training.gradient_accumulation > 1,
+            shard_optimizer=self.options.TensorLocations.optimizer.sharded,
             data_group=self._data_group,
             loss_scale=LossScale() if training.automatic_loss_scaling else scale if halves else None,
             **self._device_options(),
