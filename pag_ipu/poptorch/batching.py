@@ -36,9 +36,12 @@ class Signature:
             old, new = self._fixed.get(path, _ABSENT), _fixed(given.get(path, _ABSENT))
             if not _is_equal(old, new):
                 label = path[0] + "".join(f"[{key!r}]" for key in path[1:])
+                kind, expected, got = _difference(old, new)
+                # Programs match PopTorch's words.
                 raise Error(
-                    f"{_difference(old, new)} mismatch for {label}: the model was compiled for {old}, but is given "
-                    f"{new}. Wrap it again, or call destroy(); for tensors in an object, see registerCustomArgParser"
+                    f"{kind} mismatch for {label}: expected {expected} but got {got}. The model was compiled for "
+                    f"{old}, and is given {new}. Wrap it again, or call destroy(); for tensors in an object of your "
+                    "own, see registerCustomArgParser"
                 )
         return [given[path] for path, leaf in self._fixed.items() if isinstance(leaf, _Tensor)]
 
@@ -48,7 +51,7 @@ class _Tensor(NamedTuple):
     dtype: torch.dtype
 
     def __str__(self) -> str:
-        return f"a {self.dtype} tensor of shape {self.shape}"
+        return f"a {self.dtype} tensor of shape {tuple(self.shape)}"
 
 
 _ABSENT = "no such argument"
@@ -56,7 +59,7 @@ _ABSENT = "no such argument"
 
 def _fixed(leaf: Any) -> Any:
     if isinstance(leaf, torch.Tensor):
-        return _Tensor(tuple(leaf.shape), leaf.dtype)
+        return _Tensor(leaf.shape, leaf.dtype)
     # PyTorch Geometric makes a batch's class anew in each process, so only the name can be compared.
     return f"a {leaf.kind.__name__}" if isinstance(leaf, Holder) else leaf.copy() if type(leaf) is np.ndarray else leaf
 
@@ -67,10 +70,12 @@ def _is_equal(old: Any, new: Any) -> bool:
     return old is new or bool(old == new)
 
 
-def _difference(old: Any, new: Any) -> str:
+def _difference(old: Any, new: Any) -> tuple[str, Any, Any]:
     if isinstance(old, _Tensor) and isinstance(new, _Tensor):
-        return "Shape" if old.dtype == new.dtype else "Data type"
-    return "Length" if old is _ABSENT or new is _ABSENT else "Value" if type(old) is type(new) else "Type"
+        return ("Shape", old.shape, new.shape) if old.dtype == new.dtype else ("Data type", old.dtype, new.dtype)
+    if old is _ABSENT or new is _ABSENT:
+        return "Length", old, new
+    return ("Value", old, new) if type(old) is type(new) else ("Type", type(old).__name__, type(new).__name__)
 
 
 def divided(tensors: Sequence[torch.Tensor], options: Any) -> list[np.ndarray]:

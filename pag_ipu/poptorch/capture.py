@@ -128,6 +128,8 @@ def capture(
             args, kwargs = rebuilt(arguments, given)
             result = module(*args, **kwargs)
             results, buffers = list(map(tracer.read, tensors_of(result))), watch.check()
+            if any(symbol.dtype.is_complex for symbol in results):
+                raise Error("forward returns a complex tensor, and an IPU has none; return torch.view_as_real of it")
             now = {name: tracer.read(buffers[id(t)]) for name, t in weights.items() if id(t) in buffers}
             outcome = Outcome(
                 results,

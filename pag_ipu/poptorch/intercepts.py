@@ -24,6 +24,8 @@ from pag_ipu.poptorch.stand_ins import blank, change_layout, describe, is_stand_
 from pag_ipu.poptorch.tracer import Tracer, running
 
 _OTHER_LOSSES = ("cross_entropy", "kl_div", "binary_cross_entropy", "binary_cross_entropy_with_logits")
+# As in PopTorch, they work in the type of their input, so that float16 activations can have float32 master weights.
+_LAYERS = frozenset(["linear", *[f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)]])
 
 
 def trace(tracer: Tracer, function: Callable[[], Any]) -> Any:
@@ -82,6 +84,8 @@ class _Calls(TorchFunctionMode):
             name = f"{name[2:5]} {getattr(func.__self__, '__name__', '')}"
         if "device" in kwargs or name == "to":
             args, kwargs = tuple(map(_off_ipu, args)), {key: _off_ipu(x) for key, x in kwargs.items()}
+        if name in _LAYERS and args and args[0].dtype in (torch.float16, torch.float32):
+            args, kwargs = map_tensors(lambda t: t.to(args[0].dtype) if t.is_floating_point() else t, (args, kwargs))
         result = _special(tracer, func, name, args, kwargs)
         if result is NotImplemented:
             result = _with_ipu_types(tracer, func, name, args, kwargs)

@@ -16,11 +16,11 @@ from pag_ipu import ops
 from pag_ipu.control.subgraphs import checkpoint
 from pag_ipu.core.origin import Origin, attributed
 from pag_ipu.core.primitive import alias
-from pag_ipu.core.record import Tracker
+from pag_ipu.core.record import Tracker, current_record
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.core.tracking import no_grad
 from pag_ipu.ops.operands import as_dtype, as_tensor, known_data
-from pag_ipu.ops.placement import stage
+from pag_ipu.ops.placement import on_ipu, stage
 from pag_ipu.poptorch.errors import Error
 from pag_ipu.poptorch.placement import Place
 
@@ -33,7 +33,7 @@ _MOST_REPEATED = 1024
 def to_numpy(t: torch.Tensor) -> np.ndarray:
     if t.dtype == torch.bfloat16:
         raise TypeError("an IPU has no bfloat16; convert the model and its inputs with .float() or .half()")
-    return t.detach().cpu().resolve_neg().numpy()
+    return t.detach().cpu().resolve_conj().resolve_neg().numpy()
 
 
 def dtype_of(dtype: torch.dtype) -> Any:
@@ -179,7 +179,11 @@ class Emission:
             ipu = ipu if source is None else source
 
         def ours(leaf: Any) -> Any:
-            return self.read(leaf) if isinstance(leaf, Symbol) else self if leaf is EMISSION else leaf
+            if not isinstance(leaf, Symbol):
+                return self if leaf is EMISSION else leaf
+            # A step may write to its handle, which in a body must then be the body's own.
+            x = self.read(leaf) if ipu is None else on_ipu(ipu, self.read(leaf))
+            return Tensor(current_record().localise(x._value))
 
         with attributed(step.origin), _on(ipu), _as_our_error():
             arguments = optree.tree_map(ours, step.arguments)
@@ -206,6 +210,8 @@ def _as_our_error() -> Iterator[None]:
 
 
 def _constant(data: np.ndarray) -> Tensor:
+    if data.dtype.kind == "c":
+        data = np.stack([data.real, data.imag], -1)
     if data.dtype.kind == "f" and data.size > _MOST_REPEATED:
         bits = data.view(f"u{data.itemsize}")
         if bits.min() == bits.max():
@@ -216,8 +222,10 @@ def _constant(data: np.ndarray) -> Tensor:
 def _conformed(value: Any, symbol: Symbol) -> Tensor:
     if value is None:
         raise Error("one of its results is used that only torch's own backward pass has")
-    x = ops.cast(value() if callable(value) else value, dtype_of(symbol.dtype))
-    return ops.reshape(x, symbol.shape) if x.size == np.prod(symbol.shape) else ops.broadcast_to(x, symbol.shape)
+    # A complex tensor is a real one with a last axis of 2.
+    shape, dtype = ((*symbol.shape, 2), torch.float32) if symbol.dtype.is_complex else (symbol.shape, symbol.dtype)
+    x = ops.cast(value() if callable(value) else value, dtype_of(dtype))
+    return ops.reshape(x, shape) if x.size == np.prod(shape) else ops.broadcast_to(x, shape)
 
 
 def _cut_off(x: Tensor) -> Tensor:

@@ -72,8 +72,10 @@ def test_anchors_buffers_reports_and_the_life_of_a_wrapper():
     reference(x).backward()
     bias = reference.linear.bias
     assert_close([*map(wrapped.getAnchoredTensor, "gwy")], [bias.grad, bias - bias.grad / 2, reference.linear(x)])
-    assert re.search(r"test_api.py:\d+ in linear ", str(wrapped.report()))
+    assert re.search(r"aten.\w+ 'linear' at .*test_api.py|test_api.py:\d+ in linear", str(wrapped.report()))
 
+    model.destroy()
+    wrapped = poptorch.trainingModel(model, poptorch.Options().updatableNamedBuffers(["shift"]))
     second = wrapped(x)
     wrapped.copyWeightsToDevice()
     assert wrapped(x) == second != first

@@ -13,10 +13,11 @@ from tests.poptorch.oracle import Model
 
 
 def forward(self, x):
+    x = x.expand(-1, self.layers[0][0].in_features)
     for number, layer in enumerate(self.layers):
         with poptorch.Block(str(number), number):
             x = layer[1:](poptorch.recomputationCheckpoint(layer[0](x)))
-    return x, F.mse_loss(x, torch.ones_like(x))
+    return x[:, 0], F.mse_loss(x, torch.ones_like(x))
 
 
 def network(width=4):
@@ -57,6 +58,6 @@ def test_a_pipeline_is_estimated_to_be_faster(training):
     def seconds(strategy):
         options = options_for(strategy, 32 if training else 1).deviceIterations(1 if training else 32)
         wrap = poptorch.trainingModel if training else poptorch.inferenceModel
-        return wrap(network(1024).eval(), options).report(torch.ones(()).expand(32 * 512, 1024)).step_time("bow")
+        return wrap(network(1024).eval(), options).report(torch.ones(()).expand(32 * 512, 1)).step_time("bow")
 
     assert seconds(poptorch.PipelinedExecution()) < 0.7 * seconds(poptorch.ShardedExecution())

@@ -65,7 +65,9 @@ def aliases(self, x):
 def strides(self, x):
     y = self.w * x
     pooled = F.adaptive_avg_pool1d(y[None].transpose(1, 2), 1)[0].t()
-    return pooled + y[1:].as_strided((3, 4), (1, 2), 2) + torch.add(x, x, out=torch.empty(0))
+    return (
+        pooled + y.as_strided((3, 4), (1, 2), 2) * x[1:].as_strided((4,), (1,), 2) + torch.add(x, x, out=torch.empty(0))
+    )
 
 
 def switched_off(self, x):
@@ -137,9 +139,12 @@ class Scores:
 
 def test_the_ipus_types_and_the_types_of_results():
     def forward(self, x, labels, shift=torch.zeros(())):  # noqa: B008
+        assert self.linear(x).dtype == torch.float16
         logits = self.linear(x) + torch.ones(3, device="ipu").to("ipu:0") + shift
         picked = logits.take_along_dim(labels[:, None], 1)
-        return Scores(F.cross_entropy(logits, labels), OrderedDict(top=logits.max(1), flat=x.t().view(-1), n=2, p=picked))
+        return Scores(
+            F.cross_entropy(logits, labels), OrderedDict(top=logits.max(1), flat=x.t().view(-1), n=2, p=picked)
+        )
 
     kind = type("Classifier", (Model,), {"forward": forward})
     model, x, labels = kind(None, linear=nn.Linear(2, 3)), torch.randn(4, 2).half(), torch.tensor([0, 2, 1, 1])
@@ -147,11 +152,12 @@ def test_the_ipus_types_and_the_types_of_results():
     with torch.inference_mode():
         wrapped(x, labels.int())
         found = wrapped(x, labels.int(), shift=torch.ones(()))
-    logits = model.linear(x.float()) + 2
+    logits = F.linear(x, model.linear.weight.half(), model.linear.bias.half()).float() + 2
     assert type(found.more) is OrderedDict and found.more["n"] == 2
-    assert_close(found.loss, F.cross_entropy(logits, labels))
+    assert_close(found.loss, F.cross_entropy(logits, labels), rtol=2e-3, atol=0)
     assert_close(found.more["top"].indices, logits.argmax(1))
-    assert_close((found.more["flat"], found.more["p"]), (x.t().flatten(), logits.gather(1, labels[:, None])))
+    assert_close(found.more["p"], logits.gather(1, labels[:, None]), rtol=2e-3, atol=0)
+    assert_close(found.more["flat"], x.t().flatten())
 
 
 def carries(self, x):
