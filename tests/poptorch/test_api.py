@@ -46,14 +46,15 @@ def test_parsers_hooks_custom_ops_and_printing(monkeypatch, capfd):
     events, x = [], torch.tensor([-2.0, 4.0])
     poptorch.registerCustomArgParser(Pair, PairParser())
     wrapped = poptorch.inferenceModel(Model(forward), poptorch.Options().deviceIterations(2))
-    with poptorch.registerPreCompileHook(lambda: events.append(1)), poptorch.registerPostCompileHook(events.reverse):
-        with pytest.raises(poptorch.Error, match=r"test_api.py:\d+ is C\+\+.*register_rule"):
-            wrapped(Pair(x, x), {"x": x, "y": x})
+    before, after = poptorch.registerPreCompileHook, poptorch.registerPostCompileHook
+    refused = pytest.raises(poptorch.Error, match=r"test_api.py:\d+ is C\+\+.*register_rule")
+    with before(lambda: events.append(1)), after(lambda: events.append(2)), refused:
+        wrapped(Pair(x, x), {"x": x, "y": x})
     monkeypatch.setitem(RULES, "Leaky", None)
     poptorch.register_rule("Leaky", lambda x, alpha: ops.leaky_relu(x, alpha))
     wrapped(Pair(x, x), {"x": x, "y": x})
     found = wrapped(Pair(x, x), {"y": x, "x": 3 * x})
-    assert (found.a.tolist(), found.b.tolist(), events) == ([-1, 4], [-6, 12], [1])
+    assert (found.a.tolist(), found.b.tolist(), events) == ([-1, 4], [-6, 12], [1, 2])
     assert "shown" in "".join(capfd.readouterr())
 
 
