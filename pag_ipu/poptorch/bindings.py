@@ -15,11 +15,9 @@ from torch.utils._mode_utils import no_dispatch
 from pag_ipu import ops
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.poptorch.errors import Error, module_line
-from pag_ipu.poptorch.recording import Recording, Symbol, dtype_of, to_numpy
+from pag_ipu.poptorch.recording import Recording, Symbol
 from pag_ipu.poptorch.stand_ins import is_stand_in, meta_of, no_data
 from pag_ipu.poptorch.views import Write, reshaped
-
-__all__ = ["Bindings", "Entry", "View", "dtype_of", "to_numpy"]
 
 
 class View(NamedTuple):

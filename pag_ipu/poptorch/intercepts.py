@@ -20,6 +20,7 @@ from pag_ipu.poptorch.ctc import ctc_loss
 from pag_ipu.poptorch.errors import Error, data_dependence, module_line
 from pag_ipu.poptorch.recording import Symbol
 from pag_ipu.poptorch.recurrent import CELLS, recurrent, recurrent_shapes
+from pag_ipu.poptorch.rules.indexing import one_hot
 from pag_ipu.poptorch.stand_ins import blank, change_layout, describe, is_stand_in, map_tensors, tensors_in
 from pag_ipu.poptorch.tracer import Tracer, running
 
@@ -133,7 +134,7 @@ def _special(tracer: Tracer, func: Any, name: str, args: Any, kwargs: Any) -> An
         classes = [*args[1:], *kwargs.values(), -1][0]
         if classes < 0:
             raise data_dependence("one_hot without num_classes")
-        return tracer.substitute(name, ops.one_hot, blank((*args[0].shape, classes), torch.int64), args[0], classes)
+        return tracer.substitute(name, one_hot, blank((*args[0].shape, classes), torch.int64), args[0], classes)
     # Torch reads the lengths of a CTC loss on the host.
     if func is torch.nn.functional.ctc_loss:
         scores = args[0]

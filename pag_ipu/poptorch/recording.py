@@ -30,19 +30,32 @@ EMISSION = object()
 _MOST_REPEATED = 1024
 
 
+def _refuse_complex(dtype: torch.dtype) -> None:
+    if dtype.is_complex:
+        raise Error(
+            "an IPU has no complex type, so a weight, an argument or a result cannot be complex; "
+            "pass torch.view_as_real of it, and use torch.view_as_complex inside"
+        )
+
+
 def to_numpy(t: torch.Tensor) -> np.ndarray:
+    _refuse_complex(t.dtype)
     if t.dtype == torch.bfloat16:
         raise TypeError("an IPU has no bfloat16; convert the model and its inputs with .float() or .half()")
     return t.detach().cpu().resolve_conj().resolve_neg().numpy()
 
 
 def dtype_of(dtype: torch.dtype) -> Any:
+    _refuse_complex(dtype)
     return as_dtype(str(dtype).split(".")[1])
 
 
 @dataclass(eq=False)
 class Symbol:
-    """One immutable value. A constant has `data`, and any other the `home` in which it is made."""
+    """One immutable value. A constant has `data`, and any other the `home` in which it is made.
+
+    A complex one is emitted as float32, with a further last axis for its two parts.
+    """
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -86,6 +99,7 @@ class Recording:
         return symbol.home in (None, self) or (self.parent is not None and self.parent.sees(symbol))
 
     def new_input(self, like: torch.Tensor | Symbol) -> Symbol:
+        _refuse_complex(like.dtype)
         self.inputs.append(Symbol(tuple(like.shape), like.dtype, self))
         return self.inputs[-1]
 
@@ -97,6 +111,7 @@ class Recording:
     def finish(self, outputs: Sequence[Symbol]) -> None:
         self.outputs = list(outputs)
         for symbol in outputs:
+            _refuse_complex(symbol.dtype)
             symbol.is_used = True
 
     def captured(self) -> list[Symbol]:
@@ -148,7 +163,7 @@ class Emission:
         if symbol not in self._values:
             if symbol.data is None:
                 raise Error("this uses a tensor that is not at hand here; save it with ctx.save_for_backward")
-            return _constant(to_numpy(symbol.data))
+            return _constant(to_numpy(torch.view_as_real(symbol.data) if symbol.dtype.is_complex else symbol.data))
         return as_tensor(self._values[symbol])
 
     def _define(self, symbol: Symbol, x: Tensor) -> None:
@@ -222,7 +237,6 @@ def _constant(data: np.ndarray) -> Tensor:
 def _conformed(value: Any, symbol: Symbol) -> Tensor:
     if value is None:
         raise Error("one of its results is used that only torch's own backward pass has")
-    # A complex tensor is a real one with a last axis of 2.
     shape, dtype = ((*symbol.shape, 2), torch.float32) if symbol.dtype.is_complex else (symbol.shape, symbol.dtype)
     x = ops.cast(value() if callable(value) else value, dtype_of(dtype))
     return ops.reshape(x, shape) if x.size == np.prod(shape) else ops.broadcast_to(x, shape)

@@ -171,6 +171,8 @@ class Tracer(TorchDispatchMode):
         detached = []
         while entry.view is not None:
             parent, own = entry.view.parent, symbol
+            if parent.like.is_complex() or entry.like.is_complex():
+                raise _refused("a write", "it goes through a view of a complex tensor; make a new tensor instead")
             symbol = step(entry.view.write, parent, symbol)
             if entry.view.detaches:
                 detached.append((entry, own))
@@ -265,8 +267,6 @@ class Tracer(TorchDispatchMode):
             results = run_on_shapes(func, metas, map_tensors(meta_of, kwargs))
         except NotImplementedError:
             raise _refused(func.overloadpacket, DATA_SHAPE) from None
-        if any(t.is_complex() for t in tensors_in((metas, results))):
-            raise _refused(func.overloadpacket, "an IPU has no complex numbers")
         return metas, results
 
     def _results(self, likes: Any, symbols: Sequence[Symbol]) -> Any:
@@ -348,6 +348,8 @@ class Tracer(TorchDispatchMode):
 
     def _strided(self, source: Entry, like: torch.Tensor) -> tuple[Entry, Any, views.Write]:
         """`as_strided` may reach past its operand, into what that is a view of."""
+        if source.like.is_complex():
+            raise _refused("as_strided", "its operand is complex; use torch.view_as_real first")
         found = views.strided(source.like, like)
         if found is not None:
             return source, *found

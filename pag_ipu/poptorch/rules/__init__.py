@@ -4,6 +4,7 @@ from pag_ipu.poptorch.rules import (  # noqa: F401
     backward,
     bits,
     checks,
+    complex_numbers,
     elementwise,
     indexing,
     layers,

@@ -1,4 +1,4 @@
-"""The backward ops of core ATen that torch cannot decompose, as `torch.nn.grad` calls them. The tape derives each."""
+"""Backward ops that torch cannot decompose, such as those that `torch.nn.grad` calls. The tape derives each."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from pag_ipu import ops
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.core.transforms import vjp
 from pag_ipu.poptorch.rules.pools import adaptive_average, average
-from pag_ipu.poptorch.rules.products import convolution
+from pag_ipu.poptorch.rules.products import convolution, grouped_product
 from pag_ipu.poptorch.rules.table import add
 
 
@@ -34,6 +34,10 @@ def _adaptive_backward(rank: int) -> Callable[..., Tensor]:
     return lambda g, x: _pulled_back(lambda x: adaptive_average(x, g.shape[-rank:]), x, g)
 
 
-add({"convolution_backward": _convolution_backward})
+def _grouped_backward(x: Tensor, weights: Tensor, ends: Tensor, g: Tensor) -> tuple[Tensor, ...]:
+    return vjp(lambda x, weights: grouped_product(x, weights, ends), x, weights)[1](g)
+
+
+add({"convolution_backward": _convolution_backward, "transformers.grouped_mm_fallback_backward": _grouped_backward})
 add({f"avg_pool{rank}d_backward": _average_backward(rank) for rank in (2, 3)})
 add({f"_adaptive_avg_pool{rank}d_backward": _adaptive_backward(rank) for rank in (2, 3)})

@@ -11,7 +11,7 @@ from pag_ipu import ops
 from pag_ipu.backend import popxl
 from pag_ipu.core.definition import Role
 from pag_ipu.core.tensor import Tensor
-from pag_ipu.ops.lookup import index_add
+from pag_ipu.ops.lookup import checked_indices, index_add
 from pag_ipu.ops.operands import as_tensor, known_data, widen
 from pag_ipu.ops.scatter import take_checked
 from pag_ipu.ops.shape import resized
@@ -87,6 +87,10 @@ def embedding(table: Tensor, indices: Tensor, padding_index: int = -1, by_count:
         counts = take_checked(index_add(ops.zeros(len(table)), indices.ravel(), ops.ones(indices.size)), indices)
         rows = rows.detach() + ops.cast(widen(rows - rows.detach()) / counts[..., None], rows.dtype)
     return rows if padding_index < 0 else ops.where((indices == padding_index)[..., None], rows.detach(), rows)
+
+
+def one_hot(indices: Tensor, classes: int) -> Tensor:
+    return ops.one_hot(checked_indices(indices, classes, "a class", wraps=False), classes)
 
 
 def _entry(index: Tensor | None) -> Any:

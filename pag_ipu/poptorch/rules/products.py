@@ -40,7 +40,7 @@ def _trilinear(a: Tensor, b: Tensor, c: Tensor, *axes: Any) -> Tensor:
     return ops.einsum(f"{','.join(inputs)}->{output}", a, b, c)
 
 
-def _grouped_product(x: Tensor, weights: Tensor, ends: Any = None, bias: Any = None, out_dtype: Any = None) -> Tensor:
+def grouped_product(x: Tensor, weights: Tensor, ends: Any = None, bias: Any = None, out_dtype: Any = None) -> Tensor:
     """Rows of `x` in groups that `ends` marks, each times its own matrix, as in a mixture of experts.
 
     Each group is padded to whole blocks of the mean group's size. That makes under twice as many blocks as groups,
@@ -101,7 +101,7 @@ add(
     {
         "_trilinear": _trilinear,
         # The second is what Hugging Face's models call for any type but bfloat16.
-        "_grouped_mm transformers.grouped_mm_fallback": _grouped_product,
+        "_grouped_mm transformers.grouped_mm_fallback": grouped_product,
         "convolution _convolution": convolution,
         "conv_tbc": lambda x, weight, bias, pad=0: ops.conv(x.transpose(1, 2, 0), weight.T, bias, 1, pad).transpose(
             2, 0, 1

@@ -36,12 +36,18 @@ class Rule:
     lifts_scalars: bool = False
     # A user's rule, which a bare name finds in any library of ops.
     registered: bool = False
+    # Stands in for `apply` when an operand or a result is complex.
+    on_complex: Callable[..., Any] | None = None
 
     def accepts(self, func: Any) -> bool:
         return not self.overloads or func._overloadname in self.overloads
 
     def apply(self, their_args: Sequence[Any], results: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         theirs = optree.tree_leaves(results)
+        if any(isinstance(t, torch.Tensor) and t.is_complex() for t in optree.tree_leaves((their_args, results))):
+            if self.on_complex is None:
+                raise NotImplementedError("it is not supported for complex tensors; use torch.view_as_real first")
+            return self.on_complex(their_args, results, args, kwargs)
         if theirs and not any(t.numel() for t in theirs):
             return [ops.zeros(tuple(t.shape), dtype_of(t.dtype)) for t in theirs]
         if self.promotes is not None:
