@@ -6,6 +6,7 @@ from pag_ipu.runtime import executable
 
 def pytest_addoption(parser):
     parser.addoption("--device", choices=executable.DEVICES, default="ipu_model", help="where the graphs run")
+    parser.addoption("--exhaustive", action="store_true", help="try every model, and more of torch's samples")
 
 
 def pytest_configure(config):

@@ -200,7 +200,7 @@ def _relation_column(triples: np.ndarray, count: int) -> int | None:
     sizes = [np.count_nonzero(column) for column in names]
     others = ((1, 2), (0, 2), (0, 1))
     mingle = [np.count_nonzero(names[a] & names[b]) > min(sizes[a], sizes[b]) / 20 for a, b in others]
-    apart = mingle.index(True) if sum(mingle) == 1 else None
+    apart = int(np.argmax(mingle)) if sum(mingle) == 1 else None
     fewest = min((1, 2, 0), key=sizes.__getitem__)
     if apart == 1 or (apart is None and fewest == 1):
         return 1

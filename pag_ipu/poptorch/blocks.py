@@ -110,14 +110,14 @@ class NameScope:
             tracer.name_scopes.pop()
 
 
-class Attribute(contextlib.nullcontext):  # type: ignore[type-arg]
+class Attribute(contextlib.nullcontext):
     """PopART's attributes for the ops inside. They have no effect here."""
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__()
 
 
-class MultiConv(contextlib.nullcontext):  # type: ignore[type-arg]
+class MultiConv(contextlib.nullcontext):
     """The convolutions inside give the same results. PopXL cannot plan them together, so each runs by itself."""
 
     def __init__(self) -> None:

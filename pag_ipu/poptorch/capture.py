@@ -70,7 +70,7 @@ def modes_of(module: torch.nn.Module) -> dict[torch.nn.Module, bool]:
 def weights_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     weights = {**dict(module.named_parameters()), **dict(module.named_buffers())}
     for name, t in weights.items():
-        if isinstance(t, torch.nn.parameter.UninitializedTensorMixin):
+        if torch.nn.parameter.is_lazy(t):
             raise Error(f"{name} belongs to a lazy module and has no shape yet; run the model once in torch first")
     return weights
 

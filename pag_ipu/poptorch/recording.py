@@ -204,8 +204,8 @@ class Emission:
             arguments = optree.tree_map(ours, step.arguments)
             with contextlib.nullcontext() if step.tracked else no_grad():
                 values = iter(optree.tree_leaves(step.function(*arguments)))
-                made = [(symbol, next(values, None)) for symbol in step.results]
-                made = [(symbol, _conformed(x, symbol)) for symbol, x in made if symbol.is_used]
+                given = [(symbol, next(values, None)) for symbol in step.results]
+                made = [(symbol, _conformed(x, symbol)) for symbol, x in given if symbol.is_used]
             for symbol, x in made:
                 self._define(symbol, x if step.tracked else _cut_off(x))
 

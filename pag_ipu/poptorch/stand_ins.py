@@ -16,10 +16,10 @@ _MADE_AT = "_pag_made_at"
 class StandIn(torch.Tensor):
     """What a tensor of a traced `forward` becomes afterwards. Until then its type is torch's own."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise no_data(next(filter(is_stand_in, tensors_in((args, kwargs)))))
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -65,7 +65,7 @@ def stand_in(like: torch.Tensor, line: str, kind: type = torch.Tensor) -> torch.
     """It has the layout of `like`, and seems to be on the CPU. Only a tracer can run an op on it."""
     with torch.inference_mode(False):
         t: Any = torch.Tensor._make_wrapper_subclass(
-            StandIn, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device="cpu"
+            StandIn, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=torch.device("cpu")
         )
     # Models do test `type(x) is torch.Tensor`.
     t.__class__, vars(t)[_MADE_AT] = kind, line

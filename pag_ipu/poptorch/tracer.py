@@ -246,7 +246,7 @@ class Tracer(TorchDispatchMode):
 
     def _fill(self, func: Any, name: str, args: Any, kwargs: Any) -> torch.Tensor:
         like = run_on_shapes(func, map_tensors(meta_of, args), kwargs)
-        value = args[-1] if _FILLS[name] is None else _FILLS[name]
+        value: Any = args[-1] if _FILLS[name] is None else _FILLS[name]
         filled = torch.full((), value, dtype=like.dtype)
         if like.numel() > _LARGEST_CONSTANT:
             self.bindings.note_made(filled, self.recording)

@@ -276,7 +276,7 @@ def load(filename: str, edit_opts_fn: Callable[[Options], None] | None = None) -
     if edit_opts_fn is not None:
         edit_opts_fn(options)
     if saved.get("optimizer_state") is not None:
-        optimizer.load_state_dict(saved["optimizer_state"])
+        saved["optimizer"].load_state_dict(saved["optimizer_state"])
     for name, part in model.named_modules():
         part.training = saved["modes"][name]
     executor = PoplarExecutor(model, options) if optimizer is None else TrainingExecutor(model, options, optimizer)

@@ -144,7 +144,8 @@ class _OneIpu:
 
     def _cheaply_remade(self) -> list[Value]:
         """What can be made, with no costly op, from values that are saved and stay so."""
-        cheap, given_up = [], set()
+        cheap: list[Value] = []
+        given_up: set[Value] = set()
         at_hand = self._saved | self._loaded
         for x in self._droppable:
             node, inputs = self._forward[self._made[x]], list(map(self._root, self._forward[self._made[x]].inputs))
@@ -253,11 +254,13 @@ def _plan(outcomes: dict[int, _Outcome], passes: Passes, lean_loops: bool) -> Pl
 
 
 def checked_budget(budget: Any) -> int | None:
-    if budget is not None and (isinstance(budget, bool) or not isinstance(budget, numbers.Real)):
+    if budget is None:
+        return None
+    if isinstance(budget, bool) or not isinstance(budget, numbers.Real):
         raise TypeError(f"memory_budget must be a number of bytes, such as 600e6, not {budget!r}")
-    if budget is not None and not 0 < budget < math.inf:
+    if not 0 < float(budget) < math.inf:
         raise ValueError(f"memory_budget must be finite and above 0, but is {budget!r}")
-    return None if budget is None else int(budget)
+    return int(float(budget))
 
 
 def fitted(budget: int, build: Callable[[Plan], tuple[Program, Passes, dict[int, int]]], pipelined: bool) -> Program:

@@ -78,7 +78,7 @@ def _raise_first(stacks: Sequence[Tensor], length: int) -> None:
     """Pass on the code of the first check to fail in the first step that had one."""
     count = len(current_scope().faults) + 1
     with placed(0):
-        first = _NO_FAULT
+        first: Tensor | int = _NO_FAULT
         for codes in [on_ipu(0, stack) for stack in stacks]:
             earliest = where(codes == 0, _NO_FAULT, arange(length) * count + codes).min()
             first = where(earliest < first, earliest, first)

@@ -42,7 +42,7 @@ class _Quantise(torch.autograd.Function):
         return _rounded(x, *how) if fwd else x.clone()
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
         return None if ctx.bwd is None else _rounded(gradient, *ctx.how) if ctx.bwd else gradient, *[None] * 5
 
 

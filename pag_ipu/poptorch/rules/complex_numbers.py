@@ -163,10 +163,11 @@ def _on_parts(rule: Rule, values: slice) -> Callable[..., Any]:
         if not all(t.is_complex() for t in optree.tree_leaves(results)):
             raise NotImplementedError("use torch.view_as_real to see a complex tensor as floats")
         pairs, parts = _pairs(their_args, args), []
+        real_args, real_results = optree.tree_map(real, (their_args, results))
         for name in ("real", "imag"):
             own = list(args)
             own[values] = optree.tree_map(lambda x, name=name: getattr(_pair(x), name), pairs[values])
-            parts.append(optree.tree_leaves(rule.apply(*optree.tree_map(real, (their_args, results)), own, kwargs)))
+            parts.append(optree.tree_leaves(rule.apply(real_args, real_results, own, kwargs)))
         return [_joined(Pair(*each)) for each in zip(*parts)]
 
     return apply

@@ -160,14 +160,16 @@ def _embedding_bag(
     return _combined(empty, bags, rows, ("sum", "mean", "max")[mode], include_self=mode == 0)[:count]
 
 
+def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: float = 1) -> Tensor:
+    return _index_reduce(x, dim, index, source if alpha == 1 else source * alpha, "sum")
+
+
 add(
     {
         "scatter scatter_reduce": _scatter,
         "scatter_add": lambda x, dim, index, source: _scatter(x, dim, index, source, "sum"),
         "index_reduce index_copy": _index_reduce,
-        "index_add": lambda x, dim, index, source, alpha=1: _index_reduce(
-            x, dim, index, source if alpha == 1 else source * alpha, "sum"
-        ),
+        "index_add": _index_add,
     },
     lifts_scalars=True,
 )

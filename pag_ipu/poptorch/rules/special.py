@@ -114,7 +114,7 @@ def polygamma(n: int, x: Tensor) -> Tensor:
         derivative = Polynomial([0, math.pi])
         for _ in range(n):
             derivative = derivative.deriv() * Polynomial([-math.pi, 0, -math.pi])
-        reflected = positive * (-1) ** n - polynomial(1 / ops.tan(_half_turns(x)), derivative.coef.tolist())
+        reflected = positive * (-1) ** n - polynomial(1 / ops.tan(_half_turns(x)), list(map(float, derivative.coef)))
         return ops.where(x < 0, ops.where(x == ops.floor(x), (-1) ** (n + 1) * np.inf, reflected), positive)
 
     return with_slopes(value, lambda out, x: polygamma(n + 1, x))(x)
@@ -189,7 +189,7 @@ def gamma_tail(a: Tensor, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     is_lower = x < ops.maximum(a, 1)
     rate = ops.where(is_lower, -ops.maximum(a - x, 0) - ops.minimum(a, ops.sqrt(a)), x - a + 2 * ops.sqrt(x))
     rate, a, x = rate.detach()[..., None], a[..., None], x[..., None]
-    offsets = NODES / rate
+    offsets = ops.div(NODES, rate)
     return is_lower, offsets, ops.exp(a * offsets - x * ops.expm1(offsets)) * WEIGHTS / ops.abs(rate)
 
 
@@ -200,7 +200,7 @@ def incomplete_gamma(lower: bool, a: Tensor, x: Tensor) -> Tensor:
     return ops.where((a < 0) | (x < 0) | ((a == 0) & (x == 0)), np.nan, share)
 
 
-_FUNCTIONS = {
+_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "lgamma": lgamma,
     "digamma": functools.partial(polygamma, 0),
     "special_zeta": _zeta,
