@@ -67,9 +67,14 @@ class Objective:
             return self._micro_batch(executable, masters, state, args, scale, recomputation)
 
         divided = [x for part, x in zip(batch.parts, inputs) if part.divided]
-        if self._accumulate == 1:
-            return body(state, divided)
-        state, sums, each = self._scan(body, state, divided, length=self._accumulate)
+        is_single, model = self._accumulate == 1, self._model
+        state, sums, each = body(state, divided) if is_single else self._scan(body, state, divided, self._accumulate)
+        # Once a step: in the loop it would keep each gradient from joining its sum as soon as it is made.
+        for name, gradient in sums.gradients.items():
+            if name in model.halves and name not in model.offloaded:
+                sums.gradients[name] = unclipped(gradient, self._accumulate if sums.count is None else sums.count)
+        if is_single:
+            return state, sums, each
         rows = {}
         for name, (indices, values) in each.rows.items():
             with placed(ipu_holding(values)):
@@ -128,7 +133,7 @@ class Objective:
             if gradient is None:
                 continue
             if name not in model.sparse:
-                sums.gradients[name] = gradient.whole() if name in model.offloaded else finished(name, gradient.whole())
+                sums.gradients[name] = _weighted(gradient.whole(), None if name in model.offloaded else weight)
             elif gradient.dense is None:
                 indices, values = gradient.compact()
                 each.rows[name] = Rows(indices, finished(name, values))

@@ -9,9 +9,12 @@ from dataclasses import dataclass
 from pag_ipu import ops
 from pag_ipu.core.origin import placed
 from pag_ipu.core.tensor import Tensor
-from pag_ipu.ops.placement import ipu_holding
+from pag_ipu.ops.operands import widen
+from pag_ipu.ops.placement import ipu_holding, on_ipu
 
 _SMALLEST, _LARGEST = 2.0**-24, 2.0**64
+# Halfway between the two largest numbers of float16.
+_BELOW_THE_LIMIT = 65488.0
 
 
 @dataclass(frozen=True)
@@ -44,13 +47,15 @@ class LossScale:
         return ops.clip(scale * factor, _SMALLEST, _LARGEST), ops.where(finite & ~grows, calm_steps + 1, 0)
 
 
-def unclipped(gradient: Tensor) -> Tensor:
-    """A gradient that was float16, with infinity where it had stopped at that type's limit.
+def unclipped(gradient: Tensor, terms: Tensor | int = 1) -> Tensor:
+    """A sum of `terms` gradients that were float16, with infinity where all had stopped at that type's limit.
 
     Steps ask for NaN on overflow, which shows one anywhere. This is for a device that clips all the same.
     """
-    with placed(ipu_holding(gradient)):
-        return ops.where(ops.abs(gradient) == 65504, math.inf, gradient)
+    ipu = ipu_holding(gradient)
+    with placed(ipu):
+        limit = _BELOW_THE_LIMIT * (ops.maximum(on_ipu(ipu, terms), 1) if isinstance(terms, Tensor) else terms)
+        return ops.where(ops.abs(widen(gradient)) > limit, math.inf, gradient)
 
 
 def as_loss_scale(given: LossScale | float | None, float16: bool) -> LossScale | None:
