@@ -93,7 +93,8 @@ def run_on_shapes(func: Any, args: Any, kwargs: Any) -> Any:
     """The results of an ATen op on meta tensors. An op that has no meta kernel is shown zeros instead."""
     takes_device = any(argument.name == "device" and argument.kwarg_only for argument in func._schema.arguments)
     try:
-        return func(*args, **{**kwargs, **({"device": torch.device("meta")} if takes_device else {})})
+        if func._schema.name != "aten::_grouped_mm":  # Its meta kernel takes only bfloat16.
+            return func(*args, **{**kwargs, **({"device": torch.device("meta")} if takes_device else {})})
     except NotImplementedError:
         if torch.Tag.dynamic_output_shape in func.tags:
             raise

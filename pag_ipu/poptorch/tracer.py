@@ -260,7 +260,11 @@ class Tracer(TorchDispatchMode):
         indexes = func._schema.name.startswith(("aten::index", "aten::_unsafe_index", "aten::_index_put"))
 
         def index(t: torch.Tensor) -> torch.Tensor:
-            return meta_of(t) if self.bindings.is_traced(t) else t.clone()
+            # Torch's kernel for shapes takes int8 for a mask, where its others take uint8.
+            if t.dtype == torch.int8:
+                raise IndexError("a tensor that indexes must be int64, int32, uint8 or bool, but got int8")
+            known = meta_of(t) if self.bindings.is_traced(t) else t.clone()
+            return known.bool() if t.dtype == torch.uint8 else known
 
         metas = [map_tensors(index if indexes and isinstance(x, (list, tuple)) else meta_of, x) for x in args]
         try:

@@ -73,7 +73,9 @@ def test_anchors_buffers_reports_and_the_life_of_a_wrapper():
     reference(x).backward()
     bias = reference.linear.bias
     assert_close([*map(wrapped.getAnchoredTensor, "gwy")], [bias.grad, bias - bias.grad / 2, reference.linear(x)])
-    assert re.search(r"aten.\w+ 'linear' at .*test_api.py|test_api.py:\d+ in linear", str(wrapped.report()))
+    assert re.search(r"test_api.py:\d+ in forward", str(wrapped.report()))
+    deeper = Model(lambda self, x: F.mse_loss(self.net(x), x), net=nn.Sequential(nn.Linear(2, 2), nn.Tanh()))
+    assert re.search(r"aten.tanh 'net.1' at \S*test_api.py", str(poptorch.trainingModel(deeper).report(x)))
 
     model.destroy()
     wrapped = poptorch.trainingModel(model, poptorch.Options().updatableNamedBuffers(["shift"]))

@@ -50,7 +50,7 @@ def test_masks_of_either_dtype_on_any_axis():
         return [
             put(w, rows, w[0] * 2),
             put(w, (slice(None), columns), w[:, :2].sin()),
-            put(w, known, 5.0) * w[known].sum(),
+            put(w, known, w[1] + 5) * w[known].sum(),
             w.index_put((rows.bool(),), w[1], accumulate=True),
             w.masked_scatter(rows.bool()[:, None].expand(3, 4), w.cos()),
         ]
