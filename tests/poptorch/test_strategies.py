@@ -61,3 +61,33 @@ def test_a_pipeline_is_estimated_to_be_faster(training):
         return wrap(network(1024).eval(), options).report(torch.ones(()).expand(32 * 512, 1)).step_time("bow")
 
     assert seconds(poptorch.PipelinedExecution()) < 0.7 * seconds(poptorch.ShardedExecution())
+
+
+def phased():
+    return options_for(poptorch.SerialPhasedExecution("0", "1", "2"))
+
+
+def located(**on_chip):
+    options = options_for(poptorch.ShardedExecution())
+    for kind, use in on_chip.items():
+        settings = poptorch.TensorLocationSettings().useOnChipStorage(use)
+        getattr(options.TensorLocations, f"set{kind.title()}Location")(settings)
+    return options
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [phased, lambda: located(optimizer=False)], ids=["phased", "optimizer"])
+def test_tensors_off_the_chip_give_torchs_results(options):
+    assert_trains_as_torch(options())
+
+
+def test_locations_and_phases_take_tensors_off_the_chip():
+    def peak(options):
+        model = network(512)
+        wrapped = poptorch.trainingModel(model, options, poptorch.optim.Adam(model.parameters()))
+        return max(wrapped.report(torch.ones(12, 1)).peak_bytes.values())
+
+    layer, whole = 4 * 512 * 512, peak(located())
+    assert peak(located(weight=True, optimizer=True)) == whole
+    assert peak(located(optimizer=False)) < whole
+    assert peak(phased()) == peak(located(weight=False, optimizer=False)) < whole - layer / 2
