@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import bert
 import count_traffic
 import pytest
 
@@ -16,7 +17,8 @@ def output_of(*command):
 
 
 @pytest.mark.parametrize(
-    "name", ["pinn", "meta_learning", "neural_ode", "tensor_parallel", "mixture_of_experts", "private_sgd"]
+    "name",
+    ["pinn", "meta_learning", "neural_ode", "tensor_parallel", "mixture_of_experts", "private_sgd", "gan", "diffusion"],
 )
 def test_example(name):
     assert output_of(f"scripts/{name}.py")
@@ -29,3 +31,9 @@ def test_the_lstm_beats_byte_frequencies():
 
 def test_the_traffic_table_in_the_docs_is_current():
     assert count_traffic.table() in (ROOT / "docs" / "parallelism.md").read_text()
+
+
+def test_the_last_plan_for_bert_is_as_the_docs_say():
+    report = bert.report_on(list(bert.ATTEMPTS.values())[-1])
+    row = f"| {max(report.peak_bytes.values()) / 1e6:,.0f} MB | may fit | {report.step_time('bow') * 1e3:,.0f} ms |"
+    assert report.fits("bow") == "unknown" and row in (ROOT / "docs" / "planning.md").read_text()
