@@ -30,3 +30,8 @@ def pytest_collection_modifyitems(items):
 def device():
     """The device for a test that makes a `popxl.Session` of its own."""
     return executable.default_device
+
+
+@pytest.fixture
+def exhaustive(request):
+    return request.config.getoption("--exhaustive")

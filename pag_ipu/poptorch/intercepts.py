@@ -108,6 +108,8 @@ def _special(tracer: Tracer, func: Any, name: str, args: Any, kwargs: Any) -> An
         data = kwargs["data"] if "data" in kwargs else args[name == "new_tensor"]
         if not isinstance(data, torch.Tensor) and any(map(is_traced, tensors_in(data))):
             raise data_dependence(f"torch.{name}() of a list of tensors, unlike torch.stack,")
+    if name == "tensor_split" and any(map(is_traced, tensors_in((args[1:], kwargs.get("tensor_indices_or_sections"))))):
+        raise data_dependence("tensor_split at the places in a tensor")
     if name in ("backward", "retain_grad", "register_post_accumulate_grad_hook"):
         raise Error(f".{name}() at {module_line()} cannot be traced; use torch.autograd.grad or a Function")
     if name in ("__repr__", "__format__") and is_traced(args[0]):

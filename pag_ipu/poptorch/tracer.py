@@ -251,7 +251,9 @@ class Tracer(TorchDispatchMode):
         if like.numel() > _LARGEST_CONSTANT:
             self.bindings.note_made(filled, self.recording)
             return self._results(like, self.record(self.origin(f"aten.{name}"), lambda x: x, (filled,), [like]))
-        result = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype).fill_(filled)
+        result = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype)
+        # Through its storage, since its elements may overlap.
+        result.as_strided([result.untyped_storage().nbytes() // result.element_size()], [1]).fill_(filled)
         self.bindings.note_made(result, self.recording)
         return result
 

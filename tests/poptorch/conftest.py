@@ -6,13 +6,8 @@ import pytest
 def quick_compiles(monkeypatch):
     """For large programs that run once: XLA's passes stay, and LLVM's optimiser is left out."""
     compile = jax.stages.Lowered.compile
-    monkeypatch.setattr(
-        jax.stages.Lowered,
-        "compile",
-        lambda self, options: compile(self, {**options, "xla_backend_optimization_level": 0}),
-    )
 
+    def quickly(self, options=None, **more):
+        return compile(self, {**(options or {}), "xla_backend_optimization_level": 0}, **more)
 
-@pytest.fixture
-def exhaustive(request):
-    return request.config.getoption("--exhaustive")
+    monkeypatch.setattr(jax.stages.Lowered, "compile", quickly)

@@ -112,7 +112,7 @@ def _brief(ours, theirs):
 
 def _array(t):
     """As the IPU has it, in 32 bits."""
-    array = t.detach().resolve_neg().numpy().copy()
+    array = t.numpy(force=True).copy()
     return array.astype({"float64": "float32", "int64": "int32"}.get(array.dtype.name, array.dtype))
 
 
@@ -146,12 +146,11 @@ def samples_of(entry, dtype, most):
     return [(place, samples[place]) for place in chosen]
 
 
-def prepare(entry, label, sample, rounded=False):
-    """It raises if the sample is refused. Floats that are `rounded` meet ties, kinks and poles."""
+def prepare(entry, label, sample):
+    """It raises if the sample is refused."""
     call = Call(entry, sample)
     given = call.tensors
     tensors = [t.detach().clone() if t.is_sparse_csr else t.detach().contiguous().clone() for t in given]
-    tensors = [(t / 3).round() + 0 if rounded and t.requires_grad else t for t in tensors]
     sources = [place for place, t in enumerate(given) if t.requires_grad and t.is_floating_point()]
     leaves = [t.clone().requires_grad_(place in sources) for place, t in enumerate(tensors)]
     with Draws() as draws:

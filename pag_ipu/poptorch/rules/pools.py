@@ -92,7 +92,7 @@ def _fractional_max(x: Tensor, kernel: Sequence[int], sizes: Sequence[int], samp
     # Torch's two-dimensional form alone lists its samples from the last axis back.
     for sample, length, k, count in zip(samples.T[:: -1 if rank == 2 else 1], x.shape[-rank:], kernel, sizes):
         pace, shift = np.float32(length - k) / max(count - 1, 1), sample[:, None]
-        starts = ops.cast(ops.floor((shift + np.arange(count)) * pace) - ops.floor(shift * pace), np.int32)
+        starts = ops.cast((shift + np.arange(count)) * pace, np.int32) - ops.cast(shift * pace, np.int32)
         places.append(ops.where(np.arange(count) == count - 1, length - k, starts)[..., None] + np.arange(k))
     return _maxima(planes, places)
 
