@@ -19,6 +19,8 @@ from pag_ipu.poptorch.structures import tensors_of
 from pag_ipu.poptorch.tracer import Tracer
 
 _TABLES = ("_parameters", "_buffers", "_modules")
+# A library may add hooks in its first call, and note that in an attribute. Both stay, or both go.
+_FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
 
 
@@ -33,8 +35,9 @@ class Watch:
 
     def __init__(self, module: torch.nn.Module, tracer: Tracer, stand_ins: Mapping[int, torch.Tensor]) -> None:
         self._tracer, self._stand_ins = tracer, stand_ins
+        tables = _TABLES + _FORWARD_HOOKS
         self._before = {
-            part: _Before(name, dict(vars(part)), {table: dict(vars(part)[table]) for table in _TABLES})
+            part: _Before(name, dict(vars(part)), {table: dict(vars(part)[table]) for table in tables})
             for name, part in module.named_modules()
         }
         # For each attribute, by its module's id and its name: whether it was read before it was set, and where set.
@@ -63,9 +66,9 @@ class Watch:
             for part, before in self._before.items():
                 vars(part).clear()
                 vars(part).update(before.attributes)
-                for table, entries in before.tables.items():
+                for table in _TABLES if keeps_changes else before.tables:
                     vars(part)[table].clear()
-                    vars(part)[table].update(entries)
+                    vars(part)[table].update(before.tables[table])
             for part, name, value in self._kept if keeps_changes else ():
                 vars(part)[name] = value
             for t, data in () if keeps_changes else reversed(self._tracer.overwritten):

@@ -18,7 +18,7 @@ def assert_matches_torch(module, *args, tolerance=2e-5, **kwargs):
     np.testing.assert_allclose(loss, expected.item(), rtol=tolerance)
     wanted = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in reference.named_parameters()}
     assert gradients.keys() == wanted.keys()
-    largest = max(float(g.abs().max()) for g in wanted.values())
+    largest = max(float(g.abs().max()) for g in wanted.values() if g.numel())
     assert largest > 0
     for name, gradient in gradients.items():
         np.testing.assert_allclose(gradient, wanted[name], rtol=0, atol=tolerance * largest, err_msg=name)

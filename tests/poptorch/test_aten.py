@@ -147,6 +147,13 @@ def test_a_stable_sort_too_long_for_one_key():
     assert_values_match(lambda x: x.argsort(stable=True), torch.randint(40_000, (50_000,)))
 
 
+def test_a_factor_of_zero_leaves_its_term_out():
+    def function(x, bad):
+        return torch.addmv(x, bad[:, None] * x, x, alpha=0), torch.addmv(bad, x[:, None] * x, x, beta=0)
+
+    assert_values_match(function, torch.ones(2), torch.tensor([torch.nan, 1]))
+
+
 def test_integers_are_exact():
     def function(a, b):
         bitwise = [a & b, a | b, a ^ b, ~a, a & 255, a >> (b % 32), a << (b % 32)]

@@ -242,6 +242,20 @@ def test_a_tensor_that_is_kept_says_that_it_has_no_data():
     torch.save(copy.deepcopy(model).last, io.BytesIO())
 
 
+def test_a_hook_that_the_first_call_installs_is_there_once():
+    def forward(self, x):
+        if not getattr(self, "installed", False):
+            self.inner.register_forward_hook(lambda module, args, y: y * 2)
+            self.installed = True
+        return self.inner(x)
+
+    x = torch.ones(2)
+    fn, params = pag.from_torch(Model(forward, inner=nn.Identity()), x)
+    assert pag.compile(lambda x: fn(params, x) + fn(params, x))(x.numpy()).tolist() == [4, 4]
+    model = Model(forward, inner=nn.Identity())
+    assert [poptorch.inferenceModel(model)(x).tolist() for _ in range(2)] == [[2, 2]] * 2
+
+
 def test_from_torch_leaves_attributes_alone_and_frozen_weights_still():
     def forward(self, x):
         self.t += 1

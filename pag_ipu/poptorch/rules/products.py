@@ -25,7 +25,7 @@ def _product(a: Tensor, b: Tensor, *out_dtype: Any) -> Tensor:
 def _plus(bias: Tensor, product: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
     if not product.dtype.is_floating_point:
         bias, beta, alpha = ops.cast(bias, product.dtype), int(beta), int(alpha)
-    product = product if alpha == 1 else product * alpha
+    product = product if alpha == 1 else product * alpha if alpha else ops.zeros_like(product)
     return product if beta == 0 else product + (bias if beta == 1 else bias * beta)
 
 
