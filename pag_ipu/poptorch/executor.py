@@ -405,7 +405,7 @@ class PoplarExecutor:
 
     def detachFromDevice(self) -> None:
         """Free the device. The next call takes it again."""
-        self.copyWeightsToHost()
+        self.copyWeightsToHostIfNeeded()
         self._detached = True
         if self.isCompiled():
             self._program.close()

@@ -10,6 +10,7 @@ from unittest import mock
 
 import torch
 from torch.autograd.function import _SingleLevelFunction
+from torch.nn.modules import transformer
 from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 
@@ -20,7 +21,7 @@ from pag_ipu.poptorch.ctc import ctc_loss
 from pag_ipu.poptorch.errors import Error, data_dependence, module_line
 from pag_ipu.poptorch.recording import Symbol
 from pag_ipu.poptorch.recurrent import CELLS, recurrent, recurrent_shapes
-from pag_ipu.poptorch.rules.indexing import one_hot
+from pag_ipu.poptorch.rules.indexing import bincount, one_hot
 from pag_ipu.poptorch.stand_ins import blank, change_layout, describe, is_stand_in, map_tensors, tensors_in
 from pag_ipu.poptorch.tracer import Tracer, running
 
@@ -42,6 +43,8 @@ def _intercepting() -> Iterator[None]:
         if hasattr(getattr(torch, "compiler", None), "_is_compiling_flag"):
             stack.enter_context(mock.patch.object(torch.compiler, "_is_compiling_flag", True))
         stack.enter_context(mock.patch.object(torch.distributions.Distribution, "_validate_args", False))
+        # It compares a mask with the causal one, only to choose a kernel. The mask itself is applied either way.
+        stack.enter_context(mock.patch.object(transformer, "_detect_is_causal_mask", _is_said_causal, create=True))
         theirs = getattr(checkpoint, "_checkpoint_hook", None)
         if theirs is not None:
             hook = lambda frame: (_Recomputed if running() else theirs)(frame)  # noqa: E731
@@ -49,6 +52,10 @@ def _intercepting() -> Iterator[None]:
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.enter_context(_Calls())
         yield
+
+
+def _is_said_causal(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
+    return is_causal is True
 
 
 class _Recomputed:
@@ -137,6 +144,13 @@ def _special(tracer: Tracer, func: Any, name: str, args: Any, kwargs: Any) -> An
         if classes < 0:
             raise data_dependence("one_hot without num_classes")
         return tracer.substitute(name, one_hot, blank((*args[0].shape, classes), torch.int64), args[0], classes)
+    if name == "bincount" and any(map(is_traced, tensors_in((args, kwargs)))):
+        given = {**dict(zip(["input", "weights", "minlength"], args)), **kwargs}
+        weights, bins = given.get("weights"), given.get("minlength")
+        if not bins:
+            raise data_dependence("bincount without minlength")
+        like = blank([bins], torch.int64 if weights is None else weights.dtype)
+        return tracer.substitute(name, bincount, like, given["input"], weights, bins)
     # Torch reads the lengths of a CTC loss on the host.
     if func is torch.nn.functional.ctc_loss:
         scores = args[0]

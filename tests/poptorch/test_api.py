@@ -94,6 +94,15 @@ def test_anchors_buffers_reports_and_the_life_of_a_wrapper():
         poptorch.inferenceModel(model, copy.deepcopy(poptorch.Options()).anchorTensor("a", "absent"))(x)
 
 
+def test_destroy_keeps_what_the_host_has_changed_since_the_last_call():
+    model = Model(lambda self, x: F.mse_loss(self.w, x), w=torch.zeros(2))
+    wrapped = poptorch.trainingModel(model)
+    wrapped(torch.ones(2))
+    nn.init.constant_(model.w, 7)
+    wrapped.destroy()
+    assert model.w.tolist() == [7, 7]
+
+
 def test_each_wrapper_keeps_its_mode():
     seen = []
     model = Model(lambda self, x: seen.append(self.inner.training) or F.mse_loss(self.inner(x), x), inner=nn.PReLU())

@@ -154,6 +154,22 @@ def test_a_factor_of_zero_leaves_its_term_out():
     assert_values_match(function, torch.ones(2), torch.tensor([torch.nan, 1]))
 
 
+def test_bincount_has_minlength_bins():
+    def function(index, x):
+        return torch.bincount(index, minlength=4), index.bincount(x, 4)
+
+    index, x = torch.tensor([3, 0, 3]), torch.randn(3)
+    assert_values_match(function, index, x)
+    with pytest.raises(IndexError, match="out of range"):
+        run(function, index + 1, x)
+
+
+def test_a_transformer_takes_its_mask_as_an_argument():
+    net = torch.nn.TransformerDecoder(torch.nn.TransformerDecoderLayer(4, 2, 4, dropout=0.0), 1)
+    mask = torch.nn.Transformer.generate_square_subsequent_mask(3)
+    assert_matches_torch(Scored(net), torch.randn(3, 1, 4), torch.randn(2, 1, 4), tgt_mask=mask)
+
+
 def test_integers_are_exact():
     def function(a, b):
         bitwise = [a & b, a | b, a ^ b, ~a, a & 255, a >> (b % 32), a << (b % 32)]

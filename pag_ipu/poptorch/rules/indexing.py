@@ -93,6 +93,12 @@ def one_hot(indices: Tensor, classes: int) -> Tensor:
     return ops.one_hot(checked_indices(indices, classes, "a class", wraps=False), classes)
 
 
+def bincount(indices: Tensor, weights: Tensor | None, bins: int) -> Tensor:
+    """As in PopTorch, the least number of bins is also the most."""
+    terms = ops.ones(indices.shape, np.int32) if weights is None else widen(weights)
+    return ops.scatter_add(ops.zeros(bins, terms.dtype), checked_indices(indices, bins, "a bin", wraps=False), terms)
+
+
 def _entry(index: Tensor | None) -> Any:
     if index is None:
         return slice(None)

@@ -15,7 +15,7 @@ _UNWRITTEN = "PopXL has no such op, and no formula for it has been written"
 
 _FAMILIES = ("chebyshev", "shifted_chebyshev")
 _REASONS = {
-    DATA_SHAPE: "nonzero masked_select _unique _unique2 unique_dim unique_consecutive unique_dim_consecutive bincount",
+    DATA_SHAPE: "nonzero masked_select _unique _unique2 unique_dim unique_consecutive unique_dim_consecutive",
     _ITERATIVE: "_linalg_svd _linalg_eigh linalg_eig _linalg_eigvals linalg_pinv linalg_lstsq",
     _BITS: "nextafter hash_tensor",
     _DEGREE: " ".join(f"special_{family}_polynomial_{kind}" for family in _FAMILIES for kind in "tuvw")
