@@ -6,6 +6,7 @@ import collections
 import contextlib
 import dataclasses
 import os
+import sys
 import threading
 import warnings
 import weakref
@@ -57,8 +58,10 @@ class Store:
         self._has_run = False
         _stores.add(self)
 
-    def __del__(self) -> None:
-        self._attachment.close()
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # At exit, the modules that closing needs may be gone, and so may `sys`.
+        if not is_finalizing():
+            self._attachment.close()
 
     def add(self, variable: Variable, whole: np.ndarray | None) -> None:
         """Keep one more array, which is not copied. With None it can be planned for, and given a value later."""
