@@ -26,11 +26,16 @@ def _mix(x: Array) -> Array:
 
 
 def _derive(seed: Array, modifier: Array | np.uint32) -> tuple[Array, Array]:
-    """Two words, in a Feistel network so that distinct seeds stay distinct."""
-    left = seed[0] ^ _mix(seed[1] + _GOLDEN_RATIO)
-    right = seed[1] ^ _mix(left + modifier)
-    left = left ^ _mix(right + _GOLDEN_RATIO)
-    return left, right ^ _mix(left ^ modifier)
+    """Two words, in a Feistel network so that distinct seeds stay distinct.
+
+    A loop, so that XLA cannot fuse it into the draws: below a concatenation, that takes minutes to compile.
+    """
+
+    def two_rounds(number: Array, words: tuple[Array, Array]) -> tuple[Array, Array]:
+        left = words[0] ^ _mix(words[1] + _GOLDEN_RATIO)
+        return left, words[1] ^ _mix(jnp.where(number == 0, left + modifier, left ^ modifier))
+
+    return lax.fori_loop(0, 2, two_rounds, (seed[0], seed[1]))
 
 
 def unit_interval(seed: Array, shape: Ints, purpose: int = 0) -> Array:
