@@ -20,7 +20,10 @@ def initial(rng):
 
 def denoise(params, noisy, level, digits):
     hidden = ops.silu(noisy @ params["pixels"] + params["level"][level] + params["digit"][digits])
-    return (hidden + ops.silu(hidden @ params["hidden"])) @ params["out"]
+    change = (hidden + ops.silu(hidden @ params["hidden"])) @ params["out"]
+    # With little noise the image is nearly its input, which the network then need not learn to copy.
+    signal = ops.gather(SIGNAL, level)[..., None]
+    return ops.sqrt(signal) * noisy + ops.sqrt(1 - signal) * change
 
 
 def loss(params, images, digits):
