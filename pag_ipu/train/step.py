@@ -17,7 +17,7 @@ from pag_ipu.core.variable import Variable
 from pag_ipu.ops.lookup import NO_ROW
 from pag_ipu.ops.off_chip import off_chip
 from pag_ipu.ops.operands import as_tensor, widen
-from pag_ipu.ops.placement import ipu_holding
+from pag_ipu.ops.placement import ipu_holding, on_ipu
 from pag_ipu.runtime.executable import Executable
 from pag_ipu.runtime.parameters import shard_rows, write_if
 from pag_ipu.train.batches import Batch, Division
@@ -198,8 +198,11 @@ class Program:
     def _row_piece(self, name: str, rows: Rows) -> Piece:
         model, holders, ipu = self._model, self._model.holders(name), ipu_holding(rows.values)
         layout = model.layouts[name]
+        if name in model.remote:
+            # Only the IPU that looked the rows up can reach the table.
+            ipu = self.executable.table(model.variables[name].name).ipu or 0
         with placed(ipu):
-            indices, values = rows.indices, widen(rows.values)
+            indices, values = on_ipu(ipu, rows.indices), widen(on_ipu(ipu, rows.values))
             if self._is_padded(name) and layout.axis == 0:
                 real = layout.shape[0] - ops.replica_index(layout.grouping) * layout.block_shape[0]
                 indices = ops.where(indices < real, indices, NO_ROW)
