@@ -6,7 +6,7 @@ from pag_ipu.runtime import executable
 
 def pytest_addoption(parser):
     parser.addoption("--device", choices=executable.DEVICES, default="ipu_model", help="where the graphs run")
-    parser.addoption("--exhaustive", action="store_true", help="try every model, and more of torch's samples")
+    parser.addoption("--exhaustive", action="store_true", help="also try the models, seeds and samples that CI omits")
 
 
 def pytest_configure(config):
@@ -19,8 +19,10 @@ def pytest_report_header(config):
     return f"pag_ipu backend: {backend.NAME}, device: {executable.default_device}"
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
+        if item.get_closest_marker("exhaustive") and not config.getoption("--exhaustive"):
+            item.add_marker(pytest.mark.skip(reason="needs --exhaustive"))
         marker = item.get_closest_marker("emulator_only")
         if marker is not None and backend.NAME != "emulator":
             item.add_marker(pytest.mark.skip(reason=f"only on the emulator: {marker.args[0]}"))

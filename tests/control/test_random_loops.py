@@ -8,6 +8,7 @@ import pytest
 import pag_ipu as pag
 from pag_ipu import ops, popxl
 from tests.control import unrolled
+from tests.marks import in_ci
 
 SHAPE = (2, 3)
 MEMORY = [{}, {"checkpoint_every": 2}, {"swap_interval": 2}, {"checkpoint_every": 2, "swap_interval": 2}]
@@ -125,6 +126,6 @@ def test_loop_equals_its_unrolling(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(100, 108))
+@pytest.mark.parametrize("seed", in_ci(range(100, 108), [100, 101]))
 def test_nested_loops_equal_their_unrolling(seed):
     check(seed, MEMORY[seed % 4], depth=1)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.marks import in_ci
 from tests.poptorch.oracle import assert_matches_torch
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_compiles")]
@@ -15,19 +16,14 @@ IN_CI = {"bert", "deberta-v2", "mixtral", "t5", "swin", "resnet", "wav2vec2"}
 IN_CI |= {"GCNConv", "GATConv", "GINConv", "PNAConv", "Set2Set", "global_max_pool"}
 
 
-def check(name, exhaustive, build):
-    if not exhaustive and name not in IN_CI:
-        pytest.skip("needs --exhaustive")
-    model, batch = build()
+@pytest.mark.parametrize("name", in_ci(architectures.ARCHITECTURES, IN_CI))
+def test_hugging_face(name):
+    inputs, head, settings = architectures.ARCHITECTURES[name]
+    model, batch = architectures.build(name, inputs, head, **settings)
     assert_matches_torch(model, tolerance=1e-4, **batch)
 
 
-@pytest.mark.parametrize("name", architectures.ARCHITECTURES)
-def test_hugging_face(name, exhaustive):
-    inputs, head, settings = architectures.ARCHITECTURES[name]
-    check(name, exhaustive, lambda: architectures.build(name, inputs, head, **settings))
-
-
-@pytest.mark.parametrize("name", graph_layers.LAYERS)
-def test_pytorch_geometric(name, exhaustive):
-    check(name, exhaustive, lambda: graph_layers.build(*graph_layers.LAYERS[name]))
+@pytest.mark.parametrize("name", in_ci(graph_layers.LAYERS, IN_CI))
+def test_pytorch_geometric(name):
+    model, batch = graph_layers.build(*graph_layers.LAYERS[name])
+    assert_matches_torch(model, tolerance=1e-4, **batch)

@@ -47,3 +47,9 @@ def test_finetune_lowers_the_held_out_loss(transformers, tmp_path):
     assert result["held_out_loss_after"] < result["held_out_loss_before"] - 0.1
     tuned, original = (transformers.AutoModelForCausalLM.from_pretrained(x) for x in (tmp_path / "tuned", command[2]))
     assert (tuned.lm_head.weight != original.lm_head.weight).any()
+
+
+def test_lora_lowers_the_held_out_loss_with_a_small_file(transformers, tmp_path):
+    script = Path(__file__).parents[2] / "scripts" / "lora.py"
+    subprocess.run([sys.executable, script, "--steps", "10", "--output", tmp_path / "adapters"], check=True)
+    assert (tmp_path / "adapters").stat().st_size < 1e6

@@ -12,6 +12,7 @@ import pytest
 import train_kge
 
 from tests.kge.reference import write_ring
+from tests.marks import in_ci
 
 SMALL = ["--rank", "6", "--batch", "16", "--lr", "0.3"]
 
@@ -78,7 +79,7 @@ def children(process):
 
 @pytest.mark.slow
 @pytest.mark.emulator_only("pag-ipu run is the emulator")
-@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("victim", in_ci([0, 1], [1]))
 def test_two_processes_survive_a_killed_rank_and_give_the_one_process_result(victim, folder):
     launcher = [sys.executable, "-m", "pag_ipu", "run", "--processes", "2"]
     expected, process = unbroken_result(folder), start(folder, *launcher)

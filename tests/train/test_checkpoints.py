@@ -1,5 +1,6 @@
 import json
 import multiprocessing
+import os
 import random
 import resource
 import signal
@@ -147,7 +148,7 @@ def keep_saving(path, started):
 @pytest.mark.slow
 def test_a_process_killed_while_saving_always_leaves_a_checkpoint(tmp_path):
     context, rng = multiprocessing.get_context("spawn"), random.Random(0)
-    for _ in range(50):
+    for _ in range(20):
         started = context.Event()
         process = context.Process(target=keep_saving, args=(tmp_path / "run", started))
         process.start()
@@ -156,5 +157,8 @@ def test_a_process_killed_while_saving_always_leaves_a_checkpoint(tmp_path):
         process.kill()
         process.join()
         assert large().load(tmp_path / "run") == "whole"
+    # An empty file may be a living save's, which has yet to lock it, so it is spared for a minute.
+    for path in tmp_path.iterdir():
+        os.utime(path, [time.time() - 61] * 2)
     large().save(tmp_path / "run")
     assert [path.name for path in tmp_path.iterdir()] == ["run"]

@@ -61,6 +61,10 @@ def test_lamb_follows_its_paper():
     assert_close(ours(pag.optim.LAMB(0.02)), list(weights))
 
 
+def test_clipping_leaves_a_small_gradient_alone():
+    assert_close(ours(pag.optim.SGD(0.01, max_grad_norm=1e3)), theirs(lambda weights: torch.optim.SGD(weights, 0.01)))
+
+
 def test_clipping_schedules_and_per_parameter_settings():
     schedule = pag.optim.cosine_schedule(0.1, 20, warmup=3)
 
