@@ -53,3 +53,20 @@ def test_stochastic_rounding_follows_the_seed_in_a_loop_of_steps_and_stays_out_o
     losses = [single.step(x[:1]) for _ in range(2)]
     assert abs(losses[0] - (1 + 2**-12)) < 2**-15  # Over four standard errors.
     assert looped.steps(2, x).tolist() == losses
+
+
+def test_a_skipped_step_leaves_no_trace_in_the_optimiser():
+    def trained(batches):
+        adam = pag.Trainer(lambda w, x: (w * w * x).sum(), np.ones(2), pag.optim.Adam(0.1, (0.5, 0.5)), loss_scale=1)
+        for x in batches:
+            adam.step(np.float32(x))
+        return adam.skipped_steps, adam.params.tolist()
+
+    assert trained([[1, 2], [np.inf, 1], [3, -1]]) == (1, trained([[1, 2], [3, -1]])[1])
+
+
+def test_steps_after_a_bad_index_in_the_same_run_change_nothing():
+    table = pag.Trainer(lambda w, ids: w[ids].sum(), np.zeros(3), pag.optim.SGD(1))
+    with pytest.raises(IndexError):
+        table.steps(3, np.array([0, 7, 2]))
+    assert (table.step_count, table.params.tolist()) == (1, [-1, 0, 0])
