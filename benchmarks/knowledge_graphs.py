@@ -77,25 +77,32 @@ def pykeen(args):
     """Time an epoch of ComplEx at rank 512, with N3, Adagrad and 500 softmaxes over all the entities in a step."""
     import torch
     from pykeen.models import ComplEx
-    from pykeen.training import SymmetricLCWATrainingLoop
+    from pykeen.training import LCWATrainingLoop
     from pykeen.triples import CoreTriplesFactory
 
     graph = kge.read_graph(args.path)
     recipe = kge.Recipe(rank=512, batch=500, negatives=0, penalty=0.01, relation_weight=0, epochs=args.rounds + 1)
-    triples = CoreTriplesFactory.create(torch.from_numpy(graph.splits["train"]).long())
+    # PyKEEN scores heads some 30 times as slowly as tails, so it too is given inverse relations.
+    forwards = graph.splits["train"].astype(np.int64)
+    both = np.concatenate([forwards, forwards[:, ::-1] + [0, len(graph.relations), 0]])
+    triples = CoreTriplesFactory.create(torch.from_numpy(both))
+    # Its epoch has a softmax for each distinct query, and ours takes as many steps.
+    steps = -(-len(np.unique(both[:, :2], axis=0)) // 500)
     penalty = {"regularizer": "powersum", "regularizer_kwargs": {"p": 3, "weight": 0.01}}
     model = ComplEx(triples_factory=triples, embedding_dim=512, loss="crossentropy", random_seed=0, **penalty)
     optimizer = torch.optim.Adagrad(model.parameters(), 0.1)
-    # This loop asks for each triple's head and its tail, as ours does, so 250 triples make 500 softmaxes.
-    loop = SymmetricLCWATrainingLoop(model, triples, optimizer, automatic_memory_optimization=False)
+    loop = LCWATrainingLoop(
+        model=model, triples_factory=triples, optimizer=optimizer, automatic_memory_optimization=False
+    )
     epochs = itertools.count(1)
 
     def theirs():
         epoch = next(epochs)
-        loop.train(triples, num_epochs=epoch, batch_size=250, continue_training=epoch > 1, use_tqdm=False)
+        loop.train(triples, num_epochs=epoch, batch_size=500, continue_training=epoch > 1, use_tqdm=False)
         assert len(loop.losses_per_epochs) == epoch
 
-    ours = {f"pag_ipu, {n} replicas": stepping(kge.Training(graph, recipe, replicas=n)) for n in {1, args.replicas}}
+    runs = {n: kge.Training(graph, recipe, replicas=n) for n in {1, args.replicas}}
+    ours = {f"pag_ipu, {n} replicas": stepping(training, steps) for n, training in runs.items()}
     in_turns({**ours, "PyKEEN": theirs}, args.rounds)
 
 
