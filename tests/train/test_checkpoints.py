@@ -1,4 +1,3 @@
-import json
 import multiprocessing
 import os
 import random
@@ -65,7 +64,7 @@ def other(params, optimizer=pag.optim.Adam):
         (lambda path: path.write_bytes(b""), "truncated"),
         (lambda path: path.write_bytes(path.read_bytes()[:-9] + b"123456789"), "checksum"),
         (lambda path: save_file({"w": np.ones(2)}, path), "no Trainer saved it"),
-        (lambda path: save_file({}, path, {"pag_ipu": json.dumps({"format": 99})}), "format 99, newer"),
+        (lambda path: save_file({"w": np.ones(2)}, path, {"pag_ipu": '{"format": 99}'}), "format 99, newer"),
         (other({"extra": np.ones(1)}), "it also has .*params/extra"),
         (other({"table": np.ones((8, 3))}), r"params/table is float32\[8, 3\] there"),
         (other({}, pag.optim.SGD), "the state of SGD"),
