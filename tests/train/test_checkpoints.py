@@ -158,6 +158,6 @@ def test_a_process_killed_while_saving_always_leaves_a_checkpoint(tmp_path):
         assert large().load(tmp_path / "run") == "whole"
     # An empty file may be a living save's, which has yet to lock it, so it is spared for a minute.
     for path in tmp_path.iterdir():
-        os.utime(path, [time.time() - 61] * 2)
+        os.utime(path, (time.time() - 61,) * 2)
     large().save(tmp_path / "run")
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
