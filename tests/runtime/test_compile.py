@@ -95,7 +95,7 @@ def growths():
         return pag.Trainer(lambda w, x: ops.mean(ops.tanh(x @ w)), np.ones((512, 512)), pag.optim.Adam(), replicas=2)
 
     trainer, batch = make(), np.ones((4, 512), np.float32)
-    return growth(lambda: trainer.step(batch), 10_000), growth(lambda: make().step(batch), 80)
+    return growth(lambda: trainer.step(batch), 10_000), growth(lambda: make().step(batch), 200)
 
 
 @pytest.mark.slow
@@ -104,8 +104,8 @@ def test_resident_memory_stays_flat():
     # In a process of its own, whose heap no other test has shaped.
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         over_steps, over_graphs = pool.apply(growths)
-    # A leak of one batch a step would be 82 MB, and of one weight a graph 84 MB.
-    assert over_steps < 20 and over_graphs < 40
+    # A leak of one batch a step would be 82 MB, and of one weight a graph 210 MB.
+    assert over_steps < 20 and over_graphs < 60
 
 
 def test_a_dict_keeps_its_order_whatever_was_called_before():
