@@ -46,6 +46,8 @@ class Scope:
     bodies: dict[Hashable, Program] = field(default_factory=dict)
     kernels: dict[Hashable, tuple[Any, bool]] = field(default_factory=dict)
     replica_numbers: dict[Hashable, Any] = field(default_factory=dict)
+    # The graph in which `current_ipu` asks PopXL.
+    probes: Any = None
 
     @property
     def in_reach(self) -> bool:

@@ -18,7 +18,8 @@ from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.batching import Batch, by_rows, merged
 from pag_ipu.ops.creation import zeros
 from pag_ipu.ops.operands import as_float, as_shape, same_dtype
-from pag_ipu.ops.shape import reshape, resized
+from pag_ipu.ops.rearrange import flip
+from pag_ipu.ops.shape import reshape, resized, swapaxes
 
 Ints = Tuple[int, ...]
 raw = popxl.ops
@@ -79,27 +80,61 @@ def _emit_transposed(y: Any, weight: Any, geometry: Geometry) -> Any:
     rank = len(geometry.size)
     for axis, step in enumerate(geometry.dilation, 2):  # PopXL's op takes no dilation.
         weight = _dilate(weight, axis, step)
+    # The op crops what it can without a negative padding of its input, and so never computes that.
+    lows = [min(pad, k - 1) for pad, k in zip(geometry.before, weight.shape[2:])]
+    highs = [min(max(pad, 0), k - 1) for pad, k in zip(pads_after(geometry), weight.shape[2:])]
+    extras = [min(max(-pad, 0), step - 1) for pad, step in zip(pads_after(geometry), geometry.stride)]
     with beside_sequence():
-        x = raw.conv_transpose(y, weight, geometry.stride, (0,) * 2 * rank, (1,) * rank, geometry.groups)
+        x = raw.conv_transpose(
+            y, weight, geometry.stride, (*lows, *highs), (1,) * rank, geometry.groups, output_padding=tuple(extras)
+        )
     # The SDK replaces that op by two that have no order. This view keeps them before a later write to the weight.
     x = raw.reshape_(x, x.shape)
-    for axis, (start, length) in enumerate(zip(geometry.before, geometry.size), 2):
-        x = _window(x, axis, start, length)
+    for axis, (start, low, length) in enumerate(zip(geometry.before, lows, geometry.size), 2):
+        x = _window(x, axis, start - low, length)
     return x
+
+
+def pads_after(geometry: Geometry) -> list[int]:
+    """How far the last window reaches past the end of each axis. It is negative if elements are left over."""
+    reaches = zip(geometry.positions, geometry.stride, spans(geometry.kernel, geometry.dilation))
+    return [(n - 1) * step + k - low - size for (n, step, k), low, size in zip(reaches, geometry.before, geometry.size)]
 
 
 def _emit_weight_grad(x: Any, y: Any, geometry: Geometry) -> Any:
     # A convolution of x with y, in which the batch is what is summed over and stride and dilation change places.
+    after = pads_after(geometry)
+    for axis, pad in enumerate(after, 2):
+        x = _window(x, axis, 0, max(x.shape[axis] + min(pad, 0), 1))
     batch, channels, *size = x.shape
     groups, space = geometry.groups, tuple(range(2, len(x.shape)))
-    grouped = raw.reshape(x, (batch, groups, channels // groups, *size))
-    swapped = raw.transpose(grouped, (2, 1, 0, *[axis + 1 for axis in space]))
-    images = raw.reshape(swapped, (channels // groups, groups * batch, *size))
-    filters, pads = raw.transpose(y, (1, 0, *space)), geometry.before + geometry.after
+    if groups == 1:
+        images = raw.transpose(x, (1, 0, *space))
+    else:
+        grouped = raw.reshape(x, (batch, groups, channels // groups, *size))
+        swapped = raw.transpose(grouped, (2, 1, 0, *[axis + 1 for axis in space]))
+        images = raw.reshape(swapped, (channels // groups, groups * batch, *size))
+    filters, pads = raw.transpose(y, (1, 0, *space)), (*geometry.before, *[max(pad, 0) for pad in after])
     weight = raw.conv(images, filters, geometry.dilation, pads, geometry.stride, groups)
     for axis, length in enumerate(geometry.kernel, 2):
         weight = _window(weight, axis, 0, length)
     return raw.transpose(weight, (1, 0, *space))
+
+
+def transposed(y: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
+    """The transpose of a convolution in its input."""
+    before, after = (
+        [k - 1 - pad for k, pad in zip(spans(geometry.kernel, geometry.dilation), pads)]
+        for pads in (geometry.before, pads_after(geometry))
+    )
+    if max(geometry.dilation) == 1 or max(geometry.stride) > 1 or min(before + after) < 0:
+        return _transposed(y, weight, geometry=geometry)
+    # As a convolution with the mirrored weight, it is spared the zeros that would stand for the dilation.
+    outputs, inputs, *kernel = weight.shape
+    swapped = swapaxes(reshape(weight, (geometry.groups, outputs // geometry.groups, inputs, *kernel)), 1, 2)
+    mirrored = flip(reshape(swapped, (geometry.groups * inputs, -1, *kernel)), range(2, weight.ndim))
+    sides: dict[str, Any] = {"before": tuple(before), "after": tuple(after)}
+    return _conv(y, mirrored, geometry=geometry._replace(size=geometry.positions, positions=geometry.size, **sides))
 
 
 def onnx_window(geometry: Geometry) -> dict[str, Any]:
@@ -163,7 +198,7 @@ _conv: Primitive = linear(
     flops=lambda node: _flops(node.outputs[0], node.inputs[1]),
     batch=_batch,
 )
-transposed: Primitive = linear(
+_transposed: Primitive = linear(
     "conv_transpose",
     _emit_transposed,
     lambda g, y, weight, **params: _conv(g, weight, **params),

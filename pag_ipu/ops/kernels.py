@@ -22,16 +22,20 @@ def _listed(results: Any) -> list[Any]:
     return list(results) if isinstance(results, (tuple, list)) else [results]
 
 
+def _spelled(option: Any) -> str:
+    return "".join(f"{number}_" for number in option) if isinstance(option, tuple) else str(option)
+
+
 def kernel(name: str, body: Callable[..., Any]) -> Callable[..., Any]:
     """An `emit` that calls the raw PopXL `body(*tensors, **options)` as the subgraph `pag_kernel_<name>.<options>`.
 
-    The options are numbers, bools or words, and are spelled `key=value,key=value`. The result is a tensor, or a
-    tuple if the body gives a sequence.
+    The options are numbers, tuples of ints, bools or words, and are spelled `key=value,key=value`. The result is a
+    tensor, or a tuple if the body gives a sequence.
     """
 
     def emit(*tensors: Any, **options: Any) -> Any:
         ir = popxl.gcg().ir
-        spelled = ",".join(f"{key}={value}" for key, value in sorted(options.items()))
+        spelled = ",".join(f"{key}={_spelled(value)}" for key, value in sorted(options.items()))
         title = f"pag_kernel_{name}.{spelled}" if options else f"pag_kernel_{name}"
         # A subgraph's ops stay on the IPU on which they were made.
         key = (title, current_ipu(), *[(t.shape, t.dtype.name) for t in tensors])

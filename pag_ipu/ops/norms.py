@@ -17,7 +17,7 @@ from pag_ipu.ops.inplace import assign
 from pag_ipu.ops.kernels import fused, spell_wanted, spread
 from pag_ipu.ops.operands import as_float, convert, same_dtype, widen
 from pag_ipu.ops.powers import rsqrt
-from pag_ipu.ops.shape import moveaxis, reshape, sum
+from pag_ipu.ops.shape import reshape, sum
 
 
 def _row_mean(x: Tensor) -> Tensor:
@@ -68,6 +68,41 @@ _grad = fused("normalise_grad", _normalise_grad, batch=_batch_grad)
 _normalise = fused("normalise", _normalise_rows, _backward, batch=_batch)
 
 
+def _channel_sum(x: Tensor) -> Tensor:
+    return sum(x, [0, *range(2, x.ndim)])
+
+
+def _normalise_channels(x: Tensor, weight: Tensor, bias: Tensor, *, eps: float) -> tuple[Tensor, ...]:
+    """Batch norm's result, and each channel's inverse deviation, mean and variance."""
+    wide, share = widen(x), x.shape[1] / x.size
+    mean = _channel_sum(wide) * share
+    centred = wide - _along_channels(mean, x)
+    variance = _channel_sum(centred * centred) * share
+    inverse = rsqrt(variance + eps)
+    y = centred * _along_channels(inverse * widen(weight), x) + _along_channels(bias, x)
+    return convert(y, x.dtype), inverse, mean, variance
+
+
+def _channels_grad(g: Tensor, x: Tensor, inverse: Tensor, mean: Tensor, weight: Tensor, *, wanted: str) -> list[Tensor]:
+    g, share, inverse = widen(g), x.shape[1] / x.size, _along_channels(inverse, x)
+    normal = (widen(x) - _along_channels(mean, x)) * inverse
+    sums = [_channel_sum(chain(g, normal)), _channel_sum(g)]
+    gradients = [total for total, letter in zip(sums, wanted[1:]) if letter == "y"]
+    if wanted[0] == "y":
+        along, level = (_along_channels(total * share, x) for total in sums)
+        gradients.insert(0, chain((g - level - chain(along, normal)) * _along_channels(weight, x), inverse))
+    return [convert(gradient, x.dtype) for gradient in gradients]
+
+
+def _channels_backward(call: Call, g: Tensor, needed: Sequence[bool]) -> list[Tangent]:
+    wanted, (x, weight, _) = spell_wanted(needed), call.inputs
+    return spread(_batch_norm_grad(g, x, *call.outputs[1:3], weight, wanted=wanted), wanted)
+
+
+_batch_norm_grad = fused("batch_norm_grad", _channels_grad)
+_batch_norm = fused("batch_norm", _normalise_channels, _channels_backward)
+
+
 def _per_channel(what: str, parameter: Any, x: Tensor, axis: int) -> Tensor:
     _, parameter = same_dtype(x, parameter)
     if parameter.shape != (x.shape[axis],):
@@ -75,14 +110,16 @@ def _per_channel(what: str, parameter: Any, x: Tensor, axis: int) -> Tensor:
     return parameter
 
 
+def _affine(weight: Any, bias: Any, x: Tensor, axis: int) -> list[Tensor]:
+    given = {"weight": (weight, np.ones), "bias": (bias, np.zeros)}
+    return [_per_channel(what, fill(x.shape[axis]) if p is None else p, x, axis) for what, (p, fill) in given.items()]
+
+
 def _over_last_axis(x: Any, weight: Any, bias: Any, eps: float, centre: bool) -> Tensor:
     x = as_float(x)
     if not x.ndim:
         raise ValueError(f"needs a tensor of rank 1 or more, but got {x._value}")
-    affine = []
-    if weight is not None or bias is not None:
-        affine.append(_per_channel("weight", np.ones(x.shape[-1]) if weight is None else weight, x, -1))
-        affine.append(_per_channel("bias", np.zeros(x.shape[-1]) if bias is None else bias, x, -1))
+    affine = [] if weight is None and bias is None else _affine(weight, bias, x, -1)
     if not x.size:
         return x
     return reshape(_normalise(reshape(x, (-1, x.shape[-1])), *affine, eps=float(eps), centre=centre)[0], x.shape)
@@ -169,13 +206,7 @@ def batch_norm(
     for what, statistic in running.items():
         if not isinstance(statistic, Tensor):
             raise TypeError(f"{what} is updated in training, so it must be a Tensor, not a {type(statistic).__name__}")
-    by_channel = moveaxis(widen(x), 1, 0)
-    rows = reshape(by_channel, (x.shape[1], count))
-    normal, _, mean = _normalise(rows, eps=float(eps), centre=True)
-    y = _scale_and_shift(moveaxis(reshape(normal, by_channel.shape), 0, 1), x, weight, bias)
-    if running:
-        centred = stop_gradient(rows - mean)
-        seen = reshape(stop_gradient(mean), -1), sum(centred * centred, 1) / (count - 1)
-        for statistic, before, now in zip(running.values(), old, seen):
-            assign(statistic, before * (1 - momentum) + now * momentum)
+    y, _, mean, variance = _batch_norm(x, *_affine(weight, bias, x, 1), eps=float(eps))
+    for statistic, before, now, factor in zip(running.values(), old, (mean, variance), (1, count / (count - 1))):
+        assign(statistic, before * (1 - momentum) + stop_gradient(now) * (momentum * factor))
     return y

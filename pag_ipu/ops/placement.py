@@ -12,6 +12,7 @@ from pag_ipu.core.origin import attributed, beside_sequence, current_origin, pla
 from pag_ipu.core.primitive import Call, Cotangent, Primitive, nbytes
 from pag_ipu.core.record import Node, Value, current_record
 from pag_ipu.core.reverse import Gradient
+from pag_ipu.core.scope import current_scope
 from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.core.tracking import detached
 from pag_ipu.ops.batching import broadcasting
@@ -71,8 +72,12 @@ def marker() -> Any:
 
 
 def current_ipu() -> int:
-    # PopXL shows its context only through the ops made in it.
-    return marker().ipu
+    # PopXL shows its context only through the ops made in it, so one is made in a graph that nothing calls.
+    scope = current_scope()
+    if scope.probes is None:
+        scope.probes = popxl.gcg().ir.create_empty_graph("probes")
+    with restoring(scope.probes), beside_sequence():
+        return marker().ipu
 
 
 def ipu_holding(x: Tensor) -> int:

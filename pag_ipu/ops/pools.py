@@ -9,53 +9,24 @@ from typing import Any
 import numpy as np
 
 from pag_ipu.backend import popxl
-from pag_ipu.core.definition import Writer
 from pag_ipu.core.origin import op
-from pag_ipu.core.primitive import Primitive, linear
-from pag_ipu.core.record import Node
+from pag_ipu.core.primitive import linear
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.batching import by_rows
-from pag_ipu.ops.convolution import Geometry, onnx_window, per_axis, spans, transposed
+from pag_ipu.ops.convolution import Geometry, onnx_window, pads_after, per_axis, spans, transposed
 from pag_ipu.ops.creation import full, zeros
-from pag_ipu.ops.kernels import rules_of
-from pag_ipu.ops.lookup import gather
+from pag_ipu.ops.maxima import window_maxima
 from pag_ipu.ops.operands import as_float, as_shape, convert, widen
-from pag_ipu.ops.reductions import max, only_nans
-from pag_ipu.ops.shape import concat, reshape, resized, slice
-
-
-def _max_of_windows(x: Tensor, geometry: Geometry) -> Tensor:
-    rank = len(geometry.size)
-    for i in reversed(range(rank)):
-        count, k, step, spacing = geometry.positions[i], geometry.kernel[i], geometry.stride[i], geometry.dilation[i]
-        if step == k and spacing == 1:
-            x = reshape(x, (*x.shape[: i + 2], count, k, *x.shape[i + 3 :]))
-        else:
-            x = gather(x, np.arange(count)[:, None] * step + np.arange(k) * spacing, i + 2)
-    return max(x, range(3, 2 + 2 * rank, 2))
+from pag_ipu.ops.rearrange import pad_axis
+from pag_ipu.ops.shape import reshape
 
 
 def _spread_evenly(g: Tensor, x: Tensor, geometry: Geometry) -> Tensor:
-    shares = full((1, 1, *geometry.kernel), 1 / math.prod(geometry.kernel))
-    return reshape(transposed(reshape(widen(g), (-1, 1, *geometry.positions)), shares, geometry=geometry), x.shape)
+    shares = full((x.shape[1], 1, *geometry.kernel), 1 / math.prod(geometry.kernel))
+    return transposed(widen(g), shares, geometry._replace(groups=x.shape[1]))
 
 
-def _write_max_pool(g: Writer, node: Node, x: str, geometry: Geometry) -> str:
-    window = onnx_window(geometry)
-    # Of nothing but -inf, ONNX Runtime gives the lowest finite number.
-    some = g.MaxPool(g.cast(g.Greater(x, -np.inf), np.float32), **window)
-    largest = g.Where(g.Equal(some, 0.0), -np.inf, g.MaxPool(x, **window))
-    return g.Sub(largest, g.AveragePool(only_nans(g, x), **window))
-
-
-# Both take an input that is already padded, and cropped to the last window.
-_max_pool = Primitive(
-    "max_pool",
-    lambda x, geometry: popxl.ops.max_pool(x, geometry.kernel, geometry.stride, geometry.before + geometry.after),
-    *rules_of(_max_of_windows),
-    onnx=_write_max_pool,
-    batch=by_rows,
-)
+# Its input is already padded.
 _avg_pool = linear(
     "avg_pool",
     lambda x, geometry: popxl.ops.average_pool(x, geometry.kernel, geometry.stride, geometry.before + geometry.after),
@@ -84,18 +55,21 @@ def _windows(x: Tensor, kernel_size: Any, stride: Any, padding: Any, dilation: A
     return Geometry(x.shape[-rank:], tuple(positions), kernel, stride, padding, padding, dilation, 1)
 
 
-def _pool(pool: Any, x: Tensor, geometry: Geometry, fill: float) -> Tensor:
+def _pool(pool: Any, x: Tensor, geometry: Geometry) -> Tensor:
     rank = len(geometry.size)
     shape = x.shape[:-rank] + geometry.positions
-    if not x.size:
-        return zeros(shape, x.dtype)
-    x = reshape(x, (-1, *x.shape[-rank - 1 :]))
-    for i, span in enumerate(spans(geometry.kernel, geometry.dilation)):
-        axis, covered = i + 2, (geometry.positions[i] - 1) * geometry.stride[i] + span
-        pads = [geometry.before[i], covered - geometry.before[i] - geometry.size[i]]
-        before, after = ([full(resized(x.shape, axis, pad), fill, x.dtype)] if pad > 0 else [] for pad in pads)
-        x = slice(concat([*before, x, *after], axis), 0, covered, axis=axis)
-    return reshape(pool(x, geometry=geometry._replace(size=x.shape[2:], before=(0,) * rank, after=(0,) * rank)), shape)
+    return reshape(pool(reshape(x, (-1, *x.shape[-rank - 1 :])), geometry), shape) if x.size else zeros(shape, x.dtype)
+
+
+def _means(x: Tensor, geometry: Geometry) -> Tensor:
+    for axis, (before, after) in enumerate(zip(geometry.before, pads_after(geometry)), 2):
+        x = pad_axis(x, before, max(after, 0), axis)
+    none = (0,) * len(geometry.size)
+    return _avg_pool(x, geometry=geometry._replace(size=x.shape[2:], before=none, after=none))
+
+
+def pooled_maxima(x: Tensor, *windows: Any, first: bool) -> Tensor:
+    return _pool(functools.partial(window_maxima, first=first), x, _windows(x, *windows))
 
 
 @op
@@ -103,10 +77,7 @@ def max_pool(
     x: Any, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
 ) -> Tensor:
     """`max_pool1d`, `2d` or `3d`. An int `kernel_size` pools every axis after the second. Ties share the gradient."""
-    x = as_float(x)
-    geometry = _windows(x, kernel_size, stride, padding, dilation, ceil_mode)
-    # PopXL's op takes no dilation.
-    return _pool(_max_pool if set(geometry.dilation) == {1} else _max_of_windows, x, geometry, -np.inf)
+    return pooled_maxima(as_float(x), kernel_size, stride, padding, dilation, ceil_mode, first=False)
 
 
 @op
@@ -129,5 +100,5 @@ def avg_pool(
         starts, margin = np.arange(count) * step - pad, pad if count_include_pad else 0
         counts.append(np.minimum(starts + k, length + margin) - np.maximum(starts, -margin))
     factor = math.prod(geometry.kernel) / (divisor_override or functools.reduce(np.multiply.outer, counts))
-    means = _pool(_avg_pool, widen(x), geometry, 0)
+    means = _pool(_means, widen(x), geometry)
     return convert(means if np.all(factor == 1) else means * factor, x.dtype)

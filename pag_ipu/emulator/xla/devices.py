@@ -32,6 +32,11 @@ def replica_devices(replicas: int) -> tuple[jax.Device, ...]:
     return gpus[:replicas] if len(gpus) >= replicas else _cpus(replicas)
 
 
+def replica_count() -> int:
+    """That of the program which is being traced."""
+    return max(jax.sharding.get_abstract_mesh().size, 1)
+
+
 def _gpus() -> tuple[jax.Device, ...]:
     # Asking for devices starts JAX's backends, which fixes settings that belong to the user. CUDA comes as a plugin.
     if importlib.util.find_spec("jax_plugins") is None or jax.default_backend() != "gpu":

@@ -22,7 +22,8 @@ from ..popxl.tensor import Tensor
 from . import kernels
 from .devices import REPLICAS
 from .faults import Faults
-from .kernels import fusion, products
+from .kernels import fusion, layouts, tuned
+from .kernels.layouts import Laid, Value, plain
 from .memory import Memory
 from .rounding import Rounding
 from .rules import RULES
@@ -43,9 +44,9 @@ def position_key(stream: Stream) -> str:
 
 
 class Result(NamedTuple):
-    outputs: list[Array]
+    outputs: list[Any]
     # The final value of each input that the graph overwrites, by position.
-    written: dict[int, Array]
+    written: dict[int, Any]
     state: State
 
 
@@ -69,7 +70,7 @@ class Lowering:
         self.can_fault: dict[Graph, bool] = {}
         for graph, summary in summaries.items():
             self.can_fault[graph] = any(self._can_fault(op) for op in summary.live_ops)
-        self._functions: dict[Graph, Callable[[list[Array], State], Result]] = {}
+        self._functions: dict[Graph, Callable[[list[Value], State], Result]] = {}
 
     def _can_fault(self, op: Op) -> bool:
         if op.called_graphs:
@@ -91,7 +92,7 @@ class Lowering:
         keys += [state_key(stream) for stream in summary.transfers if isinstance(stream, DeviceToHostStream)]
         return keys + [position_key(stream) for stream in summary.transfers if stream in self.counted]
 
-    def call(self, graph: Graph, inputs: Sequence[Array], state: State) -> Result:
+    def call(self, graph: Graph, inputs: Sequence[Value], state: State) -> Result:
         """Apply a subgraph, which is traced only the first time."""
         if graph not in self._functions:
             self._functions[graph] = jax.jit(functools.partial(self._trace, graph))
@@ -102,13 +103,13 @@ class Lowering:
             inputs = lax.optimization_barrier(inputs)
         return self._functions[graph](list(inputs), {key: state[key] for key in keys})
 
-    def _trace(self, graph: Graph, inputs: list[Array], state: State) -> Result:
+    def _trace(self, graph: Graph, inputs: list[Value], state: State) -> Result:
         frame = Frame(self, dict(zip(graph._inputs, inputs)), state)
         written = [i for i, t in enumerate(graph._inputs) if t in self.summaries[graph].written]
         results = frame.run_kernel(graph, inputs, [*graph._outputs, *(graph._inputs[i] for i in written)])
         if results is None:
             frame.run(graph)
-            results = [frame.memory.read(t) for t in (*graph._outputs, *(graph._inputs[i] for i in written))]
+            results = [*map(frame.memory.read_as_laid, graph._outputs), *(frame.memory.read(graph._inputs[i]) for i in written)]
         count = len(graph._outputs)
         if self.rounding.stochastic:
             # So that the next call of this graph rounds afresh.
@@ -117,27 +118,30 @@ class Lowering:
         return Result(results[:count], dict(zip(written, results[count:])), changed)
 
 
-def _conform(value: Array, t: Tensor) -> Array:
+def _conform(value: Value, t: Tensor) -> Value:
     dtype = t.dtype.as_numpy()
     if value.dtype != dtype or getattr(value, "weak_type", False):
-        value = lax.convert_element_type(value, dtype)
+        value = layouts.memory_of(value, lambda x: lax.convert_element_type(x, dtype))
+    if isinstance(value, Laid):
+        return value.reshape(*t.shape).simplest()
     return value if value.shape == t.shape else lax.reshape(value, t.shape)
 
 
-def _widen(value: Array) -> Array:
-    return lax.convert_element_type(value, np.float32) if value.dtype == np.float16 else value
+def _widen(value: Value) -> Value:
+    return layouts.memory_of(value, lambda x: x.astype(np.float32)) if value.dtype == np.float16 else value
 
 
 class Frame:
     """One graph while it is traced."""
 
-    def __init__(self, lowering: Lowering, values: dict[Tensor, Array], state: State) -> None:
+    def __init__(self, lowering: Lowering, values: dict[Tensor, Any], state: State) -> None:
         self.lowering = lowering
-        self.memory = Memory(values)
+        self.memory = Memory(values, lowering.is_tuned)
         self.state = dict(state)
         if lowering.rounding.stochastic:
             self.state.setdefault(_NOISE, lax.full((2,), 0, np.uint32))
         self._last_product: list[Array] = []
+        self._tuned = tuned.Tuned()
 
     def run(self, graph: Graph) -> None:
         ops = self.lowering.summaries[graph].live_ops
@@ -147,54 +151,61 @@ class Frame:
                 continue
             if op.is_view:
                 continue
-            inputs = [self.memory.read(t) for t in op.inputs]
-            results = self._apply_rule(op, inputs) if op.kind in RULES else getattr(self, f"_{op.kind}")(op, *inputs)
+            if op.kind in RULES:
+                results = self._apply_rule(op, [self.memory.read_as_laid(t) for t in op.inputs])
+            else:
+                read = self.memory.read_as_laid if op.kind == "call" else self.memory.read
+                results = getattr(self, f"_{op.kind}")(op, *map(read, op.inputs))
             targets = (*op.outputs, *(op.inputs[position] for position in op.writes))
             for t, value in zip(targets, results):
                 if t.dtype is float16 and value.dtype == np.float32 and not self.lowering.rounding.is_ieee:
-                    value = self.lowering.rounding.to_half(value, op.kind, self.state.get(_NOISE))
+                    value = self.lowering.rounding.to_half(plain(value), op.kind, self.state.get(_NOISE))
                 self.memory.write(t, _conform(value, t))
 
     def _run_fused(self, run: fusion.Run) -> None:
-        inputs = [self.memory.read(t) for t in run.inputs]
-        results = fusion.compute(run, inputs, self._last_product, self.lowering.ir.replication_factor)
+        results = fusion.compute(run, [self.memory.read_as_laid(t) for t in run.inputs], self._last_product)
         self.lowering.kernels_used.add("elementwise")
         for t, value in zip(run.results, results):
             self.memory.write(t, _conform(value, t))
 
-    def run_kernel(self, graph: Graph, inputs: list[Array], targets: list[Tensor]) -> list[Array] | None:
-        found = kernels.find(graph)
+    def run_kernel(self, graph: Graph, inputs: list[Value], targets: list[Tensor]) -> list[Value] | None:
+        kernel = kernels.find(graph)
         has_halves = any(t.dtype is float16 for t in (*graph._inputs, *targets))
-        if found is None or (has_halves and not self.lowering.rounding.is_ieee):
+        if kernel is None or (has_halves and not self.lowering.rounding.is_ieee):
             return None
-        name, kernel = found
-        results = kernel(kernels.KernelSite(graph, self.lowering.platform), *inputs)
+        suits = self.lowering.is_tuned or kernel.on_gpu
+        results = kernel.compute(*map(Laid.of if kernel.laid else plain, inputs)) if suits else None
         if results is None:
             return None
-        self.lowering.kernels_used.add(name)
+        self.lowering.kernels_used.add(kernel.name)
         return [_conform(value, t) for value, t in zip(results, targets, strict=True)]
 
     def _check(self, culprit: object, indices: Array, size: int) -> None:
         if self.lowering.checks_indices and indices.size and FAULT in self.state:
             self.state[FAULT] = self.lowering.faults.record_indices(self.state[FAULT], indices, size, str(culprit))
 
-    def _apply_rule(self, op: Op, inputs: list[Array]) -> tuple[Array, ...]:
+    def _apply_rule(self, op: Op, inputs: list[Value]) -> tuple[Value, ...]:
         rule = RULES[op.kind]
         # Widening a whole table to add a few rows is worth it only for the rounding.
         if rule.widens or (op.kind == "sparse_accumulate" and not self.lowering.rounding.is_ieee):
             inputs = [_widen(value) for value in inputs]
         arguments: list[Any] = inputs[: op.positional]
         named = iter(inputs[op.positional :])
-        attrs = {key: next(named) if isinstance(value, Tensor) else value for key, value in op.attrs.items()}
-        if rule.checks:
-            arguments.insert(0, functools.partial(self._check, op))
-        results = products.product_of(op, *inputs) if op.kind == "matmul" and self.lowering.is_tuned else None
+        attrs = {key: plain(next(named)) if isinstance(value, Tensor) else value for key, value in op.attrs.items()}
+        check = [functools.partial(self._check, op)] if rule.checks else []
+        results = None
+        if self.lowering.is_tuned:
+            results = self._tuned.compute(op, *check, *arguments, **attrs)
+            if results is not None:
+                self.lowering.kernels_used.add(op.kind)
+            elif not op.writes:
+                results = layouts.in_place(op.kind, rule.compute, arguments, attrs)
         if results is None:
-            results = rule.compute(*arguments, **attrs)
-        else:
-            self.lowering.kernels_used.add(op.kind)
-        if op.kind == "matmul":
-            self._last_product = [results]
+            results = rule.compute(*check, *map(plain, arguments), **attrs)
+        if op.kind == "gather":
+            self._tuned.note_gather(results, *arguments, **attrs)
+        if op.kind in ("matmul", "conv", "conv_transpose"):
+            self._last_product = [Laid.of(results).data]
         return results if isinstance(results, tuple) else (results,)
 
     def _seed_rounding(self, op: Op, seed: Array) -> list[Array]:
@@ -236,7 +247,7 @@ class Frame:
         self.state[key] = lax.dynamic_update_index_in_dim(self.state[key], value, entry, 0)
         return []
 
-    def _call(self, op: Op, *inputs: Array) -> list[Array]:
+    def _call(self, op: Op, *inputs: Value) -> list[Value]:
         result = self.lowering.call(op.called_graphs[0], inputs, self.state)
         self.state.update(result.state)
         for position in op.writes:
@@ -258,7 +269,8 @@ class Frame:
             fixed = [carry.written.get(i, inputs[i]) for i in range(count, len(inputs))]
             arguments = [*carry.outputs, *fixed]
             result = self.lowering.call(graph, arguments, {**self.state, **carry.state})
-            return Result(result.outputs[:count], {i: result.written.get(i, arguments[i]) for i in kept}, result.state)
+            overwritten = {i: plain(result.written.get(i, arguments[i])) for i in kept}
+            return Result([*map(plain, result.outputs[:count])], overwritten, result.state)
 
         state = {key: self.state[key] for key in self.lowering.changed_keys(graph)}
         final = Result(list(inputs[:count]), {i: inputs[i] for i in kept}, state)
@@ -288,7 +300,8 @@ class Frame:
 
         def branch(graph: Graph, arguments: Sequence[Array]) -> tuple[list[Array], State]:
             result = self.lowering.call(graph, arguments, self.state)
-            return result.outputs[: len(op.outputs)], {key: result.state.get(key, self.state[key]) for key in keys}
+            state = {key: result.state.get(key, self.state[key]) for key in keys}
+            return [*map(plain, result.outputs[: len(op.outputs)])], state
 
         boundary = len(then_graph._inputs)
         outputs, state = lax.cond(

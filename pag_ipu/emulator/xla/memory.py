@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from ..popxl._program import Op
 from ..popxl.tensor import Constant, Tensor
+from .kernels import layouts
 from .rules import RULES
 
 
@@ -27,12 +28,16 @@ def _view_op(home: Tensor) -> Op | None:
 
 
 class Memory:
-    def __init__(self, values: dict[Tensor, Any]) -> None:
+    def __init__(self, values: dict[Tensor, Any], keeps_layouts: bool) -> None:
+        self._keeps_layouts = keeps_layouts
         self._values = dict(values)
         # The views whose remembered values a write to each storage makes stale.
         self._shown_by: dict[Tensor, list[Tensor]] = {}
 
     def read(self, t: Tensor) -> Array:
+        return layouts.plain(self.read_as_laid(t))
+
+    def read_as_laid(self, t: Tensor) -> layouts.Value:
         pending = [t._home]
         while pending:
             home = pending.pop()
@@ -47,12 +52,14 @@ class Memory:
             if unknown:
                 pending += [home, *unknown]
                 continue
-            self._values[home] = RULES[op.kind].compute(*(self._values[x._home] for x in op.inputs), **op.attrs)
+            inputs, compute = [self._values[x._home] for x in op.inputs], RULES[op.kind].compute
+            laid = layouts.in_place(op.kind, compute, inputs, op.attrs) if self._keeps_layouts else None
+            self._values[home] = compute(*map(layouts.plain, inputs), **op.attrs) if laid is None else laid
             for storage in home._storages:
                 self._shown_by.setdefault(storage, []).append(home)
         return self._values[t._home]
 
-    def write(self, t: Tensor, value: Array) -> None:
+    def write(self, t: Tensor, value: layouts.Value) -> None:
         pending = [(t._home, value)]
         while pending:
             home, value = pending.pop()
@@ -62,7 +69,7 @@ class Memory:
                 for view in self._shown_by.pop(home, ()):
                     self._values.pop(view, None)
             else:
-                pending += zip((x._home for x in op.inputs), self._undo(op, value))
+                pending += zip((x._home for x in op.inputs), self._undo(op, layouts.plain(value)))
 
     def _undo(self, op: Op, value: Array) -> list[Array]:
         """The values of a view's inputs that make it show `value`."""

@@ -75,7 +75,7 @@ def _blank(*buffers: Any, sizes: tuple[int, ...]) -> int:
 def blanks(sizes: Sequence[int], after: Sequence[jax.Array] = ()) -> list[jax.Array]:
     """Arrays of undefined contents, which exist only once all of `after` does."""
     waits = [x for x in after if x.dtype != np.float16]
-    return launch(_blank, 1, waits, [(size,) for size in sizes], sizes=tuple(sizes)) if sizes else []
+    return launch(_blank, waits, [(size,) for size in sizes], sizes=tuple(sizes)) if sizes else []
 
 
 def take(owner: Any, count: int, make: Callable[[], list[jax.Array]]) -> list[jax.Array]:

@@ -8,10 +8,9 @@ from typing import Any, Callable, Sequence
 import numpy as np
 
 from pag_ipu import ops
-from pag_ipu.control.custom import custom_vjp
 from pag_ipu.core.tensor import Tensor
-from pag_ipu.core.transforms import jvp, vjp
 from pag_ipu.ops.operands import widen
+from pag_ipu.ops.pools import pooled_maxima
 from pag_ipu.poptorch.rules.reductions import first_extreme
 from pag_ipu.poptorch.rules.resampling import weighted_taps, windows
 from pag_ipu.poptorch.rules.table import add
@@ -55,14 +54,12 @@ def _max_pool(
     if not x.dtype.is_floating_point:
         return _maxima(x, places)
 
-    def max_pool(x: Tensor) -> Tensor:
-        return ops.max_pool(x.reshape(-1, 1, *x.shape[-rank:]), *geometry, ceil_mode).reshape(results[0].shape)
+    pooled = pooled_maxima(_as_images(x, rank), *geometry, ceil_mode, first=True)
+    return pooled.reshape(results[0].shape), lambda: _first_maxima(x, places, True)
 
-    # PopXL's own op gives the values, so that only the derivatives make the windows.
-    by_windows = functools.partial(_first_maxima, places_by_axis=places, with_indices=False)
-    rules = {0: lambda g, out, x: vjp(by_windows, x)[1](g)[0]}
-    pooled = custom_vjp(max_pool, rules, lambda tangents, out, x: jvp(by_windows, (x,), tangents)[1])(x)
-    return pooled, lambda: _first_maxima(x, places, True)
+
+def _as_images(x: Tensor, rank: int) -> Tensor:
+    return x.reshape(-1, *x.shape[-rank - 1 :]) if x.size else ops.zeros((0, 1, *x.shape[-rank:]), x.dtype)
 
 
 def _adaptive_windows(length: int, count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -99,8 +96,8 @@ def _fractional_max(x: Tensor, kernel: Sequence[int], sizes: Sequence[int], samp
 
 def average(rank: int) -> Callable[..., Tensor]:
     def pool(x: Tensor, kernel: Sequence[int], stride: Any = (), *more: Any) -> Tensor:
-        planes = (x if x.dtype.is_floating_point else ops.cast(x, np.float32)).reshape(-1, 1, *x.shape[-rank:])
-        means = ops.avg_pool(planes, list(kernel) * (rank // len(kernel)), stride or None, *more)
+        images = _as_images(x if x.dtype.is_floating_point else ops.cast(x, np.float32), rank)
+        means = ops.avg_pool(images, list(kernel) * (rank // len(kernel)), stride or None, *more)
         return means.reshape(x.shape[:-rank] + means.shape[2:])
 
     return pool

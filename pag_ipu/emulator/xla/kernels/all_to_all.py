@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import jax
+import numpy as np
 from jax import lax
 
-from ..devices import REPLICAS
-from ..rules.collectives import index_groups
-from . import KernelSite, register
+from ..devices import REPLICAS, replica_count
+from . import register
 
 
-@register("all_to_all")
-def all_to_all(
-    site: KernelSite, rows: jax.Array, replica: jax.Array, *, stride: int, rounds: object
-) -> list[jax.Array]:
-    group = site.graph.ir.replica_grouping(stride=stride, group_size=len(rows))
-    return [lax.all_to_all(rows, REPLICAS, 0, 0, axis_index_groups=index_groups(group), tiled=True)]
+@register("all_to_all", on_gpu=True)
+def all_to_all(rows: jax.Array, replica: jax.Array, *, stride: int, rounds: object) -> list[jax.Array]:
+    groups = np.arange(replica_count()).reshape(-1, len(rows), stride).swapaxes(1, 2).reshape(-1, len(rows))
+    return [lax.all_to_all(rows, REPLICAS, 0, 0, axis_index_groups=groups.tolist(), tiled=True)]

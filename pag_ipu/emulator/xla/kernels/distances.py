@@ -9,7 +9,8 @@ import math
 import jax
 import jax.numpy as jnp
 
-from . import KernelSite, products, register
+from . import products, register
+from .layouts import Laid
 from .native.code import Code, Pointer, Value
 from .native.launch import launch
 from .native.vectors import lane_counts, pack_columns
@@ -124,10 +125,10 @@ def _tries_products(shape: tuple[int, ...], p: int) -> bool:
     return p == 2 and math.prod(shape) >= _FEWEST_FOR_PRODUCTS and min(shape) >= _NARROWEST
 
 
-def _product(site: KernelSite, a: jax.Array, b: jax.Array, orders: list[list[int]]) -> jax.Array:
-    result = products.matmul(a, b, [*orders, [0, 1]], site.replicas)
+def _product(a: Laid | jax.Array, b: Laid | jax.Array) -> jax.Array:
+    result = products.matmul(a, b)
     assert result is not None
-    return result
+    return result.array()
 
 
 def _squares(x: jax.Array, axis: int = 1) -> jax.Array:
@@ -135,21 +136,21 @@ def _squares(x: jax.Array, axis: int = 1) -> jax.Array:
 
 
 @register("distance")
-def distance(site: KernelSite, a: jax.Array, b: jax.Array, *, p: int) -> list[jax.Array] | None:
+def distance(a: jax.Array, b: jax.Array, *, p: int) -> list[jax.Array] | None:
     shape = (len(a), *b.shape)
-    if site.platform != "cpu" or math.prod(shape) < _SMALLEST:
+    if math.prod(shape) < _SMALLEST:
         return None
     a, b = a.astype(jnp.float32), b.astype(jnp.float32)
 
     def exact() -> jax.Array:
-        (total,) = launch(_distance, site.replicas, [a, b], [shape[:2]], shape=shape, p=p)
+        (total,) = launch(_distance, [a, b], [shape[:2]], shape=shape, p=p)
         return total if p == 1 else jnp.sqrt(total)
 
     if not _tries_products(shape, p):
         return [exact()]
-    dots, sizes = _product(site, a, b.T, [[0, 1], [1, 0]]), (_squares(a), _squares(b))
+    dots, sizes = _product(a, Laid.of(b).transpose(1, 0)), (_squares(a), _squares(b))
     outputs = [shape[:2], (shape[0],)]
-    quick, doubts = launch(_from_dots, site.replicas, [dots, *sizes], outputs, {0: 0}, shape=shape[:2])
+    quick, doubts = launch(_from_dots, [dots, *sizes], outputs, {0: 0}, shape=shape[:2])
     return [jax.lax.cond(doubts.any(), exact, lambda: quick)]
 
 
@@ -168,24 +169,24 @@ def _from_dots(code: Code, task: Value, *buffers: Pointer, shape: tuple[int, ...
 
 
 @register("distance_pull")
-def pull(site: KernelSite, w: jax.Array, a: jax.Array, b: jax.Array, *, p: int, wanted: str) -> list[jax.Array] | None:
+def pull(w: jax.Array, a: jax.Array, b: jax.Array, *, p: int, wanted: str) -> list[jax.Array] | None:
     shape = (len(a), *b.shape)
-    if site.platform != "cpu" or math.prod(shape) < _SMALLEST:
+    if math.prod(shape) < _SMALLEST:
         return None
     w, a, b = (x.astype(jnp.float32) for x in (w, a, b))
     sides = [side for side, letter in enumerate(wanted) if letter == "y"]
 
     def exact() -> list[jax.Array]:
-        results = launch(_pull, site.replicas, [w, a, b], [a.shape, b.shape], shape=shape, p=p)
+        results = launch(_pull, [w, a, b], [a.shape, b.shape], shape=shape, p=p)
         return [results[side] for side in sides]
 
     if not _tries_products(shape, p):
         return exact()
     quick, is_sound = [], jnp.bool_(True)
     for side in sides:
-        weights, own, others = (w.T, b, a) if side else (w, a, b)
+        weights, own, others = (Laid.of(w).transpose(1, 0), b, a) if side else (w, a, b)
         totals = w.sum(1 - side)[:, None]
-        quick.append(totals * own - _product(site, weights, others, [[side, 1 - side], [0, 1]]))
+        quick.append(totals * own - _product(weights, others))
         # The terms that cancel are those of rows close to this one, so its own length stands for theirs.
         factors = totals * totals + _squares(w, 1 - side).reshape(-1, 1), _squares(own)
         terms = factors[0] * factors[1]

@@ -16,11 +16,13 @@ from ...popxl import dtypes
 from ...popxl._program import Op
 from ...popxl.graph import Graph
 from ...popxl.tensor import Constant, Tensor
+from . import layouts
 from .native import vectors
 from .native.code import Code, Pointer, Value
 from .native.launch import launch
 
 # Elements and ops. With fewer, compiling a kernel takes longer than it could save; with more ops, registers spill.
+# An update is fused at any size, since one kernel serves every parameter.
 _SMALLEST, _FEWEST_OPS, _MOST_OPS = 4096, 12, 400
 _TASK = 1 << 15
 
@@ -82,7 +84,7 @@ def _operands(op: Op) -> list[Tensor | float]:
 def _is_eligible(op: Op) -> bool:
     if op.kind == "adam_updater" and (op.writes or not op.attrs["root"]):
         return False
-    if op.kind not in _FORMULAS or op.outputs[0].nelms < _SMALLEST or (op.writes and op.inputs[0]._home._producer):
+    if op.kind not in _FORMULAS or not 1 < op.outputs[0].nelms < 2**31 or (op.writes and op.inputs[0]._home._producer):
         return False
     flags = {"where": 1, "logical_and": 2, "logical_or": 2}.get(op.kind, 0)
     return all(
@@ -129,6 +131,8 @@ def schedule(graph: Graph, ops: Sequence[Op]) -> Iterator[Op | Run]:
 def _fused(ops: list[Op], readers: Counter[Tensor]) -> Sequence[Op | Run]:
     if sum(_UPDATES[op.kind][1] if op.kind in _UPDATES else 1 for op in ops) < _FEWEST_OPS:
         return ops
+    if ops[0].outputs[0].nelms < _SMALLEST and not any(op.writes for op in ops):
+        return ops
     steps: list[Step] = []
     inputs: list[Tensor] = []
     latest: dict[Tensor, int] = {}
@@ -155,10 +159,10 @@ def _fused(ops: list[Op], readers: Counter[Tensor]) -> Sequence[Op | Run]:
 
 
 def _elementwise(
-    code: Code, task: Value, *buffers: Pointer, size: int, steps: tuple[Step, ...], results: tuple[int, ...]
-) -> int:
+    code: Code, task: Value, *buffers: Pointer, sizes: Value, steps: tuple[Step, ...], results: tuple[int, ...]
+) -> None:
     scalars = {step[1]: buffers[step[1]].broadcast() for step in steps if step[0] == "scalar"}
-    for at, count in code.pieces(size, code.lanes, task * _TASK, task * _TASK + _TASK):
+    for at, count in code.pieces(sizes, code.lanes, task * _TASK, task * _TASK + _TASK):
         values: list[Value] = []
         for kind, *operands in steps:
             if kind == "constant":
@@ -171,12 +175,14 @@ def _elementwise(
         for buffer, number in zip(buffers[-len(results) :], results):
             is_flag = values[number].type == code.flags
             (buffer + at).store(code.select(values[number], 1.0, 0.0) if is_flag else values[number], count)
-    return math.ceil(size / _TASK)
 
 
-def compute(run: Run, inputs: Sequence[jax.Array], after: Sequence[jax.Array], replicas: int) -> list[jax.Array]:
+def compute(run: Run, inputs: Sequence[layouts.Value], after: Sequence[jax.Array]) -> list[layouts.Value]:
     """`after` is not read. Waiting for it shows XLA that what is overwritten has been read, so need not be copied."""
     shape = next(iter(run.results)).shape
-    operands = [*[x.astype(np.float32) for x in inputs], *(after if run.overwritten else ())]
-    params = {"size": math.prod(shape), "steps": run.steps, "results": tuple(run.results.values())}
-    return launch(_elementwise, replicas, operands, [shape] * len(run.results), run.overwritten, **params)
+    laid = [x for x in inputs if isinstance(x, layouts.Laid) and not run.overwritten]
+    arrays = [(laid[0].like(x) if laid and x.shape == shape else layouts.plain(x)).astype(np.float32) for x in inputs]
+    params = {"sizes": math.prod(shape), "tasks": math.ceil(math.prod(shape) / _TASK), "steps": run.steps, "results": tuple(run.results.values())}
+    operands = [*arrays, *(after if run.overwritten else ())]
+    results = launch(_elementwise, operands, [shape] * len(run.results), run.overwritten, **params)
+    return [layouts.Laid(x, laid[0].axes) if laid else x for x in results]

@@ -2,10 +2,10 @@
 
 import math
 
-import jax
 import numpy as np
 
-from . import KernelSite, register
+from . import register
+from .layouts import Laid
 from .native.code import Code, Pointer, Value
 from .native.launch import launch
 from .native.vectors import chain, exp, polynomial
@@ -43,10 +43,11 @@ def _gelu(code: Code, task: Value, *buffers: Pointer, size: int, approximate: st
     return math.ceil(size / _TASK)
 
 
-@register("gelu")
-@register("gelu_grad")
-def gelu(site: KernelSite, *operands: jax.Array, approximate: str) -> list[jax.Array] | None:
+@register("gelu", laid=True)
+@register("gelu_grad", laid=True)
+def gelu(*operands: Laid, approximate: str) -> list[Laid] | None:
     x = operands[-1]
-    if site.platform != "cpu" or x.size < _SMALLEST:
+    if x.data.size < _SMALLEST:
         return None
-    return launch(_gelu, site.replicas, operands, [x.shape], size=x.size, approximate=approximate)
+    (y,) = launch(_gelu, list(map(x.like, operands)), [x.data.shape], size=x.data.size, approximate=approximate)
+    return [Laid(y, x.axes)]

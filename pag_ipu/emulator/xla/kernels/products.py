@@ -10,7 +10,8 @@ import jax
 from jax import lax
 
 from ...popxl._program import Op
-from ...popxl.tensor import Tensor
+from . import layouts
+from .layouts import Laid
 from .native.code import Code, Pointer, Value
 from .native.launch import launch
 from .native.vectors import lane_counts, pack_columns
@@ -110,57 +111,40 @@ def _matmul(code: Code, task: Value, a: Pointer, b: Pointer, c: Pointer, shape: 
     return math.ceil(blocks / share)
 
 
-def _strides(shape: Ints, order: Sequence[int], rank: int) -> Ints:
-    """The strides, 0 along an axis that is broadcast, of an array whose axes lie in memory in `order`."""
-    sizes = [shape[axis] for axis in order]
-    own = [math.prod(sizes[order.index(axis) + 1 :]) for axis in range(len(shape))]
-    return (
-        (0,) * (rank - len(shape))
-        + tuple(0 if size == 1 else step for size, step in zip(shape[:-2], own))
-        + tuple(own[-2:])
-    )
+def _operand(x: Laid, rank: int) -> tuple[jax.Array, Ints]:
+    """Memory in which its rows or its columns are contiguous, and its strides, which are 0 where it is broadcast."""
+    if any(len(axis) > 1 for axis in x.axes) or not any(step == 1 for axis in x.axes[-2:] for _, step in axis):
+        x = Laid.of(x.array())
+    strides = [axis[0][1] if axis else int(place >= len(x.axes) - 2) for place, axis in enumerate(x.axes)]
+    return x.data, (0,) * (rank - len(strides)) + tuple(strides)
 
 
-def matmul(a: jax.Array, b: jax.Array, orders: Sequence[Sequence[int]], replicas: int) -> jax.Array | None:
-    """`a @ b`, or None if XLA's own product suits it better.
-
-    `orders` says how the axes of `a`, `b` and the result had best lie in memory. XLA cancels the transposes made
-    here against those which that advice came from; any order gives the same result.
-    """
-    if min(a.ndim, b.ndim) < 2:
+def matmul(a: layouts.Value, b: layouts.Value, order: Sequence[int] | None = None) -> Laid | None:
+    """`a @ b`, or None if XLA's own product suits it better. The result's axes had best lie in memory in `order`."""
+    if min(len(a.shape), len(b.shape)) < 2:
         return None
     shape = (*lax.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+    rank = len(shape)
+    order = list(range(rank) if order is None or order[-1] < rank - 2 else order)
+    if order[-1] == rank - 2:
+        swap = [*range(rank - 2), rank - 1, rank - 2]
+        turned = [Laid.of(x).reshape(*[1] * (rank - len(x.shape)), *x.shape).transpose(*swap) for x in (b, a)]
+        result = matmul(turned[0], turned[1], [swap[axis] for axis in order])
+        return matmul(a, b) if result is None else result.transpose(*swap)
     if math.prod(shape) * a.shape[-1] < _SMALLEST or shape[-1] < 8:
         return None
-    shapes = (a.shape, b.shape, shape)
-    # Rows must be contiguous, or for an operand columns.
-    orders = [
-        list(order) if order[-1] >= len(order) - innermost else sorted(order)
-        for order, innermost in zip(orders, (2, 2, 1))
-    ]
-    strides = tuple(_strides(own, order, len(shape)) for own, order in zip(shapes, orders))
-    operands = [lax.transpose(x, order) for x, order in zip((a, b), orders)]
-    stored = tuple(shape[axis] for axis in orders[2])
-    (result,) = launch(_matmul, replicas, operands, [stored], shape=(*shape, a.shape[-1]), strides=strides)
-    return lax.transpose(result, [orders[2].index(axis) for axis in range(len(shape))])
+    operands, strides = zip(*[_operand(Laid.of(x), rank) for x in (a, b)])
+    stored, places = [shape[axis] for axis in order], [order.index(axis) for axis in range(rank)]
+    own = tuple(math.prod(stored[place + 1 :]) for place in places)
+    (result,) = launch(_matmul, operands, [tuple(stored)], shape=(*shape, a.shape[-1]), strides=(*strides, own))
+    return Laid.of(result).transpose(*places)
 
 
-def _stored_order(t: Tensor) -> list[int]:
-    """The axes of `t` in the order that they had before the transposes which made it."""
-    order = list(range(t.rank))
-    while t._producer is not None and t._producer.kind == "transpose":
-        permutation = t._producer.attrs["permutation"]
-        order, t = [permutation[axis] for axis in order], t._producer.inputs[0]
-    return sorted(range(len(order)), key=order.__getitem__)
-
-
-def product_of(op: Op, a: jax.Array, b: jax.Array) -> jax.Array | None:
-    """The result of a `matmul` op, laid out for the transpose that follows it, if one does."""
-    (result,) = op.outputs
+def order_after(op: Op) -> Sequence[int] | None:
+    """The permutation of the transpose that follows an op, if one does."""
     turns = [
         later
         for later in op.graph._ops[op.index : op.index + 16]
-        if later.kind == "transpose" and later.inputs[0] is result
+        if later.kind == "transpose" and later.inputs[0] is op.outputs[0]
     ]
-    order = turns[0].attrs["permutation"] if turns else range(result.rank)
-    return matmul(a, b, [*map(_stored_order, op.inputs[:2]), order], op.graph.ir.replication_factor)
+    return turns[0].attrs["permutation"] if turns else None

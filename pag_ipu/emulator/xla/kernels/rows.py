@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from . import KernelSite, register
+from . import register
 from .native.code import Code, Pointer, Value
 from .native.launch import launch
 from .native.vectors import chain, exp
@@ -27,8 +27,8 @@ def _tasks(rows: int, width: int) -> int:
     return math.ceil(rows / _share(width))
 
 
-def _suits(site: KernelSite, x: jax.Array) -> bool:
-    return site.platform == "cpu" and x.size >= _SMALLEST and x.shape[-1] >= 8
+def _suits(x: jax.Array) -> bool:
+    return x.size >= _SMALLEST and x.shape[-1] >= 8
 
 
 def _softmax(
@@ -58,11 +58,11 @@ def _softmax(
 
 
 @register("softmax")
-def softmax(site: KernelSite, x: jax.Array, *, scale: float, causal: bool, masked: bool) -> list[jax.Array] | None:
-    if not _suits(site, x):
+def softmax(x: jax.Array, *, scale: float, causal: bool, masked: bool) -> list[jax.Array] | None:
+    if not _suits(x):
         return None
     options: dict[str, Any] = {"scale": float(scale), "queries": x.shape[-2] if causal else 0, "masked": masked}
-    return launch(_softmax, site.replicas, [x], [x.shape], rows=x.size // x.shape[-1], width=x.shape[-1], **options)
+    return launch(_softmax, [x], [x.shape], rows=x.size // x.shape[-1], width=x.shape[-1], **options)
 
 
 def _softmax_grad(
@@ -80,11 +80,11 @@ def _softmax_grad(
 
 
 @register("softmax_grad")
-def softmax_grad(site: KernelSite, g: jax.Array, y: jax.Array, *, scale: float) -> list[jax.Array] | None:
-    if not _suits(site, y):
+def softmax_grad(g: jax.Array, y: jax.Array, *, scale: float) -> list[jax.Array] | None:
+    if not _suits(y):
         return None
     options: dict[str, Any] = {"rows": y.size // y.shape[-1], "width": y.shape[-1], "scale": float(scale)}
-    return launch(_softmax_grad, site.replicas, [g, y], [y.shape], **options)
+    return launch(_softmax_grad, [g, y], [y.shape], **options)
 
 
 def _normalise(code: Code, task: Value, x: Pointer, *buffers: Pointer, rows: int, width: int, **options: Any) -> int:
@@ -108,11 +108,11 @@ def _normalise(code: Code, task: Value, x: Pointer, *buffers: Pointer, rows: int
 
 
 @register("normalise")
-def normalise(site: KernelSite, x: jax.Array, *affine: jax.Array, eps: float, centre: bool) -> list[jax.Array] | None:
-    if not _suits(site, x):
+def normalise(x: jax.Array, *affine: jax.Array, eps: float, centre: bool) -> list[jax.Array] | None:
+    if not _suits(x):
         return None
     options: dict[str, Any] = {"rows": len(x), "width": x.shape[1], "eps": float(eps), "centre": centre}
-    return launch(_normalise, site.replicas, [x, *affine], [x.shape, (len(x), 1), (len(x), 1)], **options)[: 2 + centre]
+    return launch(_normalise, [x, *affine], [x.shape, (len(x), 1), (len(x), 1)], **options)[: 2 + centre]
 
 
 def _normalise_grad(code: Code, task: Value, *buffers: Pointer, rows: int, width: int, centre: bool) -> int:
@@ -144,11 +144,11 @@ def _normalise_grad(code: Code, task: Value, *buffers: Pointer, rows: int, width
 
 @register("normalise_grad")
 def normalise_grad(
-    site: KernelSite, g: jax.Array, *rest: jax.Array, centre: bool, wanted: str
+    g: jax.Array, *rest: jax.Array, centre: bool, wanted: str
 ) -> list[jax.Array] | None:
-    if not _suits(site, g):
+    if not _suits(g):
         return None
     rows, width = g.shape
     shapes = [g.shape, *[(_tasks(rows, width), width)] * 2]
-    for_x, *sums = launch(_normalise_grad, site.replicas, [g, *rest], shapes, rows=rows, width=width, centre=centre)
+    for_x, *sums = launch(_normalise_grad, [g, *rest], shapes, rows=rows, width=width, centre=centre)
     return [x for x, letter in zip([for_x, *[each.sum(0) for each in sums]], wanted) if letter == "y"]

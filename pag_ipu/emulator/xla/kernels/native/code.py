@@ -55,6 +55,9 @@ class Value:
     def __abs__(self) -> Value:
         return self.code.intrinsic("fabs", self)
 
+    def is_nan(self) -> Value:
+        return self.code.emit(self.code.flags, f"fcmp uno {self}, {self.ref}")
+
     def viewed_as(self, type: str) -> Value:
         return self.code.emit(type, f"bitcast {self} to {type}")
 
@@ -69,7 +72,7 @@ class Variable(Value):
     def set(self, value: Any) -> None:
         self.code.lines.append(f"store {self.code.lift(value, self.type)}, ptr {self._name}")
 
-    def add(self, term: Value, count: int) -> None:
+    def add(self, term: Value, count: Index) -> None:
         """Add the first `count` lanes of `term`."""
         self.set(self + self.code.select(self.code.first(count), term, 0))
 
@@ -87,14 +90,14 @@ class Pointer:
         text = f"getelementptr float, ptr {self.name}, {self.code.lift(offset, INDEX)}"
         return Pointer(self.code, self.code.emit("ptr", text).ref)
 
-    def load(self, count: int | None = None) -> Value:
+    def load(self, count: Index | None = None) -> Value:
         code = self.code
         if count is None or count == code.lanes:
             return code.emit(code.floats, f"load {code.floats}, ptr {self.name}, align 4")
         arguments = f"ptr {self.name}, i32 4, {code.first(count)}, {code.lift(0)}"
         return code.call(code.floats, f"llvm.masked.load.v{code.lanes}f32.p0", arguments)
 
-    def store(self, value: Any, count: int | None = None) -> None:
+    def store(self, value: Any, count: Index | None = None) -> None:
         code = self.code
         if count is None or count == code.lanes:
             code.lines.append(f"store {code.lift(value)}, ptr {self.name}, align 4")
@@ -109,6 +112,10 @@ class Pointer:
     def broadcast(self) -> Value:
         """This one float in every lane."""
         return self.code.splat(self.code.emit("float", f"load float, ptr {self.name}"))
+
+    def index(self) -> Value:
+        """This one int32."""
+        return self.code.emit(INDEX, f"sext {self.code.emit('i32', f'load i32, ptr {self.name}')} to {INDEX}")
 
     def prefetch(self) -> None:
         """Any address will do: a prefetch never faults."""
@@ -150,8 +157,10 @@ class Code:
     def vector(self, type: str, elements: Sequence[int]) -> Value:
         return Value(self, f"<{len(elements)} x {type}>", f"<{', '.join(f'{type} {x}' for x in elements)}>")
 
-    def first(self, count: int) -> Value:
+    def first(self, count: Index) -> Value:
         """Flags that are set in the first `count` lanes."""
+        if isinstance(count, Value):
+            return self.vector("i32", range(self.lanes)) < self.splat(count)
         return self.vector("i1", [int(lane < count) for lane in range(self.lanes)])
 
     def shuffle(self, a: Value, b: Value, picks: Sequence[int]) -> Value:
@@ -210,9 +219,9 @@ class Code:
         yield
         self.lines += [f"br label %{label}.end", f"{label}.end:"]
 
-    def loop(self, start: Index, stop: Index, step: int = 1) -> Iterator[Any]:
+    def loop(self, start: Index, stop: Index, step: Index = 1) -> Iterator[Any]:
         """A loop at run time: the body of a Python `for` over this is run once, to write the loop's body."""
-        if isinstance(start, int) and isinstance(stop, int) and stop - start <= step:
+        if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int) and stop - start <= step:
             yield from range(start, stop, step)
             return
         counter, label = self.variable(self.lift(start, INDEX)), f"b{next(self._numbers)}"
@@ -223,14 +232,14 @@ class Code:
             counter.set(index + step)
             self.lines += [f"br label %{label}", f"{label}.unreached:"]
 
-    def pieces(self, total: int, size: int, start: Index = 0, stop: Index | None = None) -> Iterator[tuple[Any, int]]:
+    def pieces(self, total: Index, size: int, start: Index = 0, stop: Index | None = None) -> Iterator[tuple[Any, Any]]:
         """The offset and the length of each piece of `range(total)`, from the one at `start` up to `stop`.
 
-        The length is a Python int, so the body is written twice if the last piece is short.
+        The body is written twice if the last piece may be short. Its length is a Python int if `total` is.
         """
         whole = total - total % size
         for offset in self.loop(start, whole if stop is None else self.least(stop, whole), size) if whole else ():
             yield offset, size
         if whole < total:
-            with self.when(stop is None or stop > whole):
+            with self.when(whole < total), self.when(stop is None or stop > whole):
                 yield whole, total - whole

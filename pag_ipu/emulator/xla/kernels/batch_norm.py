@@ -1,0 +1,157 @@
+"""Batch norm and its gradient, over channels-last memory.
+
+Each takes two kernels. In the first, a task sums over its own rows. In the second, it joins all those sums.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+
+from . import layouts
+from .layouts import Laid, channels_first, channels_last
+from . import register
+from .native.code import Code, Pointer, Value
+from .native.launch import launch
+from .native.vectors import chain, lane_counts
+
+# Elements. Below the first, compiling a kernel takes longer than it could save; the second is one task's least share.
+_SMALLEST, _TASK = 1 << 12, 1 << 15
+_MOST_TASKS = 16
+# Rows are summed so many at a time, which loses less to rounding.
+_RUN = 128
+
+Register = tuple[Any, int]
+
+
+def _parts(rows: int, width: int) -> list[int]:
+    """How many rows each task has."""
+    tasks = max(min(rows * width // _TASK, _MOST_TASKS, rows), 1)
+    return [(task + 1) * rows // tasks - task * rows // tasks for task in range(tasks)]
+
+
+def _bounds(task: Value, rows: int, width: int) -> tuple[Value, Value]:
+    tasks = len(_parts(rows, width))
+    return task * rows // tasks, (task + 1) * rows // tasks
+
+
+def _strips(code: Code, width: int) -> Iterator[list[Register]]:
+    for left, columns in code.pieces(width, code.lanes * code.registers // 8):
+        yield [(left + offset, count) for offset, count in lane_counts(columns, code.lanes)]
+
+
+def _summed(bounds: tuple[Value, Value], count: int, terms: Callable[[Value], Sequence[Value]]) -> list[Any]:
+    code = bounds[0].code
+    totals = [code.variable() for _ in range(count)]
+    for start in code.loop(*bounds, _RUN):
+        runs = [code.variable() for _ in totals]
+        for row in code.loop(start, code.least(start + _RUN, bounds[1])):
+            for run, term in zip(runs, terms(row)):
+                run.set(run + term)
+        for total, run in zip(totals, runs):
+            total.set(total + run)
+    return totals
+
+
+def _moments(code: Code, task: Value, x: Pointer, means: Pointer, squares: Pointer, rows: int, width: int) -> int:
+    bounds = _bounds(task, rows, width)
+    own = code.emit(code.floats, f"sitofp {code.splat(bounds[1] - bounds[0])} to {code.floats}")
+    for strip in _strips(code, width):
+
+        def values(row: Value, strip: list[Register] = strip) -> list[Value]:
+            return [(x + (row * width + at)).load(count) for at, count in strip]
+
+        centres = [total / own for total in _summed(bounds, len(strip), values)]
+
+        def spreads(row: Value, centres: list[Value] = centres) -> list[Value]:
+            return [gap * gap for gap in map(Value.__sub__, values(row), centres)]
+
+        for (at, count), centre, square in zip(strip, centres, _summed(bounds, len(strip), spreads)):
+            (means + (task * width + at)).store(centre, count)
+            (squares + (task * width + at)).store(square, count)
+    return len(_parts(rows, width))
+
+
+def _batch_norm(code: Code, task: Value, *buffers: Pointer, rows: int, width: int, eps: float) -> int:
+    x, weight, bias, means, squares, y, *statistics = buffers
+    parts, settled = _parts(rows, width), [code.scratch(width + code.lanes) for _ in range(2)]
+    for at, count in code.pieces(width, code.lanes):
+        centres = [(means + (part * width + at)).load(count) for part in range(len(parts))]
+        mean = sum((centre - centres[0]) * (own / rows) for centre, own in zip(centres, parts)) + centres[0]
+        within = sum((squares + (part * width + at)).load(count) for part in range(len(parts)))
+        variance = (within + sum((c - mean) * (c - mean) * own for c, own in zip(centres, parts))) * (1 / rows)
+        inverse = 1 / code.intrinsic("sqrt", variance + eps)
+        for place, value in zip(settled, (mean, inverse * (weight + at).load(count))):
+            (place + at).store(value)
+        with code.when(task.equals(0)):
+            for place, value in zip(statistics, (inverse, mean, variance)):
+                (place + at).store(value, count)
+    for row in code.loop(*_bounds(task, rows, width)):
+        for at, count in code.pieces(width, code.lanes):
+            mean, scale, shift, value = ((each + at).load(count) for each in (*settled, bias, x + row * width))
+            (y + (row * width + at)).store(code.fma(value - mean, scale, shift), count)
+    return len(parts)
+
+
+def _sizes(x: Laid) -> dict[str, Any] | None:
+    width = x.shape[1]
+    suits = x.data.size >= _SMALLEST and 4 <= width <= 1 << 14
+    return {"rows": math.prod(x.shape) // width, "width": width} if suits else None
+
+
+@register("batch_norm", laid=True)
+def batch_norm(x: Laid, weight: Laid, bias: Laid, *, eps: float) -> list[layouts.Value] | None:
+    sizes = _sizes(x)
+    if sizes is None:
+        return None
+    images = channels_last(x)
+    moments = launch(_moments, [images], [(len(_parts(**sizes)), sizes["width"])] * 2, **sizes)
+    inputs = [images, weight.array(), bias.array(), *moments]
+    y, *statistics = launch(_batch_norm, inputs, [images.shape, *[weight.shape] * 3], eps=float(eps), **sizes)
+    return [channels_first(y), *statistics]
+
+
+def _batch_norm_sums(code: Code, task: Value, *buffers: Pointer, rows: int, width: int) -> int:
+    g, x, inverse, mean, *sums = buffers
+    for strip in _strips(code, width):
+
+        def terms(row: Value, strip: list[Register] = strip) -> list[Value]:
+            loaded = [[(p + at).load(n) for p in (g + row * width, x + row * width, inverse, mean)] for at, n in strip]
+            return [term for own, value, scale, centre in loaded for term in (chain(own, (value - centre) * scale), own)]
+
+        for place, total in enumerate(_summed(_bounds(task, rows, width), 2 * len(strip), terms)):
+            at, count = strip[place // 2]
+            (sums[place % 2] + (task * width + at)).store(total, count)
+    return len(_parts(rows, width))
+
+
+def _batch_norm_grad(code: Code, task: Value, *buffers: Pointer, rows: int, width: int) -> int:
+    g, x, inverse, mean, weight, alongs, levels, for_x, *for_affine = buffers
+    tasks, settled = len(_parts(rows, width)), [code.scratch(width + code.lanes) for _ in range(2)]
+    for at, count in code.pieces(width, code.lanes):
+        for parts, place, result in zip((alongs, levels), settled, for_affine):
+            total: Any = sum((parts + (part * width + at)).load(count) for part in range(tasks))
+            (place + at).store(total * (1 / rows))
+            with code.when(task.equals(0)):
+                (result + at).store(total, count)
+    for row in code.loop(*_bounds(task, rows, width)):
+        for at, count in code.pieces(width, code.lanes):
+            sources = (g + row * width, x + row * width, inverse, mean, weight, *settled)
+            own, value, scale, centre, gain, along, level = ((each + at).load(count) for each in sources)
+            result = chain((own - level - chain(along, (value - centre) * scale)) * gain, scale)
+            (for_x + (row * width + at)).store(result, count)
+    return tasks
+
+
+@register("batch_norm_grad", laid=True)
+def batch_norm_grad(g: Laid, x: Laid, *rest: Laid, wanted: str) -> list[layouts.Value] | None:
+    sizes = _sizes(x)
+    if sizes is None:
+        return None
+    inputs: list[jax.Array] = [channels_last(g), channels_last(x), *map(Laid.array, rest)]
+    sums = launch(_batch_norm_sums, inputs[:4], [(len(_parts(**sizes)), sizes["width"])] * 2, **sizes)
+    for_x, *others = launch(_batch_norm_grad, [*inputs, *sums], [inputs[0].shape, *[rest[0].shape] * 2], **sizes)
+    return [each for each, letter in zip([channels_first(for_x), *others], wanted) if letter == "y"]
