@@ -69,8 +69,9 @@ class Plan:
         return node if node.primitive.role in roles else None
 
     def _source(self, value: Value, *views: Role) -> Value:
-        node = self._producer(value, Role.SAME, *views)
-        return value if node is None else self._source(node.inputs[0], *views)
+        while node := self._producer(value, Role.SAME, *views):
+            value = node.inputs[0]
+        return value
 
     def _closure(self, start: set[Value]) -> set[Value]:
         """The values that follow from `start` alone. A hook stays in the loop, to see each step's gradient."""
@@ -126,14 +127,13 @@ class Plan:
 
     def _terms(self, value: Value) -> list[Value]:
         """`value` as a sum, divided just enough to lay bare its products."""
-        node = self._producer(value, Role.SUM)
-        if node is None or not self._style.batches or any(x.shape != value.shape for x in node.inputs):
-            return [value]
-        terms, pending = [], list(node.inputs)
+        terms, pending, divided = [], [value], set()
         while pending:
             term = pending.pop()
-            node = self._producer(term, Role.SUM)
-            if node is not None and all(x.shape == value.shape for x in node.inputs):
+            node = self._producer(term, Role.SUM) if self._style.batches else None
+            # A sum that is reached again stays whole, or there could be exponentially many terms.
+            if node is not None and term not in divided and all(x.shape == value.shape for x in node.inputs):
+                divided.add(term)
                 pending += node.inputs
             else:
                 terms.append(term)

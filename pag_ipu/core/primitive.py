@@ -14,7 +14,7 @@ from pag_ipu.core.definition import Definition, Role
 from pag_ipu.core.library import library
 from pag_ipu.core.origin import beside_sequence, current_origin
 from pag_ipu.core.record import Node, Value, current_record
-from pag_ipu.core.tensor import Rows, Tensor
+from pag_ipu.core.tensor import Rows, Tensor, Window
 from pag_ipu.core.tracking import active_trackers, is_detached
 from pag_ipu.core.variable import passed_on
 
@@ -73,13 +73,15 @@ class Primitive(Definition):
         return tuple(map(Tensor, node.outputs)) if several else Tensor(node.outputs[0])
 
 
-def linear(name: str, emit: Callable[..., Any], *transposes: Callable[..., Cotangent], **traits: Any) -> Primitive:
+def linear(
+    name: str, emit: Callable[..., Any], *transposes: Callable[..., Cotangent | Window], **traits: Any
+) -> Primitive:
     """A primitive that is linear in each of its first inputs separately, as `sum` and `matmul` are.
 
     `transposes[i](g, *inputs, **params)` gives the gradient of input i. Any later inputs are integers.
     """
 
-    def vjp(call: Call, gradients: Sequence[Tensor], needed: Sequence[bool]) -> list[Cotangent]:
+    def vjp(call: Call, gradients: Sequence[Tensor], needed: Sequence[bool]) -> list[Cotangent | Window]:
         return [
             transposes[position](gradients[0], *call.inputs, **call.params) if need else None
             for position, need in enumerate(needed)

@@ -8,9 +8,9 @@ from typing import Any, Callable, Collection, Iterable, Mapping, Sequence
 from pag_ipu.backend import popxl
 from pag_ipu.core.library import library
 from pag_ipu.core.origin import Origin, attributed, current_origin, placed
-from pag_ipu.core.primitive import Call
+from pag_ipu.core.primitive import Call, size
 from pag_ipu.core.record import Node, Record, Tracker, Value
-from pag_ipu.core.tensor import Rows, Tensor
+from pag_ipu.core.tensor import Rows, Tensor, Window
 from pag_ipu.core.unscaling import on_true_gradients
 
 
@@ -24,31 +24,58 @@ def check_like(what: str, derivative: Any, like: Value) -> None:
 
 
 class Gradient:
-    """The running sum of one value's gradient. Rows stay rows until it is needed whole."""
+    """The running sum of one value's gradient. Rows and windows stay as they are until it is needed whole."""
 
-    __slots__ = ("value", "dense", "dense_origin", "rows", "_whole")
+    __slots__ = ("value", "_dense", "dense_origin", "rows", "_windows", "_waiting", "_whole")
 
     def __init__(self, value: Value) -> None:
         self.value = value
-        self.dense: Tensor | None = None
+        self._dense: Tensor | None = None
         self.dense_origin: Origin | None = None
         self.rows: list[Rows] = []
+        # By axis, and then by start and length. `_waiting` counts their elements.
+        self._windows: dict[int, dict[tuple[int, int], Tensor]] = {}
+        self._waiting = 0
         self._whole: Tensor | None = None
 
-    def add(self, part: Tensor | Rows) -> None:
+    @property
+    def dense(self) -> Tensor | None:
+        """The sum of all but the rows."""
+        self._join_windows()
+        return self._dense
+
+    def add(self, part: Tensor | Rows | Window) -> None:
         self._whole = None
         if isinstance(part, Rows):
             self.rows.append(part)
             return
+        self.dense_origin = self.dense_origin or current_origin("add_grad")
+        if isinstance(part, Window):
+            self._add_window(*part)
+            return
         if part.dtype != self.value.dtype and (part.dtype, self.value.dtype) != (popxl.float32, popxl.float16):
             raise TypeError(f"the gradient of a {self.value} tensor came out as {part._value}")
-        if self.dense is None and part.shape == self.value.shape:
-            self.dense = Tensor(part._value)
+        if self._dense is None and part.shape == self.value.shape:
+            self._dense = Tensor(part._value)
         else:
             with placed(part._value.ipu):
                 part = library.sum_to(library.widen(part), self.value.shape)
-                self.dense = part if self.dense is None else library.widen(self.dense) + part
-        self.dense_origin = self.dense_origin or current_origin("add_grad")
+                self._dense = part if self._dense is None else library.widen(self._dense) + part
+
+    def _add_window(self, values: Tensor, axis: int, start: int) -> None:
+        windows, key = self._windows.setdefault(axis, {}), (start, values.shape[axis])
+        self._waiting += values.size * (key not in windows)
+        windows[key] = library.widen(windows[key]) + library.widen(values) if key in windows else Tensor(values._value)
+        # Past this they would take more memory than their sum.
+        if self._waiting >= size(self.value):
+            self._join_windows()
+
+    def _join_windows(self) -> None:
+        waiting, self._windows, self._waiting = self._windows, {}, 0
+        for axis, windows in waiting.items():
+            with attributed(self.dense_origin), placed(next(iter(windows.values()))._value.ipu):
+                for layer in library.join_windows(windows, axis, self.value.shape):
+                    self.add(layer)
 
     def whole(self) -> Tensor:
         if self._whole is None:
@@ -80,7 +107,7 @@ class ReversePass:
         # Nodes from here on have had their turn.
         self.position = len(record.nodes)
 
-    def add(self, value: Value, part: Tensor | Rows) -> None:
+    def add(self, value: Value, part: Tensor | Rows | Window) -> None:
         if value not in self.gradients:
             self.gradients[value] = Gradient(value)
         self.gradients[value].add(part)

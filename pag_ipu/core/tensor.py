@@ -160,3 +160,11 @@ class Rows(NamedTuple):
 
     indices: Tensor
     values: Tensor
+
+
+class Window(NamedTuple):
+    """A gradient that is `values` from `start` along `axis`, and zero elsewhere."""
+
+    values: Tensor
+    axis: int
+    start: int

@@ -160,6 +160,7 @@ vars(_library).update(
     on_ipu=_placement.on_ipu,
     sum_to=_shape.sum_to,
     join_rows=_lookup.join_rows,
+    join_windows=_shape.join_windows,
     add_rows=_lookup.add_rows,
     bool_and=_logic.bool_and,
     bool_or=_logic.bool_or,

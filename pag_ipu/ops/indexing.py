@@ -177,8 +177,10 @@ def _write_looked_up(region: Tensor, selection: Selection, values: Tensor) -> Te
 @op
 def getitem(x: Tensor, index: Any) -> Tensor:
     selection = _select(x, _entries(index))
-    for axis, span in enumerate(selection.ranges):
-        x = _read_range(x, span, axis)
+    # The axis that loses most goes first, which leaves the least to copy.
+    shares = [len(span) / max(length, 1) for span, length in zip(selection.ranges, x.shape)]
+    for axis in np.argsort(shares, kind="stable").tolist():
+        x = _read_range(x, selection.ranges[axis], axis)
     x = reshape(x, selection.basic_shape)
     if selection.indices is None:
         return x

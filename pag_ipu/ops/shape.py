@@ -6,15 +6,15 @@ import builtins
 import itertools
 import math
 import operator
-from typing import Any, Sequence
+from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from pag_ipu.backend import popxl
 from pag_ipu.core.definition import Role
 from pag_ipu.core.origin import op
-from pag_ipu.core.primitive import Call, Primitive, Tangent, jointly_linear, linear, or_zeros
-from pag_ipu.core.tensor import Tensor
+from pag_ipu.core.primitive import Call, Primitive, Tangent, linear, or_zeros
+from pag_ipu.core.tensor import Tensor, Window
 from pag_ipu.ops.batching import along
 from pag_ipu.ops.codelets import in_int32
 from pag_ipu.ops.creation import broadcast_to, cast, zeros
@@ -26,16 +26,34 @@ def resized(shape: Sequence[int], axis: int, size: int) -> tuple[int, ...]:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
-def _slice_transpose(g: Tensor, x: Tensor, start: int, stop: int, axis: int) -> Tensor:
-    before, after = (
-        zeros(resized(x.shape, axis, size), g.dtype) if size else None for size in (start, x.shape[axis] - stop)
-    )
-    return concat([part for part in (before, g, after) if part is not None], axis)
+def join_windows(windows: Mapping[tuple[int, int], Tensor], axis: int, shape: tuple[int, ...]) -> Iterator[Tensor]:
+    """Few tensors of `shape` whose sum is that of the windows, which are given by their starts and lengths."""
+    remaining = sorted(windows)
+    while remaining:
+        # A number stands for so many zeros.
+        layer: list[Any] = []
+        overlapping, end = [], 0
+        for start, length in [*remaining, (shape[axis], 0)]:
+            if start < end:
+                overlapping.append((start, length))
+                continue
+            layer += [start - end] * (start > end) + ([windows[start, length]] if length else [])
+            end = start + length
+        dtypes = {part.dtype for part in layer if isinstance(part, Tensor)}
+        dtype = dtypes.pop() if len(dtypes) == 1 else popxl.float32
+        yield concat(
+            [cast(x, dtype) if isinstance(x, Tensor) else zeros(resized(shape, axis, x), dtype) for x in layer], axis
+        )
+        remaining = overlapping
 
 
-def _concat_transpose(g: Tensor, position: int, *parts: Tensor, axis: int) -> Tensor:
-    start = builtins.sum(part.shape[axis] for part in parts[:position])
-    return slice(g, start, start + parts[position].shape[axis], axis=axis)
+def _concat_vjp(call: Call, gradients: Sequence[Tensor], needed: Sequence[bool]) -> list[Tangent]:
+    axis = call.params["axis"]
+    stops = itertools.accumulate(part.shape[axis] for part in call.inputs)
+    return [
+        slice(gradients[0], stop - part.shape[axis], stop, axis=axis) if need else None
+        for part, stop, need in zip(call.inputs, stops, needed)
+    ]
 
 
 def _split_vjp(call: Call, gradients: Sequence[Tangent], needed: Sequence[bool]) -> list[Tangent]:
@@ -67,14 +85,15 @@ _transpose = linear(
 _slice = linear(
     "slice",
     popxl.ops.slice,
-    _slice_transpose,
+    lambda g, x, start, stop, axis: Window(g, axis, start),
     onnx=lambda g, node, x, start, stop, axis: g.Slice(x, [start], [stop], [axis]),
     batch=along("axis"),
 )
-_concat = jointly_linear(
+_concat = Primitive(
     "concat",
     lambda *parts, axis: popxl.ops.concat(list(parts), axis),
-    _concat_transpose,
+    _concat_vjp,
+    lambda call, tangents: [_concat(*map(or_zeros, tangents, call.inputs), **call.params)],
     onnx=lambda g, node, *parts, axis: g.Concat(*parts, axis=axis),
     batch=along("axis"),
 )
