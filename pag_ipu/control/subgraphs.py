@@ -24,7 +24,7 @@ from pag_ipu.core.tensor import Tensor
 from pag_ipu.core.unscaling import is_scaled
 from pag_ipu.ops.lookup import has_own_look_up
 from pag_ipu.ops.operands import as_tensor, is_tensor
-from pag_ipu.ops.placement import is_copy
+from pag_ipu.ops.placement import current_ipu, is_copy, settled
 
 # The kinds of call, which are also their graphs' names. The emulator keeps XLA from undoing the last.
 SUBGRAPH, CHECKPOINT, RECOMPUTE = "subgraph", "checkpoint", "pag_recompute"
@@ -78,7 +78,13 @@ def _as_call(fn: Callable[..., Any], kind: str) -> Callable[..., Any]:
 
 
 def _call_body(body: Body, arguments: Sequence[Tensor], kind: str) -> list[Tensor]:
-    bound = dict(zip(body.program.inputs, body.operands(arguments)))
+    here = current_ipu() if current_scope().pipelined is None else None
+
+    def bring(ipu: int | None, x: Tensor) -> Tensor:
+        # The call itself will put it here.
+        return x if ipu == here and x._value.ipu is None else settled(ipu, x)
+
+    bound = dict(zip(body.program.inputs, body.operands(arguments, bring)))
     computed = [value for value in dict.fromkeys(body.program.outputs) if value not in bound or value.hooks]
     if computed:
         lean = body.lean = body.lean or Program.lean(bound, body.program.nodes, computed)

@@ -15,7 +15,7 @@ from pag_ipu.core.tensor import Tensor
 from pag_ipu.core.tracking import detached
 from pag_ipu.core.variable import Variable
 from pag_ipu.ops.creation import zeros
-from pag_ipu.ops.placement import settled
+from pag_ipu.ops.placement import on_ipu, settled
 
 Item = TypeVar("Item")
 
@@ -78,11 +78,11 @@ class Body:
     def results(self) -> Sequence[Value]:
         return self.program.outputs[: len(self.program.outputs) - len(self.state)]
 
-    def operands(self, arguments: Sequence[Any]) -> list[Any]:
+    def operands(self, arguments: Sequence[Any], bring: Callable[..., Tensor] = settled) -> list[Any]:
         """What the program takes in the current graph, each on the IPU where the program reads it."""
         inner = self.program.inputs[len(self.program.inputs) - len(self.captured) :]
-        captured = [settled(value.ipu, Tensor(outer)) for value, outer in zip(inner, self.captured)]
-        arguments = [x if x is None else settled(value.ipu, x) for value, x in zip(self.arguments, arguments)]
+        captured = [bring(value.ipu, Tensor(outer)) for value, outer in zip(inner, self.captured)]
+        arguments = [x if x is None else bring(value.ipu, x) for value, x in zip(self.arguments, arguments)]
         _release([*arguments, *captured])
         return [*arguments, *map(read_state, self.state), *captured]
 
@@ -97,7 +97,9 @@ class Body:
             write_state(key, new)
 
     def run(self, arguments: Sequence[Tensor | None]) -> list[Tensor]:
-        return self.finish(self.program.run(self.operands(arguments)))
+        # Its own ops will place what has no place yet.
+        operands = self.operands(arguments, lambda ipu, x: x if ipu is None else on_ipu(ipu, x))
+        return self.finish(self.program.run(operands))
 
 
 def trace(function: Callable[[list[Tensor]], Sequence[Tensor]], specs: Iterable[Spec], carries: int = 0) -> Body:

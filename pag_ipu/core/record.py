@@ -136,6 +136,8 @@ class Record:
         self.copies: dict[tuple[Value, int], Value] = {}
         # A PopXL tensor made after the latest use of a remote buffer, for the next use to follow.
         self.after_remote: Any = None
+        # The PopXL tensor that was last compared with zero for a guarded product, and the result.
+        self.zeros_of: tuple[Any, Any] = (None, None)
 
     def lineage(self) -> Iterator[Record]:
         record: Record | None = self

@@ -120,7 +120,8 @@ def overwrite(variable: Any, primitive: Primitive, *operands: Tensor) -> Tensor:
                         popxl.ops.identity(result.raw)
         # Anywhere else, a stage would overwrite a copy.
         with placed(old.ipu):
-            marker()  # With a constant operand the write is made beside the sequence, as the last reads may have been.
+            if any(x._value.is_constant for x in operands):
+                marker()  # Such a write is made beside the sequence, as the last reads may have been.
             new = primitive(Tensor(old), *operands)._value
 
     old.storage.overwritten_by = current_origin("write_")

@@ -215,7 +215,7 @@ class PoplarExecutor:
                 (random.normal if each.dtype.is_floating_point else ops.zeros)(each.shape, dtype=dtype_of(each.dtype))
                 for each in symbols
             ]
-        outcome = self._capture.emit({**own, **state}, inputs)
+        outcome = self._capture.emit({**own, **state}, inputs, shares_code=True)
         return outcome, {name: on_ipu(ipu_holding(old), outcome.changed[name]) for name, old in state.items()}
 
     def _host_tensors(self) -> dict[str, torch.Tensor]:

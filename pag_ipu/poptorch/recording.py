@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
+import functools
 from collections import ChainMap
 from dataclasses import dataclass, field
-from typing import Any, Callable, Iterator, NamedTuple, Sequence
+from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 import optree
 import torch
 
 from pag_ipu import ops
-from pag_ipu.control.subgraphs import checkpoint
+from pag_ipu.control.subgraphs import checkpoint, subgraph
 from pag_ipu.core.origin import Origin, attributed
 from pag_ipu.core.primitive import alias
 from pag_ipu.core.record import Tracker, current_record
@@ -42,7 +42,7 @@ def to_numpy(t: torch.Tensor) -> np.ndarray:
     _refuse_complex(t.dtype)
     if t.dtype == torch.bfloat16:
         raise TypeError("an IPU has no bfloat16; convert the model and its inputs with .float() or .half()")
-    return t.detach().cpu().resolve_conj().resolve_neg().numpy()
+    return t.detach().cpu().resolve_neg().numpy()
 
 
 def dtype_of(dtype: torch.dtype) -> Any:
@@ -119,6 +119,15 @@ class Recording:
         used = [*[symbol for step in self.steps for symbol in step.operands], *self.outputs]
         return [symbol for symbol in dict.fromkeys(used) if symbol.home not in (None, self)]
 
+    @functools.cached_property
+    def _last_reads(self) -> dict[Symbol, int]:
+        reads = {symbol: place for place, step in enumerate(self.steps) for symbol in step.operands}
+        return {**reads, **dict.fromkeys(self.outputs, len(self.steps))}
+
+    def is_read_from(self, place: int, symbol: Symbol) -> bool:
+        """Whether the finished recording needs it at that step or later."""
+        return self._last_reads.get(symbol, -1) >= place
+
     def ancestors(self, symbols: Sequence[Symbol]) -> set[Symbol]:
         """What they are computed from."""
         wanted, found = set(symbols), set()
@@ -140,7 +149,8 @@ class Emission:
         """Emit a body, which may use what this pass has made."""
         return Emission(self).run(recording, inputs)
 
-    def run(self, recording: Recording, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def run(self, recording: Recording, inputs: Sequence[Tensor], layers: Mapping[int, int] = {}) -> list[Tensor]:
+        """`layers` has the start and the stop of the runs of steps that are to be subgraphs."""
         self._watched = set(recording.watched)
         try:
             for symbol in recording.watched:
@@ -148,13 +158,20 @@ class Emission:
                     self._define(symbol, self.read(symbol))
             for symbol, x in zip(recording.inputs, inputs):
                 self._define(symbol, x)
-            for stretch, steps in itertools.groupby(recording.steps, lambda step: step.place.stretch):
+            steps, start = recording.steps, 0
+            while start < len(steps):
+                stretch, stop = steps[start].place.stretch, layers.get(start, start + 1)
                 # A gradient inside the model is taken among the steps of one graph.
                 if stretch in recording.recomputed and not recording.watched:
-                    self._emit_recomputed(recording, list(steps))
+                    while stop < len(steps) and steps[stop].place.stretch == stretch:
+                        stop += 1
+                    self._emit_as_call(recording, start, stop, checkpoint, "recomputed")
+                elif start in layers and not any(map(self._is_offloaded, steps[start:stop])):
+                    self._emit_as_call(recording, start, stop, subgraph, "layer")
                 else:
-                    for step in steps:
+                    for step in steps[start:stop]:
                         self._emit(step)
+                start = stop
         finally:
             self.tracker.closed = True
         return list(map(self.read, recording.outputs))
@@ -163,7 +180,7 @@ class Emission:
         if symbol not in self._values:
             if symbol.data is None:
                 raise Error("this uses a tensor that is not at hand here; save it with ctx.save_for_backward")
-            return _constant(to_numpy(torch.view_as_real(symbol.data) if symbol.dtype.is_complex else symbol.data))
+            return _constant(to_numpy(torch.view_as_real(symbol.data.resolve_conj()) if symbol.dtype.is_complex else symbol.data))
         return as_tensor(self._values[symbol])
 
     def _define(self, symbol: Symbol, x: Tensor) -> None:
@@ -174,18 +191,24 @@ class Emission:
             self.tracker.start_at(x._value)
         self._values[symbol] = x
 
-    def _emit_recomputed(self, recording: Recording, steps: Sequence[Step]) -> None:
-        body = Recording(recording)
+    def _is_offloaded(self, step: Step) -> bool:
+        """A subgraph would need all of its weights on the chip at once."""
+        variables = [self._values[symbol]._value.variable for symbol in step.operands if symbol in self._values]
+        return any(variable is not None and variable.offloaded for variable in variables)
+
+    def _emit_as_call(self, recording: Recording, start: int, stop: int, wrap: Callable[..., Any], name: str) -> None:
+        body, steps = Recording(recording), recording.steps[start:stop]
         for step in steps:
             # A view of what is kept anyway costs nothing, and may be on another IPU.
-            self._emit(step) if step.stays and step.operands[0] in self._values else body.steps.append(step)
-        own = set(map(id, body.steps))
-        needed = {symbol for step in recording.steps if id(step) not in own for symbol in step.operands}
-        needed.update(recording.outputs)
-        body.outputs = [symbol for step in body.steps for symbol in step.results if symbol in needed]
+            is_outside = step.stays and step.operands[0] in self._values
+            if is_outside and (wrap is checkpoint or any(recording.is_read_from(stop, x) for x in step.results)):
+                self._emit(step)
+            else:
+                body.steps.append(step)
+        body.outputs = [symbol for step in body.steps for symbol in step.results if recording.is_read_from(stop, symbol)]
         if body.outputs:
-            with attributed(steps[-1].origin._replace(op="recomputed")), _on(steps[0].place.ipu):
-                self._values.update(zip(body.outputs, checkpoint(lambda: self.call(body, []))()))
+            with attributed(steps[-1].origin._replace(op=name)), _on(steps[0].place.ipu):
+                self._values.update(zip(body.outputs, wrap(lambda: self.call(body, []))()))
 
     def _emit(self, step: Step) -> None:
         ipu = step.place.ipu
@@ -198,6 +221,8 @@ class Emission:
                 return self if leaf is EMISSION else leaf
             # A step may write to its handle, which in a body must then be the body's own.
             x = self.read(leaf) if ipu is None else on_ipu(ipu, self.read(leaf))
+            if known_data(x) is not None and x._value.record is not current_record():
+                return as_tensor(known_data(x))
             return Tensor(current_record().localise(x._value))
 
         with attributed(step.origin), _on(ipu), _as_our_error():
@@ -225,8 +250,6 @@ def _as_our_error() -> Iterator[None]:
 
 
 def _constant(data: np.ndarray) -> Tensor:
-    if data.dtype.kind == "c":
-        data = np.stack([data.real, data.imag], -1)
     if data.dtype.kind == "f" and data.size > _MOST_REPEATED:
         bits = data.view(f"u{data.itemsize}")
         if bits.min() == bits.max():

@@ -107,13 +107,14 @@ class Program:
                 go = finite if go is None else finite & go
 
         updates = self.executable.variable(self._model.prefix + UPDATES)
-        update.begin(updates + 1, go)
+        step = updates + 1
+        update.begin(step, go)
         visitors = [piece for piece in pieces if is_offloaded(piece)]
         self._apply(update, [piece for piece in pieces if not is_offloaded(piece)])
         for piece in itertools.chain(visitors, self._pieces_of(away, for_the_last_time=True)):
             with fetched(piece, executable):
                 self._apply(update, [piece])
-        write_if(go, updates, updates + 1)
+        write_if(go, updates, step)
         self._write_state(state, totals, go)
         self._output(summary, each)
 

@@ -13,13 +13,13 @@ from jax import Array, lax
 from ..popxl import _settings
 from ..popxl._analysis import Summary
 from ..popxl._program import Op
-from ..popxl.dtypes import float16
+from ..popxl.dtypes import float16, int32
 from ..popxl.graph import Graph
 from ..popxl.ir import Ir
 from ..popxl.remote_buffer import RemoteBuffer
 from ..popxl.streams import DeviceToHostStream, Stream
 from ..popxl.tensor import Tensor
-from . import kernels
+from . import kernels, workspace
 from .devices import REPLICAS
 from .faults import Faults
 from .kernels import fusion, layouts, tuned
@@ -33,6 +33,8 @@ State = dict[str, Array]
 FAULT = "fault"
 _NOISE = "noise"
 _RECOMPUTED = "pag_recompute"
+_LONGEST_CHAIN = 8
+_PRODUCTS = ("matmul", "conv", "conv_transpose")
 
 
 def state_key(place: Stream | RemoteBuffer) -> str:
@@ -68,8 +70,10 @@ class Lowering:
         self.uncertain = {stream: moved.op for stream, moved in transfers.items() if moved.fewest != moved.most}
         self.counted = set(transfers if ir.num_host_transfers > 1 else self.uncertain)
         self.can_fault: dict[Graph, bool] = {}
+        self.multiplies: dict[Graph, bool] = {}
         for graph, summary in summaries.items():
             self.can_fault[graph] = any(self._can_fault(op) for op in summary.live_ops)
+            self.multiplies[graph] = any(op.kind in _PRODUCTS for op in summary.live_ops)
         self._functions: dict[Graph, Callable[[list[Value], State], Result]] = {}
 
     def _can_fault(self, op: Op) -> bool:
@@ -142,6 +146,7 @@ class Frame:
             self.state.setdefault(_NOISE, lax.full((2,), 0, np.uint32))
         self._last_product: list[Array] = []
         self._tuned = tuned.Tuned()
+        self._links: dict[Tensor, int] = {}
 
     def run(self, graph: Graph) -> None:
         ops = self.lowering.summaries[graph].live_ops
@@ -160,7 +165,14 @@ class Frame:
             for t, value in zip(targets, results):
                 if t.dtype is float16 and value.dtype == np.float32 and not self.lowering.rounding.is_ieee:
                     value = self.lowering.rounding.to_half(plain(value), op.kind, self.state.get(_NOISE))
-                self.memory.write(t, _conform(value, t))
+                self.memory.write(t, _conform(self._fenced(op, t, value), t))
+
+    def _fenced(self, op: Op, t: Tensor, value: Value) -> Value:
+        """XLA takes cubic time to fuse a long chain of scalars, such as a program's fault code."""
+        if t.nelms == 1 and op.kind == "where" and t.dtype is int32 and self.lowering.is_tuned:
+            self._links[t] = (max(self._links.get(x, 0) for x in op.inputs) + 1) % _LONGEST_CHAIN
+            return value if self._links[t] else workspace.opaque(plain(value))
+        return value
 
     def _run_fused(self, run: fusion.Run) -> None:
         results = fusion.compute(run, [self.memory.read_as_laid(t) for t in run.inputs], self._last_product)
@@ -204,7 +216,7 @@ class Frame:
             results = rule.compute(*check, *map(plain, arguments), **attrs)
         if op.kind == "gather":
             self._tuned.note_gather(results, *arguments, **attrs)
-        if op.kind in ("matmul", "conv", "conv_transpose"):
+        if op.kind in _PRODUCTS:
             self._last_product = [Laid.of(results).data]
         return results if isinstance(results, tuple) else (results,)
 
@@ -250,6 +262,8 @@ class Frame:
     def _call(self, op: Op, *inputs: Value) -> list[Value]:
         result = self.lowering.call(op.called_graphs[0], inputs, self.state)
         self.state.update(result.state)
+        if self.lowering.multiplies[op.called_graphs[0]]:
+            self._last_product = [Laid.of(x).data for x in result.outputs if x.dtype == np.float32]
         for position in op.writes:
             if position in result.written:
                 self.memory.write(op.inputs[position], result.written[position])

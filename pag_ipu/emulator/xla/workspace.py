@@ -68,14 +68,19 @@ def plan(summaries: dict[Graph, Summary], main: Graph) -> list[int]:
     return sizes if sum(sizes) >= _SMALLEST_TOTAL else []
 
 
-def _blank(*buffers: Any, sizes: tuple[int, ...]) -> int:
+def _blank(*buffers: Any) -> int:
     return 0
 
 
 def blanks(sizes: Sequence[int], after: Sequence[jax.Array] = ()) -> list[jax.Array]:
     """Arrays of undefined contents, which exist only once all of `after` does."""
     waits = [x for x in after if x.dtype != np.float16]
-    return launch(_blank, waits, [(size,) for size in sizes], sizes=tuple(sizes)) if sizes else []
+    return launch(_blank, waits, [(size,) for size in sizes]) if sizes else []
+
+
+def opaque(x: jax.Array) -> jax.Array:
+    """`x`, of four bytes an element, as a value that XLA cannot fuse across."""
+    return launch(_blank, [x.view(np.float32)], [x.shape], {0: 0})[0].view(x.dtype)
 
 
 def take(owner: Any, count: int, make: Callable[[], list[jax.Array]]) -> list[jax.Array]:

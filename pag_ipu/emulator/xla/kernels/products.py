@@ -21,6 +21,7 @@ Ints = tuple[int, ...]
 # Multiply-adds. Below the first, compiling a kernel takes longer than it could save; the second is one task's share.
 _SMALLEST, _TASK = 1 << 20, 1 << 22
 _TILE_ROWS = 6
+_FEW_RESULTS, _PARTS = 1 << 14, 8
 # A panel of the right operand is so deep, and meets so many rows of the left, as the caches hold.
 _DEPTH, _BAND = 512, 512
 _PACKED_DEPTH, _PACKED_BAND, _STRIP = 256, 256, 48
@@ -133,6 +134,12 @@ def matmul(a: layouts.Value, b: layouts.Value, order: Sequence[int] | None = Non
         return matmul(a, b) if result is None else result.transpose(*swap)
     if math.prod(shape) * a.shape[-1] < _SMALLEST or shape[-1] < 8:
         return None
+    parts = math.gcd(a.shape[-1], _PARTS)
+    if rank == 2 and math.prod(shape) <= _FEW_RESULTS and a.shape[-1] >= _PARTS * _DEPTH and parts > 1:
+        # There are too few results to share among threads, so the terms are shared.
+        left = Laid.of(a).reshape(shape[0], parts, a.shape[-1] // parts).transpose(1, 0, 2)
+        sums = matmul(left, Laid.of(b).reshape(parts, a.shape[-1] // parts, shape[1]))
+        return sums and Laid.of(sums.array().sum(0))
     operands, strides = zip(*[_operand(Laid.of(x), rank) for x in (a, b)])
     stored, places = [shape[axis] for axis in order], [order.index(axis) for axis in range(rank)]
     own = tuple(math.prod(stored[place + 1 :]) for place in places)
