@@ -6,10 +6,12 @@ With `f` the sign for L1 and the identity for L2, every derivative is made of tw
     push(s, t, a, b)   = sum_k (s[i, k] - t[j, k]) f(a[i, k] - b[j, k])
 
 The portable bodies loop over k. They subtract before they multiply, so near-equal rows lose no accuracy.
+Large L2 distances first try the products of `euclidean`.
 """
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Callable, Sequence
 
 from pag_ipu.backend import popxl
@@ -17,6 +19,7 @@ from pag_ipu.core.origin import op
 from pag_ipu.core.primitive import Call, Primitive, Tangent, or_zeros, size
 from pag_ipu.core.record import Node
 from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops import euclidean
 from pag_ipu.ops.batching import Batch, by_rows, merged
 from pag_ipu.ops.creation import zeros
 from pag_ipu.ops.elementwise import chain
@@ -82,6 +85,19 @@ def _emit_pull(w: Any, a: Any, b: Any, p: int, wanted: str) -> list[Any]:
 
     stacks = _over_columns(step, [(a.shape[1], w.shape[side]) for side in sides], [a, b], w)
     return [raw.transpose(stack) for stack in stacks]
+
+
+_exact, _exact_pull = kernel("distance", _emit_distance), kernel("distance_pull", _emit_pull)
+_by_products = kernel("l2", functools.partial(euclidean.distances, functools.partial(_exact, p=2)))
+_pull_by_products = kernel(
+    "l2_pull", lambda *xs, wanted: euclidean.pulls(functools.partial(_exact_pull, p=2, wanted=wanted), *xs, wanted)
+)
+
+
+def _emit_any_pull(w: Any, a: Any, b: Any, p: int, wanted: str) -> Any:
+    if p == 2 and euclidean.suits(a, b):
+        return _pull_by_products(w, a, b, wanted=wanted)
+    return _exact_pull(w, a, b, p=p, wanted=wanted)
 
 
 def _pull(w: Tensor, a: Tensor, b: Tensor, p: int, needed: Sequence[bool]) -> list[Tangent]:
@@ -184,7 +200,7 @@ def _pairs(node: Node) -> int:
 
 _distance = Primitive(
     "distance",
-    kernel("distance", _emit_distance),
+    lambda a, b, p: _by_products(a, b) if p == 2 and euclidean.suits(a, b) else _exact(a, b, p=p),
     _distance_vjp,
     _distance_jvp,
     costly=True,
@@ -194,7 +210,7 @@ _distance = Primitive(
 )
 _pull_sums = Primitive(
     "distance_pull",
-    kernel("distance_pull", _emit_pull),
+    _emit_any_pull,
     _pull_vjp,
     _pull_jvp,
     costly=True,

@@ -13,7 +13,7 @@ from jax import Array, lax
 from ..popxl import _settings
 from ..popxl._analysis import Summary
 from ..popxl._program import Op
-from ..popxl.dtypes import float16, int32
+from ..popxl.dtypes import float16, float32, int32
 from ..popxl.graph import Graph
 from ..popxl.ir import Ir
 from ..popxl.remote_buffer import RemoteBuffer
@@ -33,7 +33,7 @@ State = dict[str, Array]
 FAULT = "fault"
 _NOISE = "noise"
 _RECOMPUTED = "pag_recompute"
-_LONGEST_CHAIN = 8
+_LONGEST_CHAIN, _LARGE = 8, 1 << 15
 _PRODUCTS = ("matmul", "conv", "conv_transpose")
 
 
@@ -168,11 +168,14 @@ class Frame:
                 self.memory.write(t, _conform(self._fenced(op, t, value), t))
 
     def _fenced(self, op: Op, t: Tensor, value: Value) -> Value:
-        """XLA takes cubic time to fuse a long chain of scalars, such as a program's fault code."""
-        if t.nelms == 1 and op.kind == "where" and t.dtype is int32 and self.lowering.is_tuned:
+        """`value`, hidden from XLA where its fusions would do harm."""
+        # Fused into its readers, a concatenation has a branch for each element.
+        is_hidden = op.kind == "concat" and t.dtype is float32 and t.nelms >= _LARGE
+        # XLA takes cubic time to fuse a long chain of scalars, such as a program's fault code.
+        if op.kind == "where" and t.dtype is int32 and t.nelms == 1:
             self._links[t] = (max(self._links.get(x, 0) for x in op.inputs) + 1) % _LONGEST_CHAIN
-            return value if self._links[t] else workspace.opaque(plain(value))
-        return value
+            is_hidden = not self._links[t]
+        return layouts.memory_of(value, workspace.opaque) if is_hidden and self.lowering.is_tuned else value
 
     def _run_fused(self, run: fusion.Run) -> None:
         results = fusion.compute(run, [self.memory.read_as_laid(t) for t in run.inputs], self._last_product)

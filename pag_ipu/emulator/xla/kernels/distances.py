@@ -1,16 +1,11 @@
-"""Pairwise distances and their gradients.
-
-Like the portable bodies, the kernels subtract before they multiply. For L2, matrix products take two thirds of the
-time but cancel for near-equal rows, so they are tried first and kept only if little was lost.
-"""
+"""Pairwise distances and their gradients. Like the portable bodies, the kernels subtract before they multiply."""
 
 import math
 
 import jax
 import jax.numpy as jnp
 
-from . import products, register
-from .layouts import Laid
+from . import register
 from .native.code import Code, Pointer, Value
 from .native.launch import launch
 from .native.vectors import lane_counts, pack_columns
@@ -18,9 +13,6 @@ from .native.vectors import lane_counts, pack_columns
 # Terms. Below this, compiling a kernel takes longer than it could save.
 _SMALLEST = 1 << 14
 _DEPTH, _BAND, _BLOCK = 256, 512, 128
-# Products are tried from this many terms and this width, and kept if no result is that many times below its terms.
-_FEWEST_FOR_PRODUCTS, _NARROWEST, _MOST_CANCELLED = 1 << 24, 64, 8
-_LEAST_SQUARE = 2.0**-100
 
 
 def _distance(code: Code, task: Value, a: Pointer, b: Pointer, out: Pointer, shape: tuple[int, ...], p: int) -> int:
@@ -121,51 +113,13 @@ def _pull(
     return math.ceil(k / width)
 
 
-def _tries_products(shape: tuple[int, ...], p: int) -> bool:
-    return p == 2 and math.prod(shape) >= _FEWEST_FOR_PRODUCTS and min(shape) >= _NARROWEST
-
-
-def _product(a: Laid | jax.Array, b: Laid | jax.Array) -> jax.Array:
-    result = products.matmul(a, b)
-    assert result is not None
-    return result.array()
-
-
-def _squares(x: jax.Array, axis: int = 1) -> jax.Array:
-    return jnp.sum(x * x, axis, keepdims=True)
-
-
 @register("distance")
 def distance(a: jax.Array, b: jax.Array, *, p: int) -> list[jax.Array] | None:
     shape = (len(a), *b.shape)
     if math.prod(shape) < _SMALLEST:
         return None
-    a, b = a.astype(jnp.float32), b.astype(jnp.float32)
-
-    def exact() -> jax.Array:
-        (total,) = launch(_distance, [a, b], [shape[:2]], shape=shape, p=p)
-        return total if p == 1 else jnp.sqrt(total)
-
-    if not _tries_products(shape, p):
-        return [exact()]
-    dots, sizes = _product(a, Laid.of(b).transpose(1, 0)), (_squares(a), _squares(b))
-    outputs = [shape[:2], (shape[0],)]
-    quick, doubts = launch(_from_dots, [dots, *sizes], outputs, {0: 0}, shape=shape[:2])
-    return [jax.lax.cond(doubts.any(), exact, lambda: quick)]
-
-
-def _from_dots(code: Code, task: Value, *buffers: Pointer, shape: tuple[int, ...]) -> int:
-    """Distances from dot products and squared lengths, and for each row a count of those that cannot be trusted."""
-    (m, n), (dots, own, others, out, doubts) = shape, buffers
-    for i in code.loop(task * _BLOCK, code.least(task * _BLOCK + _BLOCK, m)):
-        count_of_doubts = code.variable()
-        for j, count in code.pieces(n, code.lanes):
-            sizes = (own + i).broadcast() + (others + j).load(count)
-            squared = code.fma((dots + (i * n + j)).load(count), -2, sizes)
-            count_of_doubts.add(code.select(squared * _MOST_CANCELLED > sizes, 0, 1), count)
-            (out + (i * n + j)).store(code.intrinsic("sqrt", squared), count)
-        (doubts + i).store(code.total(count_of_doubts), 1)
-    return math.ceil(m / _BLOCK)
+    (total,) = launch(_distance, [a, b], [shape[:2]], shape=shape, p=p)
+    return [total if p == 1 else jnp.sqrt(total)]
 
 
 @register("distance_pull")
@@ -173,25 +127,5 @@ def pull(w: jax.Array, a: jax.Array, b: jax.Array, *, p: int, wanted: str) -> li
     shape = (len(a), *b.shape)
     if math.prod(shape) < _SMALLEST:
         return None
-    w, a, b = (x.astype(jnp.float32) for x in (w, a, b))
-    sides = [side for side, letter in enumerate(wanted) if letter == "y"]
-
-    def exact() -> list[jax.Array]:
-        results = launch(_pull, [w, a, b], [a.shape, b.shape], shape=shape, p=p)
-        return [results[side] for side in sides]
-
-    if not _tries_products(shape, p):
-        return exact()
-    quick, is_sound = [], jnp.bool_(True)
-    for side in sides:
-        weights, own, others = (Laid.of(w).transpose(1, 0), b, a) if side else (w, a, b)
-        totals = w.sum(1 - side)[:, None]
-        quick.append(totals * own - _product(weights, others))
-        # The terms that cancel are those of rows close to this one, so its own length stands for theirs.
-        factors = totals * totals + _squares(w, 1 - side).reshape(-1, 1), _squares(own)
-        terms = factors[0] * factors[1]
-        # Squares that underflow or overflow show nothing, unless the row is one of zeros.
-        in_range = (jnp.minimum(terms, jnp.minimum(*factors)) > _LEAST_SQUARE) & (terms < jnp.inf)
-        is_zero = (abs(w).sum(1 - side)[:, None] == 0) | (abs(own).sum(1, keepdims=True) == 0)
-        is_sound &= jnp.all((_squares(quick[-1]) * _MOST_CANCELLED**2 >= terms) & (in_range | is_zero))
-    return jax.lax.cond(is_sound, lambda: quick, exact)
+    results = launch(_pull, [w, a, b], [a.shape, b.shape], shape=shape, p=p)
+    return [result for result, letter in zip(results, wanted) if letter == "y"]
