@@ -6,6 +6,7 @@ from worker import Contender
 
 OURS, TORCH, COMPILED, JAX = "pag_ipu", "PyTorch", "torch.compile", "JAX"
 LIBRARIES = (TORCH, COMPILED, JAX)
+PORTABLE = "without kernels"
 
 
 class Row(NamedTuple):
@@ -23,17 +24,19 @@ class Race(NamedTuple):
 
     contenders: list
     rows: list
-    # The function that counts the step's arithmetic, and its options. A race that has one is also run at ten times.
+    # The module that counts the least arithmetic of the step, and its options.
     flops: tuple = None
+    # Whether it is also run at ten times the size.
+    grows: bool = False
 
 
 def for_the_sdk(race):
     """Without what needs the emulator, or JAX, which the SDK's Python cannot have."""
-    kept = [contender for contender in race.contenders if contender.name != JAX and contender.checks]
-    return Race(kept, [row for row in race.rows if any(contender.name in row.peers for contender in kept)], race.flops)
+    kept = [contender for contender in race.contenders if contender.name not in (JAX, PORTABLE) and contender.checks]
+    return race._replace(contenders=kept, rows=[row for row in race.rows if any(x.name in row.peers for x in kept)])
 
 
-def _ours(builder, name=OURS, factor=1, checks=True, **options):
+def _ours(builder, name=OURS, /, factor=1, checks=True, **options):
     return Contender(name, builder, tuple(options.items()), factor, True, checks)
 
 
@@ -45,7 +48,22 @@ def _race(module, rows, peers=LIBRARIES, **options):
         Contender(JAX, f"{module}.jax", given),
     ]
     contenders = [_ours(f"{module}.ours", **options), *[other for other in others if other.name in peers]]
-    return Race(contenders, rows, (module, options))
+    return Race(contenders, rows, (module, options), True)
+
+
+def _portable(label, race):
+    """With ours once more, as the ops that an IPU would run."""
+    contender = race.contenders[0]._replace(name=PORTABLE, kernels=False)
+    row = Row(f"{label}, {PORTABLE}", 1.5, (JAX,), subject=PORTABLE)
+    return race._replace(contenders=[*race.contenders, contender], rows=[*race.rows, row])
+
+
+def _model(name, label, target):
+    return _race("models", [Row(label, target)], (TORCH,), name=name)._replace(grows=False)
+
+
+def _uncounted(module, label, peers, target=1, **options):
+    return _race(module, [Row(label, target)], peers, **options)._replace(flops=None, grows=False)
 
 
 def _pair(label, target, subject, peer, measure="seconds"):
@@ -58,25 +76,41 @@ def _checks(module, label):
 
 
 RACES = {
-    "transe": _race("transe", [Row("TransE-L1 step", 0.25), Row("TransE peak memory", 1, (TORCH,), "memory")]),
-    "l1": _race("distances", [Row("L1 distance", 0.25), Row("L1 distance, torch.cdist", 1, (TORCH,))], p=1),
-    "l2": _race("distances", [Row("L2 distance", 1)], p=2),
-    "mlp": _race("mlp", [Row("MLP step", 1), Row("MLP step, JAX", 1.15, (JAX,))]),
-    "gpt": _race(
-        "gpt",
-        [
-            Row("GPT step", 0.9),
-            Row("GPT first step, cold", 0.25, (COMPILED,), "cold"),
-            Row("GPT peak memory", 1, (TORCH,), "memory"),
-        ],
+    "resnet": _model("resnet", "ResNet", 0.9),
+    "convnext": _model("convnext", "ConvNeXt", 0.9),
+    "llama": _model("llama", "Llama", 0.6),
+    "messages": _model("messages", "Message passing", 0.25),
+    "bert": _model("bert", "BERT", 0.8),
+    "vit": _model("vit", "ViT", 0.8),
+    "transe": _portable(
+        "TransE", _race("transe", [Row("TransE-L1 step", 0.2), Row("TransE peak memory", 1, (TORCH,), "memory")])
     ),
-    "lstm": _race(
-        "lstm", [Row("LSTM step, lax.scan", 0.65, (JAX,)), Row("LSTM step, nn.LSTM", 1, (TORCH,))], (TORCH, JAX)
+    "l1": _portable(
+        "L1", _race("distances", [Row("L1 distance", 0.25), Row("L1 distance, torch.cdist", 1, (TORCH,))], p=1)
     ),
-    "replicas": _race("mlp", [Row("MLP step on 4 replicas", 1)], (JAX,), replicas=4)._replace(flops=None),
-    "per-example": _race("per_example", [Row("Per-example gradients", 1)], (TORCH, JAX))._replace(flops=None),
-    "clipped": _race("per_example", [Row("Clipped and summed", 1)], (TORCH, JAX), clipped=True)._replace(flops=None),
-    "trivial": _race("overheads", [Row("1,000 trivial calls", 2)], (JAX,))._replace(flops=None),
+    "l2": _portable("L2", _race("distances", [Row("L2 distance", 1)], p=2)),
+    "mlp": _portable("MLP", _race("mlp", [Row("MLP step", 0.9)])),
+    "gpt": _portable(
+        "GPT",
+        _race(
+            "gpt",
+            [
+                Row("GPT step", 0.8),
+                Row("GPT first step, cold", 0.25, (COMPILED,), "cold"),
+                Row("GPT peak memory", 1, (TORCH,), "memory"),
+            ],
+        ),
+    ),
+    "lstm": _portable(
+        "LSTM",
+        _race(
+            "lstm", [Row("LSTM step, lax.scan", 0.65, (JAX,)), Row("LSTM step, nn.LSTM", 0.8, (TORCH,))], (TORCH, JAX)
+        ),
+    ),
+    "replicas": _portable("4 replicas", _uncounted("mlp", "MLP step on 4 replicas", (JAX,), replicas=4)),
+    "per-example": _portable("Per-example", _uncounted("per_example", "Per-example gradients", (TORCH, JAX))),
+    "clipped": _portable("Clipped", _uncounted("per_example", "Clipped and summed", (TORCH, JAX), clipped=True)),
+    "trivial": _uncounted("overheads", "1,000 trivial calls", (JAX,), 2),
     "sparse": _pair(
         "Sparse Adam, 100 times the rows",
         1.3,

@@ -59,7 +59,8 @@ def run(race, args, limit):
         module, options = race.flops
         flops = importlib.import_module(f"workloads.{module}").flops(1, **options)
         result["share"] = flops / limit / measured[OURS]["seconds"]
-        if args.growth:
+        result["waste"] = measured[OURS]["flops"] / flops
+        if args.growth and race.grows:
             ours = race.contenders[0]
             both = measure([ours, ours._replace(name="large", factor=10)], min(args.rounds, 3), args.device)
             result["growth"] = {key: both["large"][key] / both[OURS][key] for key in ("seconds", "memory")}
@@ -79,14 +80,17 @@ def tables(results):
         lines.append(f"| {row['label']} | {ours} | {theirs} ({row['peer']}) | {row['ratio']:.2f} | {target} |")
     lines += [
         "",
-        "| Workload | Share of the limit | Time at 10 × | Memory at 10 × | Kernels |",
-        "|---|---|---|---|---|",
+        "| Workload | PopXL ops | FLOPs over the least | Peak on an IPU | First step | Share of the limit "
+        "| Time at 10 × | Memory at 10 × |",
+        "|---" * 8 + "|",
     ]
     for name, result in results.items():
         if "share" in result:
+            own = result["contenders"][OURS]
+            counts = [f"{own['code']:,}", f"{result['waste']:.2f}", _amount(own["peak"], "memory")]
             growth = [f"{x:.1f} ×" for x in result["growth"].values()] if "growth" in result else ["", ""]
-            kernels = ", ".join(result["contenders"][OURS]["kernels"]) or "none"
-            lines.append(f"| {name} | {result['share']:.0%} | {' | '.join(growth)} | {kernels} |")
+            cells = [name, *counts, _amount(own["first"], "cold"), f"{result['share']:.0%}", *growth]
+            lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
 
 

@@ -25,10 +25,11 @@ class Contender(NamedTuple):
     factor: float = 1
     is_ours: bool = False
     checks: bool = True
+    kernels: bool = True
 
 
 def _our_settings(contender, device):
-    os.environ["PATH"] = ""
+    os.environ.update(PATH="", PAG_IPU_KERNELS=str(int(contender.kernels)))
     from pag_ipu.emulator import inspect
     from pag_ipu.runtime import executable
 
@@ -36,11 +37,25 @@ def _our_settings(contender, device):
     return inspect.run_time_checks(contender.checks)
 
 
-def _our_kernels():
-    from pag_ipu.emulator import inspect, popxl
+def counts(executable):
+    """What an IPU would get. Code is the ops of every graph once, which only the emulator can list."""
+    from pag_ipu import backend
+    from pag_ipu.emulator import inspect
+    from pag_ipu.runtime.report import Report
 
-    sessions = [thing for thing in gc.get_objects() if type(thing) is popxl.Session]
-    return sorted({name for session in sessions for name in inspect.kernels_used(session)})
+    report = Report(executable)
+    code = len(inspect.list_ops(executable.ir)) if backend.NAME != "sdk" else 0
+    return {"code": code, "flops": sum(report.flops.values()), "peak": max(report.peak_bytes.values())}
+
+
+def _our_program():
+    from pag_ipu.emulator import inspect, popxl
+    from pag_ipu.runtime.executable import Executable
+
+    things = gc.get_objects()
+    kernels = {name for thing in things if type(thing) is popxl.Session for name in inspect.kernels_used(thing)}
+    programs = [thing for thing in things if type(thing) is Executable and thing._session.is_done]
+    return {"kernels": sorted(kernels), **(counts(programs[0]) if len(programs) == 1 else {})}
 
 
 def _burst(step):
@@ -63,11 +78,14 @@ def _serve(pipe, contender, device, cache):
     with _our_settings(contender, device) if contender.is_ours else contextlib.nullcontext():
         build = getattr(importlib.import_module(f"workloads.{module}"), function)
         step = build(contender.factor, **dict(contender.options))
+        built = time.perf_counter()
         results = [step()]
-        cold = time.perf_counter() - start
+        cold, first = time.perf_counter() - start, time.perf_counter() - built
         results += [step() for _ in range(CHECKED_STEPS - 1)]
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        pipe.send((results, {"cold": cold, "memory": peak, "kernels": _our_kernels() if contender.is_ours else None}))
+        pipe.send(
+            (results, {"cold": cold, "memory": peak, "first": first, **(_our_program() if contender.is_ours else {})})
+        )
         while pipe.recv():
             pipe.send(_burst(step))
 

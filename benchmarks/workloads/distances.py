@@ -6,8 +6,8 @@ from .training import normal
 
 
 def flops(factor, p):
-    # The least that is known: eight operations for each term of L1, and three matrix products for L2.
-    return (8 if p == 1 else 6) * 512 * factor * 1024 * 256
+    # The least that is known: seven operations for each term of L1, and three matrix products for L2.
+    return (7 if p == 1 else 6) * 512 * factor * 1024 * 256
 
 
 def _problem(factor):

@@ -5,6 +5,8 @@ The architectures are Hugging Face's, with random weights and no dropout. The fa
 
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 RATE = 1e-4
 _TEXT = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4, "num_attention_heads": 4}
@@ -44,7 +46,11 @@ def _problem(factor, name):
     torch.manual_seed(0)
     if name == "messages":
         nodes = 10_000 * factor
-        return MessagePassing(), (torch.randn(nodes, 128), *torch.randint(nodes, (2, 10 * nodes)), torch.arange(nodes) % 10)
+        return MessagePassing(), (
+            torch.randn(nodes, 128),
+            *torch.randint(nodes, (2, 10 * nodes)),
+            torch.arange(nodes) % 10,
+        )
     import transformers
 
     head, settings = ARCHITECTURES[name]
@@ -55,6 +61,16 @@ def _problem(factor, name):
         return model, (torch.randn(count, 3, 96, 96), torch.randint(10, (count,)))
     tokens = torch.randint(config.vocab_size, (8 * factor, 128))
     return model, (tokens, tokens.clone())
+
+
+def flops(factor, name):
+    """Each product three times, but twice for one that reads the data, which needs no gradient."""
+    model, batch = _problem(factor, name)
+    with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
+        model(*batch)
+    reader = next((name for name, part in model.named_modules() if isinstance(part, (nn.Conv2d, nn.Linear))), "")
+    first = counter.get_flop_counts()[f"{type(model).__name__}.{reader}"].values()
+    return 3 * counter.get_total_flops() - (sum(first) if batch[0].is_floating_point() else 0)
 
 
 def ours(factor, name):

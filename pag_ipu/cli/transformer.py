@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from pag_ipu import ops
+from pag_ipu.control.subgraphs import subgraph
 from pag_ipu.core.tensor import Tensor
 
 VOCABULARY = 256
@@ -42,14 +43,18 @@ def _linear(x: Tensor, layer: Any) -> Tensor:
     return x @ layer["weight"] + layer["bias"]
 
 
+@subgraph
+def _block(x: Tensor, block: Any, heads: int) -> Tensor:
+    parts = ops.split(_linear(ops.layer_norm(x, **block["norm1"]), block["qkv"]), 3, axis=-1)
+    by_head = [part.reshape(*x.shape[:2], heads, -1).swapaxes(1, 2) for part in parts]
+    x = x + _linear(ops.attention(*by_head, is_causal=True).swapaxes(1, 2).reshape(x.shape), block["mix"])
+    return x + _linear(ops.gelu(_linear(ops.layer_norm(x, **block["norm2"]), block["up"])), block["down"])
+
+
 def logits(params: Any, tokens: Tensor, heads: int) -> Tensor:
-    batch, length = tokens.shape
-    x = params["tokens"][tokens] + params["positions"][:length]
+    x = params["tokens"][tokens] + params["positions"][: tokens.shape[1]]
     for block in params["blocks"]:
-        parts = ops.split(_linear(ops.layer_norm(x, **block["norm1"]), block["qkv"]), 3, axis=-1)
-        by_head = [part.reshape(batch, length, heads, -1).swapaxes(1, 2) for part in parts]
-        x = x + _linear(ops.attention(*by_head, is_causal=True).swapaxes(1, 2).reshape(x.shape), block["mix"])
-        x = x + _linear(ops.gelu(_linear(ops.layer_norm(x, **block["norm2"]), block["up"])), block["down"])
+        x = _block(x, block, heads)
     return _linear(ops.layer_norm(x, **params["norm"]), params["head"])
 
 

@@ -74,8 +74,12 @@ class Task:
         self._future: futures.Future[Any] | None = None
         self._result: Any = None
 
-    def result(self) -> Any:
-        """Start it if need be, and wait. After an error, the next call starts it again."""
+    @property
+    def is_done(self) -> bool:
+        return self._result is not None
+
+    def result(self, tick: Callable[[], Any] = lambda: None) -> Any:
+        """Start it if need be, and `tick` while it runs. After an error, the next call starts it again."""
         if self._result is None:
             with held():
                 if self._future is None:
@@ -83,6 +87,7 @@ class Task:
                     threading.Thread(target=_fulfil, args=(self._future, self._work), name="pag_ipu compile").start()
                 while not futures.wait([self._future], 0.05).done:
                     deliver()
+                    tick()
                 try:
                     self._result = self._future.result()
                 finally:

@@ -69,6 +69,11 @@ def _gelu_rule(call: Call, derivatives: Any, needed: Any = None) -> list[Tangent
 
 # ONNX Runtime's Relu keeps the sign of -0.0.
 _relu = elementwise("relu", raw.relu, lambda out, x: out > 0, onnx=lambda g, node, x: g.Abs(g.Relu(x)))
+_hardtanh = elementwise(
+    "hardtanh",
+    lambda x, low, high: choose(above(low, x), low, choose(above(x, high), high, x)),
+    lambda out, x, low, high: ~((out == low) | (out == high)),
+)
 _sigmoid = elementwise("sigmoid", _emit_sigmoid, lambda out, x: out * (1 - out), onnx="Sigmoid")
 _softplus = elementwise("softplus", _emit_softplus, lambda out, x: _sigmoid(x), onnx="Softplus")
 _silu = elementwise("silu", raw.swish, _silu_slope, wide=True, onnx=lambda g, node, x: g.Mul(x, g.Sigmoid(x)))
@@ -111,7 +116,7 @@ def hardtanh(x: Any, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
     x = as_float(x)
     if min_val > max_val:
         raise ValueError(f"min_val {min_val} is greater than max_val {max_val}")
-    return where(x <= min_val, min_val, where(x >= max_val, max_val, x))
+    return _hardtanh(x, low=float(min_val), high=float(max_val))
 
 
 @op

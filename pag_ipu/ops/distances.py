@@ -89,9 +89,7 @@ def _emit_pull(w: Any, a: Any, b: Any, p: int, wanted: str) -> list[Any]:
 
 _exact, _exact_pull = kernel("distance", _emit_distance), kernel("distance_pull", _emit_pull)
 _by_products = kernel("l2", functools.partial(euclidean.distances, functools.partial(_exact, p=2)))
-_pull_by_products = kernel(
-    "l2_pull", lambda *xs, wanted: euclidean.pulls(functools.partial(_exact_pull, p=2, wanted=wanted), *xs, wanted)
-)
+_pull_by_products = kernel("l2_pull", functools.partial(euclidean.pulls, functools.partial(_exact_pull, p=2)))
 
 
 def _emit_any_pull(w: Any, a: Any, b: Any, p: int, wanted: str) -> Any:
@@ -193,6 +191,10 @@ def _batch_pull(batch: Batch, w: Tensor, a: Tensor, b: Tensor, p: int, wanted: s
     return None
 
 
+def _multiplies(node: Node) -> bool:
+    return node.params["p"] == 2 and euclidean.suits(*node.inputs[-2:])
+
+
 def _pairs(node: Node) -> int:
     a, b = node.inputs[-2:]
     return size(a) * b.shape[0]
@@ -205,7 +207,7 @@ _distance = Primitive(
     _distance_jvp,
     costly=True,
     composite=_whole_distance,
-    flops=lambda node: 3 * _pairs(node),
+    flops=lambda node: (3 - _multiplies(node)) * _pairs(node),
     batch=_batch_pairs,
 )
 _pull_sums = Primitive(
@@ -215,7 +217,7 @@ _pull_sums = Primitive(
     _pull_jvp,
     costly=True,
     composite=_whole_pull,
-    flops=lambda node: (2 + len(node.outputs)) * _pairs(node),
+    flops=lambda node: ((len(node.outputs) if _multiplies(node) else 2) + len(node.outputs)) * _pairs(node),
     batch=_batch_pull,
 )
 _push = Primitive(

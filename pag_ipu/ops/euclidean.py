@@ -5,6 +5,7 @@ Products cancel for near-equal rows. So the program measures how much was lost, 
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, Callable, Sequence
 
@@ -67,4 +68,4 @@ def pulls(exact: Callable[..., Sequence[Any]], w: Any, a: Any, b: Any, wanted: s
         is_zero = raw.logical_or(raw.logical_and(no_pull, same(weight, 0)), no_row)
         is_kept = raw.logical_and(in_range, above(_squares(quick[-1]) * _MOST_CANCELLED**2, terms))
         sound.append(raw.logical_or(is_kept, is_zero))
-    return _unless_doubted(sound, quick, exact, w, a, b)
+    return _unless_doubted(sound, quick, functools.partial(exact, wanted=wanted), w, a, b)

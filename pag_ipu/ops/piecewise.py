@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any, Sequence
 
 import numpy as np
@@ -189,8 +190,8 @@ def minimum(a: Any, b: Any, *, ties: str = "split") -> Tensor:
 def clip(x: Any, min: Any = None, max: Any = None) -> Tensor:
     """Limit `x` to bounds, which may be tensors. Exactly at a bound, `x` keeps the gradient, as in PyTorch."""
     x = as_tensor(x)
-    if min is not None:
-        x = where((x < min) | isnan(min), min, x)
-    if max is not None:
-        x = where((x > max) | isnan(max), max, x)
+    for bound, is_beyond in ((min, Tensor.__lt__), (max, Tensor.__gt__)):
+        if bound is not None:
+            is_number = isinstance(bound, (int, float)) and not math.isnan(bound)
+            x = where(is_beyond(x, bound) if is_number else is_beyond(x, bound) | isnan(bound), bound, x)
     return x

@@ -60,7 +60,9 @@ class Capture:
     def emit(self, weights: Mapping[str, Tensor], arguments: Sequence[Tensor], shares_code: bool = False) -> Outcome:
         inputs = [*[weights[name] for name in self.weights], *arguments]
         with attributed(None):
-            values = iter(Emission().run(self.recording, inputs, repeated_layers(self.recording) if shares_code else {}))
+            values = iter(
+                Emission().run(self.recording, inputs, repeated_layers(self.recording) if shares_code else {})
+            )
         results = [next(values) for _ in self.symbols.results]
         return Outcome(results, *[{key: next(values) for key in part} for part in self.symbols[1:]])
 

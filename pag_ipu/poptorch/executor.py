@@ -37,6 +37,7 @@ from pag_ipu.poptorch.structures import rebuilt, tensors_of
 from pag_ipu.poptorch.tracer import Tracer
 from pag_ipu.runtime.arguments import whole
 from pag_ipu.runtime.compile import compile
+from pag_ipu.runtime.executable import shows_progress
 from pag_ipu.runtime.layouts import Shard
 from pag_ipu.runtime.report import Report
 
@@ -84,7 +85,11 @@ class PoplarExecutor:
     @entry_point
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tensors, start = self._prepare(args, kwargs), time.perf_counter()
-        results, overwritten, anchors = self._run(self._sent(divided(tensors, self.options)))
+        token = shows_progress.set(self.options.shows_progress)
+        try:
+            results, overwritten, anchors = self._run(self._sent(divided(tensors, self.options)))
+        finally:
+            shows_progress.reset(token)
         self._seconds["call"], self._detached = time.perf_counter() - start, False
         self._write_arguments(tensors, overwritten)
         mode = self._default_mode if self.options.defaultOutputMode() else self.options.output_mode

@@ -141,6 +141,7 @@ class Options(Group):
             execution_strategy=PipelinedExecution(),
             anchored_tensors={},
             names_modules=True,
+            shows_progress=True,
         )
         self.from_json(os.environ.get("POPTORCH_DEFAULT_OPTIONS", "{}"))
 
@@ -156,8 +157,12 @@ class Options(Group):
     enableExecutableCaching, enableStableNorm = no_effect("path"), no_effect("enabled")
     logCycleCount, enableProfiling = no_effect("log_cycle_count"), no_effect("profile_dir")
     logDir, maxRepeatLogs, modelName = no_effect("log_dir"), no_effect("max_lines"), no_effect("name")
-    showCompilationProgressBar, relaxOptimizerAttributesChecks = no_effect(show=True), no_effect(relax=True)
+    relaxOptimizerAttributesChecks = no_effect(relax=True)
     sourceLocationExcludes = no_effect("excludes")
+
+    def showCompilationProgressBar(self, show: bool = True) -> Options:
+        self.shows_progress = bool(show)
+        return self
 
     def appendToLocationExcludes(self, *excludes: str) -> Options:
         """No effect here."""

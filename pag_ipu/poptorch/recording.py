@@ -180,7 +180,9 @@ class Emission:
         if symbol not in self._values:
             if symbol.data is None:
                 raise Error("this uses a tensor that is not at hand here; save it with ctx.save_for_backward")
-            return _constant(to_numpy(torch.view_as_real(symbol.data.resolve_conj()) if symbol.dtype.is_complex else symbol.data))
+            return _constant(
+                to_numpy(torch.view_as_real(symbol.data.resolve_conj()) if symbol.dtype.is_complex else symbol.data)
+            )
         return as_tensor(self._values[symbol])
 
     def _define(self, symbol: Symbol, x: Tensor) -> None:
@@ -205,7 +207,9 @@ class Emission:
                 self._emit(step)
             else:
                 body.steps.append(step)
-        body.outputs = [symbol for step in body.steps for symbol in step.results if recording.is_read_from(stop, symbol)]
+        body.outputs = [
+            symbol for step in body.steps for symbol in step.results if recording.is_read_from(stop, symbol)
+        ]
         if body.outputs:
             with attributed(steps[-1].origin._replace(op=name)), _on(steps[0].place.ipu):
                 self._values.update(zip(body.outputs, wrap(lambda: self.call(body, []))()))

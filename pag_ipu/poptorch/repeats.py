@@ -56,7 +56,9 @@ def _signature(steps: Sequence[Step], recording: Recording) -> Hashable:
     if len(computing) < _FEWEST_OPS or place.stretch in recording.recomputed:
         return None
     for step in steps:
-        is_users = step.origin.op == "ipu_print_tensor" or any(x is EMISSION for x in optree.tree_leaves(step.arguments))
+        is_users = step.origin.op == "ipu_print_tensor" or any(
+            x is EMISSION for x in optree.tree_leaves(step.arguments)
+        )
         if is_users or step.place != place or any(symbol.hooks for symbol in step.results):
             return None
     return place.ipu, *[(step.origin[:2], step.tracked, *[x.shape for x in step.results]) for step in computing]

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import dataclasses
 import math
 from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
+from tqdm import tqdm
 
 from pag_ipu import backend
 from pag_ipu.backend import ipu_of, popxl
@@ -32,6 +34,9 @@ from pag_ipu.runtime.remote import RemoteTable
 DEVICES = ("cpu", "ipu_model", "ipu_hw")
 # What `device=None` means, in place of the backend's choice. The `--device` option of tests and benchmarks sets it.
 default_device: str | None = None
+# Whether a terminal is told of a long wait for the compiler.
+shows_progress = contextvars.ContextVar("shows_progress", default=True)
+_QUIET_SECONDS = 1.5
 
 
 class Options(NamedTuple):
@@ -206,7 +211,12 @@ class Executable:
     @property
     def session(self) -> Any:
         """It is compiled at the first use. After Ctrl-C that goes on, and the next use waits for it."""
-        return self._session.result()
+        if self._session.is_done:
+            return self._session.result()
+        # Neither compiler says how far it has come, so there is only the time to show.
+        shown = {"bar_format": "pag_ipu: compiling, {elapsed}", "delay": _QUIET_SECONDS, "leave": False}
+        with tqdm(disable=None if shows_progress.get() else True, **shown) as progress:
+            return self._session.result(progress.update)
 
     def run(self, arrays: Sequence[np.ndarray], seed: int, count: int) -> tuple[list[np.ndarray], np.ndarray | None]:
         """Run once, on arrays of the inputs' exact types. `seed` and the first repeat's `count` decide random numbers.
@@ -217,7 +227,7 @@ class Executable:
         if self._seed_stream is not None:
             words = np.array([seed_words(seed, count + repeat) for repeat in range(self.repeats)])
             feed[self._seed_stream] = words.repeat(self.replicas, axis=0).reshape(*self.leading, 2)
-        results = self._session.result().run(feed)
+        results = self.session.run(feed)
         failed = self._fault_stream is not None and any(results[self._fault_stream].tobytes())
         outputs = [
             np.zeros(self.leading + port.shape, port.dtype.as_numpy()) if port.stream is None else results[port.stream]

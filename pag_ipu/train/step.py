@@ -257,11 +257,13 @@ class Program:
         return new_scale
 
     def _write_state(self, state: list[Tensor], totals: Mapping[Hashable, Tensor], go: Tensor | None) -> None:
-        agreed = {}
+        agreed, replicas = {}, self.executable.replicas
         for path, new in zip(self._state_paths, state):
             with placed(ipu_holding(new)):
-                is_float = new.dtype.is_floating_point
-                agreed[path] = totals[path] / self.executable.replicas if is_float else ops.all_reduce(new, "max")
+                if not new.dtype.is_floating_point:
+                    agreed[path] = ops.all_reduce(new, "max")
+                else:
+                    agreed[path] = totals[path] / replicas if replicas > 1 else totals[path]
         if self._model.state is not None:
             self._model.state.write(self.executable, agreed, go)
 

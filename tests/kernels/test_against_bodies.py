@@ -242,5 +242,7 @@ def test_the_code_compiles_for_arm(write, buffers, params):
     machine.llvm.initialize_all_targets()
     machine.llvm.initialize_all_asmprinters()
     arm = machine.describe("aarch64-unknown-linux-gnu", "generic", "+neon")
-    module, target = machine.optimised(launch.source(arm, write, buffers - 1, 1, jax.tree.structure(None), params)[0], arm)
+    module, target = machine.optimised(
+        launch.source(arm, write, buffers - 1, 1, jax.tree.structure(None), params)[0], arm
+    )
     assert ".4s" in target.emit_assembly(module)

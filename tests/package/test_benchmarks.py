@@ -1,9 +1,13 @@
+import importlib
 import json
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from pag_ipu.runtime.executable import Executable
+from tests.graphs import live_ops
 
 RUN = Path(__file__).parents[2] / "benchmarks" / "run.py"
 
@@ -18,3 +22,45 @@ def test_contenders_agree_and_results_are_written(tmp_path):
     assert "distance" in races["l2"]["contenders"]["pag_ipu"]["kernels"]
     assert "| LSTM step, nn.LSTM |" in printed and "not an IPU" in printed
     assert (tmp_path / "performance.png").read_bytes().startswith(b"\x89PNG")
+
+
+# The most PopXL ops, FLOPs over the least, and megabytes on an IPU.
+LIMITS = {
+    "resnet": (1400, 1, 107),
+    "convnext": (1650, 1, 148),
+    "llama": (800, 1, 227),
+    "messages": (380, 1, 91),
+    "bert": (1090, 1, 206),
+    "vit": (970, 1.02, 134),
+    "transe": (380, 1, 630),
+    "l1": (55, 1, 8),
+    "l2": (150, 1, 11),
+    "mlp": (200, 1, 34),
+    "gpt": (700, 1, 127),
+    "lstm": (260, 1, 61),
+}
+
+
+class Built(Exception):
+    pass
+
+
+@pytest.mark.slow
+@pytest.mark.emulator_only("it lists the ops")
+@pytest.mark.parametrize("name", LIMITS)
+def test_a_workloads_program_is_lean(name, monkeypatch):
+    def stop(executable):
+        raise Built(executable)
+
+    monkeypatch.syspath_prepend(RUN.parent)
+    monkeypatch.setattr(Executable, "session", property(stop))
+    module, options = importlib.import_module("races").RACES[name].flops
+    workload = importlib.import_module(f"workloads.{module}")
+    with pytest.raises(Built) as built:
+        workload.ours(1, **options)()
+    (executable,), (ops, flops, megabytes) = built.value.args, LIMITS[name]
+    counts = importlib.import_module("worker").counts(executable)
+    assert counts["code"] <= ops and counts["peak"] <= megabytes * 1e6
+    assert counts["flops"] <= 1.001 * flops * workload.flops(1, **options)
+    # What is left names the program for the SDK's cache, reads a setting that the rule ignores, or places a weight.
+    assert counts["code"] - len(live_ops(executable)) <= 5

@@ -33,7 +33,7 @@ State = dict[str, Array]
 FAULT = "fault"
 _NOISE = "noise"
 _RECOMPUTED = "pag_recompute"
-_LONGEST_CHAIN, _LARGE = 8, 1 << 15
+_LONGEST_CHAIN, _SMALLEST_TABLE = 8, 256
 _PRODUCTS = ("matmul", "conv", "conv_transpose")
 
 
@@ -113,7 +113,10 @@ class Lowering:
         results = frame.run_kernel(graph, inputs, [*graph._outputs, *(graph._inputs[i] for i in written)])
         if results is None:
             frame.run(graph)
-            results = [*map(frame.memory.read_as_laid, graph._outputs), *(frame.memory.read(graph._inputs[i]) for i in written)]
+            results = [
+                *map(frame.memory.read_as_laid, graph._outputs),
+                *(frame.memory.read(graph._inputs[i]) for i in written),
+            ]
         count = len(graph._outputs)
         if self.rounding.stochastic:
             # So that the next call of this graph rounds afresh.
@@ -169,8 +172,8 @@ class Frame:
 
     def _fenced(self, op: Op, t: Tensor, value: Value) -> Value:
         """`value`, hidden from XLA where its fusions would do harm."""
-        # Fused into its readers, a concatenation has a branch for each element.
-        is_hidden = op.kind == "concat" and t.dtype is float32 and t.nelms >= _LARGE
+        # It would compute a table of sines again for each element that the table is broadcast to.
+        is_hidden = op.kind in ("sin", "cos") and t.dtype is float32 and t.nelms >= _SMALLEST_TABLE
         # XLA takes cubic time to fuse a long chain of scalars, such as a program's fault code.
         if op.kind == "where" and t.dtype is int32 and t.nelms == 1:
             self._links[t] = (max(self._links.get(x, 0) for x in op.inputs) + 1) % _LONGEST_CHAIN
@@ -206,7 +209,9 @@ class Frame:
             inputs = [_widen(value) for value in inputs]
         arguments: list[Any] = inputs[: op.positional]
         named = iter(inputs[op.positional :])
-        attrs = {key: plain(next(named)) if isinstance(value, Tensor) else value for key, value in op.attrs.items()}
+        attrs: dict[str, Any] = {
+            key: plain(next(named)) if isinstance(value, Tensor) else value for key, value in op.attrs.items()
+        }
         check = [functools.partial(self._check, op)] if rule.checks else []
         results = None
         if self.lowering.is_tuned:

@@ -11,9 +11,8 @@ from typing import Any
 
 import jax
 
-from . import layouts
+from . import layouts, register
 from .layouts import Laid, channels_first, channels_last
-from . import register
 from .native.code import Code, Pointer, Value
 from .native.launch import launch
 from .native.vectors import chain, lane_counts
@@ -120,7 +119,9 @@ def _batch_norm_sums(code: Code, task: Value, *buffers: Pointer, rows: int, widt
 
         def terms(row: Value, strip: list[Register] = strip) -> list[Value]:
             loaded = [[(p + at).load(n) for p in (g + row * width, x + row * width, inverse, mean)] for at, n in strip]
-            return [term for own, value, scale, centre in loaded for term in (chain(own, (value - centre) * scale), own)]
+            return [
+                term for own, value, scale, centre in loaded for term in (chain(own, (value - centre) * scale), own)
+            ]
 
         for place, total in enumerate(_summed(_bounds(task, rows, width), 2 * len(strip), terms)):
             at, count = strip[place // 2]
@@ -141,8 +142,8 @@ def _batch_norm_grad(code: Code, task: Value, *buffers: Pointer, rows: int, widt
         for at, count in code.pieces(width, code.lanes):
             sources = (g + row * width, x + row * width, inverse, mean, weight, *settled)
             own, value, scale, centre, gain, along, level = ((each + at).load(count) for each in sources)
-            result = chain((own - level - chain(along, (value - centre) * scale)) * gain, scale)
-            (for_x + (row * width + at)).store(result, count)
+            pulled = chain((own - level - chain(along, (value - centre) * scale)) * gain, scale)
+            (for_x + (row * width + at)).store(pulled, count)
     return tasks
 
 
@@ -154,4 +155,5 @@ def batch_norm_grad(g: Laid, x: Laid, *rest: Laid, wanted: str) -> list[layouts.
     inputs: list[jax.Array] = [channels_last(g), channels_last(x), *map(Laid.array, rest)]
     sums = launch(_batch_norm_sums, inputs[:4], [(len(_parts(**sizes)), sizes["width"])] * 2, **sizes)
     for_x, *others = launch(_batch_norm_grad, [*inputs, *sums], [inputs[0].shape, *[rest[0].shape] * 2], **sizes)
-    return [each for each, letter in zip([channels_first(for_x), *others], wanted) if letter == "y"]
+    results: list[layouts.Value] = [channels_first(for_x), *others]
+    return [each for each, letter in zip(results, wanted) if letter == "y"]

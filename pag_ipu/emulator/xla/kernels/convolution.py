@@ -38,9 +38,9 @@ class Axis(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """The table's tiles are repeated along `sets`, `panels` and `blocks`, and each such set and panel has `bands` tasks.
+    """The table's tiles are repeated along `sets`, `panels` and `blocks`. A set's panel takes `bands` tasks.
 
-    A tile sums over `channels`, a `chunk` at a time, and over as many `taps` as it says, a `slab` of the first at a time.
+    A tile sums over `channels`, a `chunk` at a time, and over its own count of `taps`, the first a `slab` at a time.
     """
 
     sets: Axis
@@ -105,7 +105,9 @@ def _tile(
         place.store(total, count)
 
 
-def _convolve(code: Code, task: Value, x: Pointer, w: Pointer, table: Pointer, y: Pointer, sizes: Plan, form: Form) -> None:
+def _convolve(
+    code: Code, task: Value, x: Pointer, w: Pointer, table: Pointer, y: Pointer, sizes: Plan, form: Form
+) -> None:
     plan, tiles, panels = sizes, sizes.blocks.length * sizes.tiles, sizes.panels.length
     band, panel, part = task % plan.bands, task // plan.bands % panels, task // (plan.bands * panels)
     for first in code.loop(0, plan.channels.length, plan.chunk):
@@ -153,7 +155,9 @@ def _tiling(classes: Sequence[_Class], batch: int, most_rows: int) -> tuple[int,
 
     def cost(images: int, rows: int) -> float:
         # A tile has costs of its own, and a long table takes the cache.
-        return float((np.ceil(sizes * images / rows) * taps).sum()) * (rows + 1) / images * (1 + 0.01 * math.log(images))
+        return (
+            float((np.ceil(sizes * images / rows) * taps).sum()) * (rows + 1) / images * (1 + 0.01 * math.log(images))
+        )
 
     return min(itertools.product(images, range(1, most_rows + 1)), key=lambda choice: cost(*choice))
 
@@ -211,7 +215,11 @@ def _by_tiles(x: Laid, w: Laid, reads: Sequence[np.ndarray], paces: Sequence[tup
     images, rows = _tiling(classes, batch, min((target.registers - 2) // registers - 1, _MOST_ROWS))
     table = _table(classes, _Class(0, (), np.arange(images)[:, None] * [x_steps[0], y_steps[0]]), rows)
     loops = [Axis(-(-k // dw), (dx * step[0], dw * step[1])) for k, (dx, dw), step in zip(kernel, paces, steps)]
-    count, depth, tiles = math.ceil(columns / width), math.prod(axis.length for axis in loops), batch // images * len(table)
+    count, depth, tiles = (
+        math.ceil(columns / width),
+        math.prod(axis.length for axis in loops),
+        batch // images * len(table),
+    )
     slab = max(_PANEL * loops[0].length // (depth * width), 1)
     few = inputs if channels_inside and inputs <= 4 else None
     plan = Plan(
@@ -221,7 +229,9 @@ def _by_tiles(x: Laid, w: Laid, reads: Sequence[np.ndarray], paces: Sequence[tup
         channels=Axis(inputs, (x_steps[2], w_steps[3], 0)),
         taps=tuple(loops),
         tiles=len(table),
-        bands=max(min(tiles * rows * width * inputs * depth // _TASK, _MOST_TASKS // (count * shape[-2]), tiles // 4), 1),
+        bands=max(
+            min(tiles * rows * width * inputs * depth // _TASK, _MOST_TASKS // (count * shape[-2]), tiles // 4), 1
+        ),
         chunk=few or math.ceil(inputs / math.ceil(inputs / max(slab // loops[0].length, 1))),
         slab=slab,
     )

@@ -182,7 +182,12 @@ def compute(run: Run, inputs: Sequence[layouts.Value], after: Sequence[jax.Array
     shape = next(iter(run.results)).shape
     laid = [x for x in inputs if isinstance(x, layouts.Laid) and not run.overwritten]
     arrays = [(laid[0].like(x) if laid and x.shape == shape else layouts.plain(x)).astype(np.float32) for x in inputs]
-    params = {"sizes": math.prod(shape), "tasks": math.ceil(math.prod(shape) / _TASK), "steps": run.steps, "results": tuple(run.results.values())}
+    params: dict[str, Any] = {
+        "sizes": math.prod(shape),
+        "tasks": math.ceil(math.prod(shape) / _TASK),
+        "steps": run.steps,
+        "results": tuple(run.results.values()),
+    }
     operands = [*arrays, *(after if run.overwritten else ())]
     results = launch(_elementwise, operands, [shape] * len(run.results), run.overwritten, **params)
     return [layouts.Laid(x, laid[0].axes) if laid else x for x in results]

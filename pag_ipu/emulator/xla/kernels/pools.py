@@ -6,9 +6,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from . import layouts
+from . import layouts, register
 from .layouts import Laid, channels_first, channels_last
-from . import register
 from .native.code import Code, Pointer, Value
 from .native.launch import launch
 

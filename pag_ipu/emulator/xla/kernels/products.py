@@ -143,8 +143,8 @@ def matmul(a: layouts.Value, b: layouts.Value, order: Sequence[int] | None = Non
     operands, strides = zip(*[_operand(Laid.of(x), rank) for x in (a, b)])
     stored, places = [shape[axis] for axis in order], [order.index(axis) for axis in range(rank)]
     own = tuple(math.prod(stored[place + 1 :]) for place in places)
-    (result,) = launch(_matmul, operands, [tuple(stored)], shape=(*shape, a.shape[-1]), strides=(*strides, own))
-    return Laid.of(result).transpose(*places)
+    (data,) = launch(_matmul, operands, [tuple(stored)], shape=(*shape, a.shape[-1]), strides=(*strides, own))
+    return Laid.of(data).transpose(*places)
 
 
 def order_after(op: Op) -> Sequence[int] | None:

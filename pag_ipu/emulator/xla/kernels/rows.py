@@ -143,9 +143,7 @@ def _normalise_grad(code: Code, task: Value, *buffers: Pointer, rows: int, width
 
 
 @register("normalise_grad")
-def normalise_grad(
-    g: jax.Array, *rest: jax.Array, centre: bool, wanted: str
-) -> list[jax.Array] | None:
+def normalise_grad(g: jax.Array, *rest: jax.Array, centre: bool, wanted: str) -> list[jax.Array] | None:
     if not _suits(g):
         return None
     rows, width = g.shape

@@ -57,7 +57,10 @@ def add_rows(gathered: Gathered | None, check: Any, values: Rows, indices: Rows,
     if gathered is None:
         operands.append(plain(values))
     else:
-        operands += [plain(gathered.table), plain(gathered.indices).astype(np.int32).clip(0, gathered.table.shape[0] - 1)]
+        operands += [
+            plain(gathered.table),
+            plain(gathered.indices).astype(np.int32).clip(0, gathered.table.shape[0] - 1),
+        ]
     tasks = min(os.cpu_count() or 1, _MOST_TASKS)
     sizes = (targets.size, shape[0], math.ceil(shape[0] / tasks))
     return launch(_add_rows, operands, [shape], {0: 0}, sizes=sizes, tasks=tasks, width=width)[0]

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from ...popxl._program import Op
-from . import convolution, layouts, pools, products, scattering
+from . import convolution, layouts, pools, products, scattering, sums
 
 _BY_KIND: dict[str, Callable[..., layouts.Value | None]] = {
+    "sum": sums.over_rows,
     "conv": convolution.conv,
     "conv_transpose": convolution.conv_transpose,
     "max_pool": pools.pool,
@@ -25,7 +26,13 @@ class Tuned:
         self._gathers: dict[int, tuple[Any, scattering.Gathered]] = {}
 
     def note_gather(
-        self, result: Any, table: layouts.Value, indices: layouts.Value, axis: int, grouped: bool, zero_out_of_range: bool
+        self,
+        result: Any,
+        table: layouts.Value,
+        indices: layouts.Value,
+        axis: int,
+        grouped: bool,
+        zero_out_of_range: bool,
     ) -> None:
         if len(table.shape) == 2 and len(indices.shape) == 1 and not (axis or grouped or zero_out_of_range):
             self._gathers[id(result)] = result, scattering.Gathered(table, indices)

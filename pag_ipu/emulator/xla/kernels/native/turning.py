@@ -67,7 +67,9 @@ def turned(x: jax.Array, factors: Sequence[tuple[int, int]]) -> jax.Array | None
     across = others.pop(-1 if keeps_rows else [axis.step for axis in others].index(1))
     band = min(inner.length, _TASK if keeps_rows else _BAND)
     strip = min(across.length, _TASK // max(band, _BAND))
-    blocks = math.ceil(inner.length / band) * math.ceil(across.length / strip) * math.prod(axis.length for axis in others)
+    blocks = (
+        math.ceil(inner.length / band) * math.ceil(across.length / strip) * math.prod(axis.length for axis in others)
+    )
     share = _TASK // (band * strip)
     sizes = (others + [_Axis(1, 0, 0)] * (2 - len(others)), across, inner, band, strip, share, blocks)
     return launch(_turn, [x], [shape], sizes=sizes, tasks=math.ceil(blocks / share), keeps_rows=keeps_rows)[0]
