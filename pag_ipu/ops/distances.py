@@ -93,7 +93,7 @@ _pull_by_products = kernel("l2_pull", functools.partial(euclidean.pulls, functoo
 
 
 def _emit_any_pull(w: Any, a: Any, b: Any, p: int, wanted: str) -> Any:
-    if p == 2 and euclidean.suits(a, b):
+    if p == 2 and euclidean.suits(popxl.gcg(), a, b):
         return _pull_by_products(w, a, b, wanted=wanted)
     return _exact_pull(w, a, b, p=p, wanted=wanted)
 
@@ -192,7 +192,7 @@ def _batch_pull(batch: Batch, w: Tensor, a: Tensor, b: Tensor, p: int, wanted: s
 
 
 def _multiplies(node: Node) -> bool:
-    return node.params["p"] == 2 and euclidean.suits(*node.inputs[-2:])
+    return node.params["p"] == 2 and euclidean.suits(node.outputs[0].record.graph, *node.inputs[-2:])
 
 
 def _pairs(node: Node) -> int:
@@ -202,7 +202,7 @@ def _pairs(node: Node) -> int:
 
 _distance = Primitive(
     "distance",
-    lambda a, b, p: _by_products(a, b) if p == 2 and euclidean.suits(a, b) else _exact(a, b, p=p),
+    lambda a, b, p: _by_products(a, b) if p == 2 and euclidean.suits(popxl.gcg(), a, b) else _exact(a, b, p=p),
     _distance_vjp,
     _distance_jvp,
     costly=True,

@@ -19,9 +19,10 @@ _FEWEST_TERMS, _NARROWEST, _MOST_CANCELLED = 1 << 24, 64, 8
 _LEAST_SQUARE = 2.0**-100
 
 
-def suits(a: Any, b: Any) -> bool:
+def suits(graph: Any, a: Any, b: Any) -> bool:
+    """Only in the main graph: once a program has a conditional, each of its loops and calls copies all its inputs."""
     shape = (a.shape[0], *b.shape)
-    return math.prod(shape) >= _FEWEST_TERMS and min(shape) >= _NARROWEST
+    return graph == graph.main_graph and math.prod(shape) >= _FEWEST_TERMS and min(shape) >= _NARROWEST
 
 
 def _unless_doubted(
