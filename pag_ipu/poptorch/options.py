@@ -112,6 +112,8 @@ class Options(Group):
     anchored_tensors: dict[str, tuple[str, OutputMode | None, int]]
     replication_factor: int
     output_mode: int
+    # Here, and not in `__init__`, since a saved model's options may lack it.
+    shows_progress = True
 
     def __init__(self) -> None:
         popart = _Popart(options={})
@@ -141,7 +143,6 @@ class Options(Group):
             execution_strategy=PipelinedExecution(),
             anchored_tensors={},
             names_modules=True,
-            shows_progress=True,
         )
         self.from_json(os.environ.get("POPTORCH_DEFAULT_OPTIONS", "{}"))
 

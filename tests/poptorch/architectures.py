@@ -113,9 +113,11 @@ STAGES = {"depths": [1, 1], "hidden_sizes": [8, 16], "num_stages": 2}
 SWIN = {"depths": [2, 1], "num_heads": [2, 2], "window_size": 4, "patch_size": 4, "embed_dim": 8}
 ARCHITECTURES = {
     **_rows("text", "ForMaskedLM", "bert roberta distilbert albert electra mpnet modernbert roformer convbert"),
+    **_rows("text", "ForMaskedLM", "mobilebert squeezebert"),
     **_rows("text", "ForCausalLM", "gpt2 gptj gpt_neox opt bloom llama mistral qwen3 gemma2 phi3 falcon"),
-    **_rows("text", "ForCausalLM", "mixtral qwen2_moe olmoe gpt_oss"),
-    **_rows("text", "", "t5 bart m2m_100 xlnet"),
+    **_rows("text", "ForCausalLM", "mixtral qwen2_moe olmoe gpt_oss granitemoe"),
+    **_rows("text", "ForCausalLM", "gemma3_text olmo2 starcoder2 cohere codegen"),
+    **_rows("text", "", "t5 bart m2m_100 xlnet pegasus"),
     "deberta": ("text", "ForSequenceClassification", {"relative_attention": True, "pos_att_type": ["c2p", "p2c"]}),
     "deberta-v2": (
         "text",
@@ -132,6 +134,9 @@ ARCHITECTURES = {
     "convnext": ("image", "ForImageClassification", {**STAGES, "patch_size": 4}),
     "convnextv2": ("image", "", {**STAGES, "patch_size": 4}),
     "regnet": ("image", "", {**STAGES, "groups_width": 4}),
+    "poolformer": ("image", "ForImageClassification", {**STAGES, "num_encoder_blocks": 2}),
+    "bit": ("image", "", {"depths": [2, 2], "hidden_sizes": [32, 64], "embedding_size": 8, "num_groups": 2}),
+    "focalnet": ("image", "", {"depths": [2, 2], "hidden_sizes": [8, 16], "embed_dim": 8, "patch_size": 4}),
     "segformer": (
         "image",
         "ForSemanticSegmentation",
@@ -146,7 +151,8 @@ ARCHITECTURES = {
     "yolos": ("image", "ForObjectDetection", {"image_size": [48, 40], "num_detection_tokens": 3}),
     "videomae": ("video", "", {"num_frames": 2}),
     **_rows("both", "", "clip siglip"),
-    **_rows("waveform", "ForCTC", "wav2vec2 hubert wavlm data2vec-audio"),
+    **_rows("waveform", "ForCTC", "wav2vec2 hubert wavlm data2vec-audio unispeech"),
+    "sew": ("waveform", "", {}),
     "wav2vec2-conformer": ("waveform", "", {"conv_depthwise_kernel_size": 3, "max_source_positions": 20}),
     "whisper": ("mel", "", {}),
     "audio-spectrogram-transformer": (
