@@ -26,8 +26,9 @@ from pag_ipu.ops.random import as_probability, as_seed, derive_seed, dropout
 from pag_ipu.ops.rearrange import pad_axis
 from pag_ipu.ops.shape import concat, moveaxis, reshape, slice, split, swapaxes
 
-# The most queries that are worked at once, unless the keys are as few.
-BLOCK = 128
+# The most queries in a block. Blocks are used from `LONG` queries and keys on: at the usual width of 64, shorter scores
+# take less memory than the arguments and the result, so are not worth a loop and a second product.
+BLOCK, LONG = 128, 256
 _FEWEST_BLOCKS = 4
 _MOST_LOOPS = 4
 
@@ -142,14 +143,14 @@ def attention(
     A bool `attn_mask` is true where a query may look, and a float one is added to the scores. It combines with
     `is_causal`. A query that may look nowhere gives zeros. `dropout_p` and `seed` are those of `ops.dropout`.
 
-    With over 128 queries and over 128 keys, memory is linear in the length: only the arguments are kept, no more than
-    128 rows of the scores exist at once, and the backward pass repeats the first product and the softmax.
+    From 256 queries and 256 keys on, memory is linear in the length: only the arguments are kept, no more than 128
+    rows of the scores exist at once, and the backward pass repeats the first product and the softmax.
     """
     query, key, value = map(as_float, same_dtype(query, key, value))
     shape = _scores_shape(query, key, value, enable_gqa)
     mask = None if attn_mask is None else _as_mask(attn_mask, shape)
     scale = 1 / math.sqrt(query.shape[-1] or 1) if scale is None else float(scale)
-    if min(shape[-2:]) > BLOCK and query.size and key.size and value.size:
+    if min(shape[-2:]) >= LONG and query.size and key.size and value.size:
         attend = functools.partial(_in_blocks, dropout_p=dropout_p, causal=is_causal, scale=scale, grouped=enable_gqa)
         drops = as_probability(dropout_p) and is_training()
         seed = as_seed(seed) if drops else None

@@ -156,7 +156,26 @@ def _special(tracer: Tracer, func: Any, name: str, args: Any, kwargs: Any) -> An
         scores = args[0]
         like = blank(scores.shape[1:-1] if kwargs.get("reduction") == "none" else (), scores.dtype)
         return tracer.substitute(name, functools.partial(ctc_loss, **kwargs), like, *args)
+    if func is torch.nn.functional.cross_entropy and is_traced(args[0]):
+        return _cross_entropy(tracer, *args, **kwargs)
     return NotImplemented
+
+
+def _cross_entropy(tracer: Tracer, logits: torch.Tensor, labels: torch.Tensor, **options: Any) -> Any:
+    """In one op, which keeps one tensor of the logits' size. What is unusual or wrong is left to torch's own two."""
+    ignored, reduction = options.pop("ignore_index", -100), options.pop("reduction", "mean")
+    axis = int(logits.ndim > 1)
+    if (
+        any(x is not None for x in [options.pop("label_smoothing", 0) or None, *options.values()])
+        or reduction not in ("mean", "sum", "none")
+        or not (logits.is_floating_point() and logits.ndim and logits.numel())
+        or labels.dtype not in (torch.int32, torch.int64)
+        or labels.shape != logits.shape[:axis] + logits.shape[axis + 1 :]
+    ):
+        return NotImplemented
+    like = blank(labels.shape if reduction == "none" else (), logits.dtype)
+    loss = functools.partial(ops.cross_entropy, ignore_index=ignored, reduction=reduction, axis=axis)
+    return tracer.substitute("cross_entropy", loss, like, logits, labels)
 
 
 def _widened(tree: Any) -> Any:

@@ -275,8 +275,8 @@ def test_long_attention():
         y, pull_back = pag.vjp(lambda value: ops.attention(value * 0, value * 0, value, dropout_p=0.5), value)
         return y.sum(), pull_back(ops.ones_like(y))[0].sum()
 
-    assert_like_a_loop(program, RNG.normal(size=(2, 140, 4)), RNG.normal(size=(140, 4)))
-    forward, backward = pag.compile(pag.vmap(dropped))(np.ones((3, 140, 2)))
+    assert_like_a_loop(program, RNG.normal(size=(2, 258, 4)), RNG.normal(size=(258, 4)))
+    forward, backward = pag.compile(pag.vmap(dropped))(np.ones((3, 258, 2)))
     np.testing.assert_allclose(forward, backward, rtol=1e-5)
     assert len(set(forward)) == 3
 

@@ -101,6 +101,15 @@ def test_rows_and_activations(name, function, shapes, dtype, monkeypatch):
         assert_kernels_agree(monkeypatch, [name, f"{name}_grad"], joined, *given)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_cross_entropy(dtype, monkeypatch):
+    (x,), labels = arrays(dtype, (523, 77)), np.arange(523) % 77
+    x[0], x[1, 1], x[2, 5], x[3] = -np.inf, -np.inf, -np.inf, x[3] + 1000
+    labels[1], labels[4] = -100, -100
+    loss = lambda x: ops.cross_entropy(x, labels, reduction="none")  # noqa: E731
+    assert_kernels_agree(monkeypatch, ["softmax_loss"], loss, x)
+
+
 def test_gelu_is_accurate_in_its_tail():
     x = np.linspace(-12, 12, 20_001, dtype=np.float32)
     expected = [each * math.erfc(-each / math.sqrt(2)) / 2 for each in x.tolist()]
@@ -234,6 +243,7 @@ def test_narrower_cpus(cpu, features, monkeypatch):
         (distances._distance, 3, {"shape": (9, 11, 13), "p": 1}),
         (distances._pull, 5, {"shape": (9, 11, 13), "p": 1}),
         (rows._softmax, 2, {"rows": 9, "width": 11, "scale": 2.0, "queries": 3, "masked": True}),
+        (rows._softmax_loss, 5, {"rows": 9, "width": 11}),
         (gelu._gelu, 3, {"size": 11, "approximate": "none"}),
         (products._matmul, 3, {"shape": (9, 11, 13), "strides": ((13, 1), (1, 13), (11, 1))}),
     ],

@@ -26,6 +26,7 @@ CASES = harness.cases_of(Row("attention", _attention, *SAMPLES))
 @pytest.fixture
 def tiny_blocks(monkeypatch):
     monkeypatch.setattr(dot_attention, "BLOCK", 2)
+    monkeypatch.setattr(dot_attention, "LONG", 3)
 
 
 @pytest.mark.parametrize(
@@ -114,6 +115,6 @@ def test_on_a_second_ipu_in_a_loop_of_layers_with_float16(monkeypatch):
 
     arguments = normal(3, 4).astype(np.float16), normal(2, 300, 4).astype(np.float16)
     blocked = pag.compile(pag.grad(loss))(*arguments)
-    monkeypatch.setattr(dot_attention, "BLOCK", 300)
+    monkeypatch.setattr(dot_attention, "LONG", 301)
     whole = pag.compile(pag.grad(loss))(*arguments)
     np.testing.assert_allclose(blocked, whole, atol=4e-3 * np.abs(whole).max())

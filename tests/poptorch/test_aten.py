@@ -9,6 +9,7 @@ from torch.nn import functional as F
 import pag_ipu as pag
 from pag_ipu import poptorch
 from pag_ipu.poptorch.rules import sorting
+from tests.graphs import executable_of, live_ops
 from tests.poptorch.oracle import Model, Scored, assert_matches_torch
 
 
@@ -259,3 +260,26 @@ def test_the_backward_ops_of_core_aten():
         ]
 
     assert_values_match(function, torch.randn(1, 2, 4, 4), torch.randn(2, 2, 2, 2), atol=1e-5)
+
+
+def test_cross_entropy_matches_in_every_layout_and_is_one_op():
+    def losses(w, labels):
+        return [
+            F.cross_entropy(w, labels, ignore_index=2),
+            F.cross_entropy(w.transpose(0, 2), labels.t(), reduction="none"),
+            F.cross_entropy(input=w[0].t(), target=labels[0], reduction="sum"),
+            F.cross_entropy(w[0, :, 0], torch.tensor(1)),
+            F.cross_entropy(w, labels, torch.arange(4.0), label_smoothing=0.1),
+            F.cross_entropy(w[..., 0], labels[:, 0], reduce=False),
+        ]
+
+    w, labels = torch.randn(3, 4, 5), torch.randint(4, (3, 5))
+    with pytest.warns(UserWarning, match="deprecated"):
+        assert_gradients_match(losses, w, labels)
+    with pytest.raises(Exception, match="label|out of range"):
+        run(F.cross_entropy, w, labels + 2)
+    with pytest.raises((RuntimeError, ValueError), match="size"):
+        run(F.cross_entropy, w, labels[:2])
+    fn, _ = pag.from_torch(Model(lambda self, *args: F.cross_entropy(*args)), w, labels)
+    program = executable_of(lambda *arrays: fn({}, *arrays), w.numpy(), labels.numpy())
+    assert any("softmax_loss" in op.graph for op in live_ops(program))

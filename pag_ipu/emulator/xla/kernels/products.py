@@ -21,6 +21,8 @@ Ints = tuple[int, ...]
 # Multiply-adds. Below the first, compiling a kernel takes longer than it could save; the second is one task's share.
 _SMALLEST, _TASK = 1 << 20, 1 << 22
 _TILE_ROWS = 6
+# The floats in a line of the cache.
+_LINE = 16
 _FEW_RESULTS, _PARTS = 1 << 14, 8
 # A panel of the right operand is so deep, and meets so many rows of the left, as the caches hold.
 _DEPTH, _BAND = 512, 512
@@ -37,13 +39,17 @@ def _tile(
     for i in range(rows):
         for offset, _ in registers:
             (c + (i * c_row + offset)).prefetch()
-    for k in code.loop(0, depth):
-        left, right = a + k * a_step, panel + k * panel_step
-        factors = [(right + offset).load() for offset, _ in registers]
-        for i, row in enumerate(totals):
-            element = (left + i * a_row).broadcast()
-            for total, factor in zip(row, factors):
-                total.set(code.fma(element, factor, total))
+    for first, terms in code.pieces(depth, _LINE if a_step == 1 else depth):
+        # The next tile's rows are too short for the CPU to foresee.
+        for i in range(rows if a_step == 1 else 0):
+            (a + (first + (rows + i) * a_row)).prefetch()
+        for k in code.loop(0, terms):
+            left, right = a + (first + k) * a_step, panel + (first + k) * panel_step
+            factors = [(right + offset).load() for offset, _ in registers]
+            for i, row in enumerate(totals):
+                element = (left + i * a_row).broadcast()
+                for total, factor in zip(row, factors):
+                    total.set(code.fma(element, factor, total))
     places = [
         (c + (i * c_row + offset), count, total)
         for i, row in enumerate(totals)

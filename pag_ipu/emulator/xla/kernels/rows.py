@@ -1,4 +1,4 @@
-"""Softmax and layer norm, with their gradients. Each row is finished while it is in the cache."""
+"""Softmax, its loss and layer norm, with their gradients. Each row is finished while it is in the cache."""
 
 import math
 from collections.abc import Iterator
@@ -85,6 +85,44 @@ def softmax_grad(g: jax.Array, y: jax.Array, *, scale: float) -> list[jax.Array]
         return None
     options: dict[str, Any] = {"rows": y.size // y.shape[-1], "width": y.shape[-1], "scale": float(scale)}
     return launch(_softmax_grad, [g, y], [y.shape], **options)
+
+
+def _softmax_loss(
+    code: Code, task: Value, x: Pointer, labels: Pointer, *buffers: Pointer, rows: int, width: int
+) -> int:
+    sums, picked, slopes = buffers
+    for row in _own_rows(code, task, rows, width):
+        source, target, label = x + row * width, slopes + row * width, (labels + row).index()
+        peaks, totals = code.variable(-math.inf), code.variable()
+        for at, count in code.pieces(width, code.lanes):
+            scores = code.select(code.first(count), (source + at).load(count), -math.inf)
+            peaks.set(code.select(scores > peaks, scores, peaks))
+        peak = code.largest(peaks)
+        shift = code.select(abs(peak) < math.inf, peak, 0)
+        for at, count in code.pieces(width, code.lanes):
+            weights = exp((source + at).load(count) - shift)
+            (target + at).store(weights, count)
+            totals.add(weights, count)
+        total = code.total(totals)
+        inverse = 1 / total
+        for at, count in code.pieces(width, code.lanes):
+            (target + at).store((target + at).load(count) * inverse, count)
+        (sums + row).store(total, 1)
+        (picked + row).store(0, 1)
+        with code.when((label >= 0) & (label < width)):
+            (picked + row).store((source + label).broadcast() - shift, 1)
+            (target + label).store((target + label).broadcast() - 1, 1)
+    return _tasks(rows, width)
+
+
+@register("softmax_loss")
+def softmax_loss(x: jax.Array, labels: jax.Array) -> list[jax.Array] | None:
+    if not _suits(x):
+        return None
+    rows, width = x.shape
+    shapes = [(rows,), (rows,), x.shape]
+    sums, picked, slopes = launch(_softmax_loss, [x, labels.astype("int32")], shapes, rows=rows, width=width)
+    return [jax.lax.log(sums) - picked, slopes]
 
 
 def _normalise(code: Code, task: Value, x: Pointer, *buffers: Pointer, rows: int, width: int, **options: Any) -> int:
