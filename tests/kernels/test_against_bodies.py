@@ -12,7 +12,7 @@ import pag_ipu as pag
 from pag_ipu import ops
 from pag_ipu.emulator import inspect
 from pag_ipu.emulator.xla import workspace
-from pag_ipu.emulator.xla.kernels import distances, gelu, products, rows
+from pag_ipu.emulator.xla.kernels import distances, gelu, matrix_unit, products, rows
 from pag_ipu.emulator.xla.kernels.native import launch, machine
 from tests.graphs import executable_of, live_ops
 
@@ -60,6 +60,7 @@ def test_distances(function, dtype, m, n, k, monkeypatch):
     ],
 )
 def test_products(dtype, function, shapes, monkeypatch):
+    monkeypatch.setattr(matrix_unit, "suits", lambda *sizes: False)
     assert_kernels_agree(monkeypatch, ["matmul"], function, *arrays(dtype, *shapes))
 
 

@@ -10,7 +10,7 @@ import jax
 from jax import lax
 
 from ...popxl._program import Op
-from . import layouts
+from . import layouts, matrix_unit
 from .layouts import Laid
 from .native.code import Code, Pointer, Value
 from .native.launch import launch
@@ -149,7 +149,11 @@ def matmul(a: layouts.Value, b: layouts.Value, order: Sequence[int] | None = Non
     operands, strides = zip(*[_operand(Laid.of(x), rank) for x in (a, b)])
     stored, places = [shape[axis] for axis in order], [order.index(axis) for axis in range(rank)]
     own = tuple(math.prod(stored[place + 1 :]) for place in places)
-    (data,) = launch(_matmul, operands, [tuple(stored)], shape=(*shape, a.shape[-1]), strides=(*strides, own))
+    sizes, strides = (*shape, a.shape[-1]), (*strides, own)
+    if matrix_unit.suits(*sizes[-3:]):
+        data = matrix_unit.multiply(operands, tuple(stored), sizes, strides)
+    else:
+        (data,) = launch(_matmul, operands, [tuple(stored)], shape=sizes, strides=strides)
     return Laid.of(data).transpose(*places)
 
 

@@ -44,6 +44,7 @@ class Value:
     __truediv__, __rtruediv__ = _binary("", "fdiv"), _binary("", "fdiv", swapped=True)
     __floordiv__, __mod__, __lshift__ = _binary("udiv", ""), _binary("urem", ""), _binary("shl", "")
     __and__, __or__, __xor__ = _binary("and", ""), _binary("or", ""), _binary("xor", "")
+    __rshift__ = _binary("lshr", "")
     # Each comparison is false if either side is NaN.
     __lt__, __le__ = _binary("icmp slt", "fcmp olt"), _binary("icmp sle", "fcmp ole")
     __gt__, __ge__ = _binary("icmp sgt", "fcmp ogt"), _binary("icmp sge", "fcmp oge")
