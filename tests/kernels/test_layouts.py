@@ -53,6 +53,18 @@ def test_sums_and_products_with_few_results():
         np.testing.assert_array_equal(ours, theirs)
 
 
+def test_long_rows_are_summed_without_kernels(monkeypatch):
+    monkeypatch.setenv("PAG_IPU_KERNELS", "0")
+    x = np.float32(np.random.default_rng(0).integers(-3, 4, (2, 4, 3, 5501)))
+    x[0, 0, 0, :2] = np.inf, np.nan
+
+    def sums(x):
+        return x.sum(0), x.sum((1, 0)), x.mean((0, 1)), x.sum(1), x.sum((0, 2))
+
+    for ours, theirs in zip(pag.compile(sums)(x), sums(x)):
+        np.testing.assert_array_equal(ours, theirs)
+
+
 def test_messages_are_added_from_where_they_lie():
     rng = np.random.default_rng(0)
     x, (sources, targets) = np.float32(rng.integers(-9, 9, (301, 37))), rng.integers(301, size=(2, 5000))

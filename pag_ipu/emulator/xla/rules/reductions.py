@@ -12,13 +12,23 @@ from .registry import rule
 
 Axes = tuple[int, ...]
 
+# XLA's CPU backend adds rows longer than this 10 to 90 times more slowly than it multiplies them by a vector of ones.
+_LONG_ROW = 1 << 14
+
 
 def _with_nans(extreme: Array, x: Array, axes: Axes) -> Array:
     """On the CPU, XLA hands a large reduction to a library whose maximum and minimum skip NaN."""
     return jnp.where(jnp.isnan(x).any(axes), np.nan, extreme) if x.dtype.kind == "f" else extreme
 
 
-rule("sum")(lambda x, axes: lax.reduce_sum(x, axes))
+@rule("sum")
+def _sum(x: Array, axes: Axes) -> Array:
+    leading = len(axes)
+    if x.dtype == np.float32 and set(axes) == set(range(leading)) and axes and math.prod(x.shape[leading:]) > _LONG_ROW:
+        return jnp.tensordot(jnp.ones(x.shape[:leading], x.dtype), x, leading, precision=lax.Precision.HIGHEST)
+    return lax.reduce_sum(x, axes)
+
+
 rule("prod")(lambda x, axes: lax.reduce_prod(x, axes))
 rule("max")(lambda x, axes: _with_nans(lax.reduce_max(x, axes), x, axes))
 rule("min")(lambda x, axes: _with_nans(lax.reduce_min(x, axes), x, axes))
@@ -33,7 +43,7 @@ rule("argmin")(lambda x, axis: lax.argmin(x, axis, np.int32))
 @rule()
 def mean(x: Array, axes: Axes) -> Array:
     count = math.prod(x.shape[axis] for axis in axes)
-    return lax.div(lax.reduce_sum(x, axes), np.asarray(count).astype(x.dtype))
+    return lax.div(_sum(x, axes), np.asarray(count).astype(x.dtype))
 
 
 @rule()
