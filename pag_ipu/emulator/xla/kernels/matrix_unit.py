@@ -122,7 +122,8 @@ def _unit(code: Code, instruction: str, *tiles: int, at: Pointer | None = None, 
 
 def _multiply_squares(left: Pointer, right: Pointer) -> None:
     """Tiles 0 to 3 hold the sums, 4 and 5 the left operand, and 6 and 7 the right."""
-    code, held = left.code, {}
+    code = left.code
+    held: dict[int, int] = {}
     for i, j in _PRODUCTS:
         for row, column in ((0, 0), (0, 1), (1, 0), (1, 1)):
             for tile, square, place in ((4 + row, left, 2 * i + row), (6 + column, right, 2 * j + column)):
