@@ -28,9 +28,9 @@ def test_contenders_agree_and_results_are_written(tmp_path):
 LIMITS = {
     "resnet": (1400, 1, 107),
     "convnext": (1650, 1, 148),
-    "llama": (800, 1, 227),
+    "llama": (800, 1, 194),
     "messages": (380, 1, 91),
-    "bert": (1090, 1, 206),
+    "bert": (1080, 1, 173),
     "vit": (910, 1, 145),
     "transe": (380, 1, 630),
     "l1": (55, 1, 8),
