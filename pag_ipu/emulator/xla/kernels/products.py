@@ -26,7 +26,7 @@ _LINE = 16
 _FEW_RESULTS, _PARTS = 1 << 14, 8
 # A panel of the right operand is so deep, and meets so many rows of the left, as the caches hold.
 _DEPTH, _BAND = 512, 512
-_PACKED_DEPTH, _PACKED_BAND, _STRIP = 256, 256, 48
+_PACKED_DEPTH, _PACKED_BAND, _PACKED_BREADTH = 256, 256, 256
 
 
 def _tile(
@@ -40,9 +40,9 @@ def _tile(
         for offset, _ in registers:
             (c + (i * c_row + offset)).prefetch()
     for first, terms in code.pieces(depth, _LINE if a_step == 1 else depth):
-        # The next tile's rows are too short for the CPU to foresee.
+        # The next tile's rows are too short for the CPU to foresee. In step with ours they could evict those.
         for i in range(rows if a_step == 1 else 0):
-            (a + (first + (rows + i) * a_row)).prefetch()
+            (a + ((first + 8 * _LINE) % depth + (rows + i) * a_row)).prefetch()
         for k in code.loop(0, terms):
             left, right = a + (first + k) * a_step, panel + (first + k) * panel_step
             factors = [(right + offset).load() for offset, _ in registers]
@@ -83,11 +83,11 @@ def _matmul(code: Code, task: Value, a: Pointer, b: Pointer, c: Pointer, shape: 
     (a_row, a_step), (b_step, b_column), (c_row, _) = (own[-2:] for own in strides)
     width = code.lanes * (4 if code.registers == 32 else 2)
     # The rows of a transposed `a` would evict each other from the cache, so they are packed, for several panels.
-    packs = a_step != 1
+    packs, strip = a_step != 1, math.lcm(_TILE_ROWS, code.lanes)
     depth = _even(k, _PACKED_DEPTH if packs else _DEPTH, code.lanes)
-    height = _even(m, _PACKED_BAND, _STRIP) if packs else _even(m, max(_BAND, _TASK // (k * width)), _TILE_ROWS)
+    height = _even(m, _PACKED_BAND, strip) if packs else _even(m, max(_BAND, _TASK // (k * width)), _TILE_ROWS)
     bands = math.ceil(m / height)
-    breadth = _even(n, min(4 * width, math.prod(batch) * bands * n // 4), width) if packs else width
+    breadth = _even(n, min(_PACKED_BREADTH, math.prod(batch) * bands * n // 4), width) if packs else width
     groups = math.ceil(n / breadth)
     blocks = math.prod(batch) * bands * groups
     share = _even(blocks, _TASK // (height * k * breadth), 1)
@@ -101,8 +101,8 @@ def _matmul(code: Code, task: Value, a: Pointer, b: Pointer, c: Pointer, shape: 
             a_at, b_at, c_at = (at + index * own[axis] for at, own in zip((a_at, b_at, c_at), strides))
         for first, terms in code.pieces(k, depth):
             for step in code.loop(0, terms) if packs else ():
-                for i, rows in code.pieces(m, _STRIP, top, top + height):
-                    source, into = a_at + ((first + step) * a_step + i), strips + ((i - top) * depth + step * _STRIP)
+                for i, rows in code.pieces(m, strip, top, top + height):
+                    source, into = a_at + ((first + step) * a_step + i), strips + ((i - top) * depth + step * strip)
                     for offset, count in lane_counts(rows, code.lanes):
                         (source + (offset + 4 * a_step)).prefetch()
                         (into + offset).store((source + offset).load(count))
@@ -110,7 +110,7 @@ def _matmul(code: Code, task: Value, a: Pointer, b: Pointer, c: Pointer, shape: 
                 _pack(b_at + (first * b_step + j * b_column), panel, columns, terms, (b_step, b_column), width)
                 for i, rows in code.pieces(m, _TILE_ROWS, top, top + height):
                     if packs:
-                        corner, steps = strips + ((i - top - i % _STRIP) * depth + i % _STRIP), (1, _STRIP)
+                        corner, steps = strips + ((i - top - i % strip) * depth + i % strip), (1, strip)
                     else:
                         corner, steps = a_at + (i * a_row + first), (a_row, 1)
                     into = c_at + (i * c_row + j)
