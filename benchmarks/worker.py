@@ -93,7 +93,8 @@ def _serve(pipe, contender, device, cache):
 @contextlib.contextmanager
 def started(contender, device):
     """Gives the first steps' results, what was measured on the way, and a function that times a step."""
-    context = multiprocessing.get_context("spawn")
+    # On Linux, a spawned process starts with our own peak memory as its peak.
+    context = multiprocessing.get_context("forkserver")
     pipe, far_end = context.Pipe()
 
     def time_step():

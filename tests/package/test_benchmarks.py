@@ -24,6 +24,18 @@ def test_contenders_agree_and_results_are_written(tmp_path):
     assert (tmp_path / "performance.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
+def test_a_contenders_memory_is_its_own(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(RUN.parent))
+    program = (
+        "import numpy, races, worker\n"
+        "held = numpy.ones(2**27)\n"
+        "with worker.started(races.RACES['trivial'].contenders[0], 'cpu') as (_, measured, _):\n"
+        "    assert measured['memory'] < held.nbytes, measured\n"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 # The most PopXL ops, FLOPs over the least, and megabytes on an IPU.
 LIMITS = {
     "resnet": (1400, 1, 107),
