@@ -113,6 +113,8 @@ def trace(function: Callable[[list[Tensor]], Sequence[Tensor]], specs: Iterable[
     with restoring(record.graph), detached(False):
         arguments = [spec.as_input(record) for spec in specs]
         results = [record.localise(result._value) for result in function(list(map(Tensor, arguments)))]
+        for result in results:
+            result.raw  # noqa: B018 (a deferred value has no node until it is asked for)
         _release(map(Tensor, results))
         if record.copies:
             arguments = _where_used(record, arguments, results)

@@ -7,7 +7,7 @@ import functools
 import inspect
 import time
 import weakref
-from typing import Any, Mapping, NoReturn
+from typing import Any, Callable, Mapping, NoReturn
 
 import numpy as np
 import optree
@@ -22,6 +22,7 @@ from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.placement import ipu_holding, on_ipu
 from pag_ipu.ops.replicas import as_grouping
 from pag_ipu.poptorch import saving, staleness
+from pag_ipu.poptorch.advice import TERMS
 from pag_ipu.poptorch.anchors import UPDATED, anchored, forward_tensors, tensor_names
 from pag_ipu.poptorch.batching import Signature, across_groups, divided, returned
 from pag_ipu.poptorch.blocks import module_repr
@@ -30,16 +31,20 @@ from pag_ipu.poptorch.enums import CommGroupType, OutputMode, VariableRetrievalM
 from pag_ipu.poptorch.errors import Error
 from pag_ipu.poptorch.hooks import around_tracing, registerGeometricCustomArgParsers
 from pag_ipu.poptorch.loader import pieces_per_call
-from pag_ipu.poptorch.options import Options
+from pag_ipu.poptorch.options import Options, TensorLocationSettings
 from pag_ipu.poptorch.recording import Symbol, dtype_of, to_numpy
 from pag_ipu.poptorch.stand_ins import blank
 from pag_ipu.poptorch.structures import rebuilt, tensors_of
 from pag_ipu.poptorch.tracer import Tracer
+from pag_ipu.poptorch.weights import Weights
 from pag_ipu.runtime.arguments import whole
-from pag_ipu.runtime.compile import compile
+from pag_ipu.runtime.compile import Compiled
+from pag_ipu.runtime.executable import Options as DeviceOptions
 from pag_ipu.runtime.executable import shows_progress
 from pag_ipu.runtime.layouts import Shard
+from pag_ipu.runtime.parameters import State
 from pag_ipu.runtime.report import Report
+from pag_ipu.runtime.store import Store
 
 
 class PoplarExecutor:
@@ -245,13 +250,23 @@ class PoplarExecutor:
             "debug_nans": self.options.Precision.floating_point_exceptions,
         }
 
+    def _is_off_chip(self, location: TensorLocationSettings) -> bool:
+        return self.options.execution_strategy._off_chip if location.on_chip is None else not location.on_chip
+
+    def _offloaded(self, weights: Mapping[str, np.ndarray]) -> list[str]:
+        location = self.options.TensorLocations.weights
+        large = [
+            name for name, x in weights.items() if x.dtype.kind == "f" and x.size >= max(location.least_off_chip, 1)
+        ]
+        return large if self._is_off_chip(location) else []
+
     def _build(self) -> None:
         # The program must not keep its owner alive, or a dropped wrapper would hold the device.
         owner, count = weakref.proxy(self), self.options.device_iterations
 
-        def iterations(weights: Any, state: Any, inputs: list[Tensor]) -> Any:
+        def iterations(weights: Callable[[], dict[str, Tensor]], state: Any, inputs: list[Tensor]) -> Any:
             def one(state: Any, inputs: list[Tensor]) -> Any:
-                outcome, state = owner._forward(weights, state, inputs)
+                outcome, state = owner._forward(weights(), state, inputs)
                 return state, (outcome.results, outcome.overwritten, outcome.extras)
 
             def overlapped(state: Any, inputs: list[Tensor]) -> Any:
@@ -266,9 +281,13 @@ class PoplarExecutor:
             return optree.tree_map(_with_first_axis, result), state
 
         weights, state = self._host_values()
-        self._program = compile(
-            iterations, params=weights, state=whole(state), sharded=self._shards, **self._device_options()
-        )
+        given = self._device_options()
+        store = Store(given["replicas"], given["seed"])
+        carried = State(store, whole(state), store.replicas)
+        parameters = Weights(store, weights, self._shards, carried, set(self._offloaded(weights)))
+        rounding_seed = given["seed"] if given["stochastic_rounding"] else None
+        options = DeviceOptions(given["device"], given["debug_nans"], rounding_seed)
+        self._program = Compiled(iterations, store, parameters, store.replicas, (), options)
         self._report()
         self._generation = staleness.generation(self._host_tensors().values())
 
@@ -336,7 +355,9 @@ class PoplarExecutor:
         if args or kwargs:
             self._prepare(args, kwargs)
         self._compiled()
-        return self._report()
+        report = self._report()
+        report._terms = TERMS
+        return report
 
     def _report(self) -> Report:
         return self._program.report(self._dealt(self._sent(self._examples)))

@@ -20,7 +20,7 @@ from pag_ipu.poptorch.anchors import LOSS, forward_tensors
 from pag_ipu.poptorch.enums import MeanReductionStrategy, OutputMode, ReductionType
 from pag_ipu.poptorch.errors import Error
 from pag_ipu.poptorch.executor import PoplarExecutor
-from pag_ipu.poptorch.options import Options, TensorLocationSettings
+from pag_ipu.poptorch.options import Options
 from pag_ipu.poptorch.recording import Recording, Symbol
 from pag_ipu.poptorch.tracer import Tracer
 from pag_ipu.runtime.report import Report
@@ -172,8 +172,6 @@ class TrainingExecutor(PoplarExecutor):
         scale = getattr(self._optimizer, "loss_scaling", 1.0)
         halves = any(x.dtype == np.float16 for x in weights.values())
         locations = self.options.TensorLocations
-        large = [name for name in weights if weights[name].size >= locations.weights.least_off_chip]
-        large = [name for name in large if weights[name].dtype.kind == "f"]
         self._program = Trainer(
             loss,
             self._nested(weights),
@@ -186,16 +184,13 @@ class TrainingExecutor(PoplarExecutor):
             accumulate=training.gradient_accumulation,
             pipeline=self._overlaps and training.gradient_accumulation > 1,
             shard_optimizer=locations.optimizer.sharded,
-            offload=[path[name] for name in large] if self._is_off_chip(locations.weights) else (),
+            offload=[path[name] for name in self._offloaded(weights)],
             offload_optimizer=self._is_off_chip(locations.optimizer),
             data_group=self._data_group,
             loss_scale=LossScale() if training.automatic_loss_scaling else scale if halves else None,
             **self._device_options(),
         )
         self._program._prepare("Trainer.steps", self.options.device_iterations, (self._sent(self._examples),), True)
-
-    def _is_off_chip(self, location: TensorLocationSettings) -> bool:
-        return self.options.execution_strategy._off_chip if location.on_chip is None else not location.on_chip
 
     def _run(self, arrays: list[np.ndarray]) -> Any:
         self._load_optimizer_state()

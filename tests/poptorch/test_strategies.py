@@ -91,3 +91,68 @@ def test_locations_and_phases_take_tensors_off_the_chip():
     assert peak(located(weight=True, optimizer=True)) == whole
     assert peak(located(optimizer=False)) < whole
     assert peak(phased()) == peak(located(weight=False, optimizer=False)) < whole - layer / 2
+
+
+def with_weights_off_chip(options):
+    options.TensorLocations.setWeightLocation(poptorch.TensorLocationSettings().useOnChipStorage(False))
+    return options
+
+
+@pytest.mark.parametrize(
+    ("iterations", "replicas", "strategy"),
+    [
+        pytest.param(1, 1, poptorch.ShardedExecution, marks=pytest.mark.slow),
+        (3, 2, poptorch.ShardedExecution),
+        pytest.param(6, 1, poptorch.PipelinedExecution, marks=pytest.mark.slow),
+    ],
+)
+def test_an_inference_model_holds_one_offloaded_layer_at_a_time(iterations, replicas, strategy):
+    def deep(self, x):
+        for number, layer in enumerate(self.layers):
+            with poptorch.Block(str(number // 4), number // 4):
+                x = torch.tanh(layer(x))
+        return x
+
+    model = Model(deep, layers=nn.ModuleList(nn.Linear(128, 128) for _ in range(8)))
+    options = options_for(strategy(), 1).deviceIterations(iterations).replicationFactor(replicas)
+    wrapped, x = poptorch.inferenceModel(model, with_weights_off_chip(options)), torch.randn(12, 128)
+    assert_close(wrapped(x), model(x))
+    # A weight and its transpose, of the four that an IPU has.
+    assert max(wrapped.report().peak_bytes.values()) < 2.5 * model.layers[0].weight.nbytes
+    model.layers[5].reset_parameters()
+    wrapped.copyWeightsToDevice()
+    assert_close(wrapped(x), model(x))
+
+
+def test_an_offloaded_weight_can_be_returned_as_it_is():
+    model = Model(lambda self, x: self.linear.bias, linear=nn.Linear(1, 4))
+    wrapped = poptorch.inferenceModel(model, with_weights_off_chip(poptorch.Options().deviceIterations(2)))
+    assert_close(wrapped(torch.ones(2)), model.linear.bias.repeat(2))
+
+
+def test_advice_names_poptorchs_options_and_following_it_gains_what_it_says():
+    def report(change=lambda model, options: None, dtype=torch.float32):
+        layers = nn.Sequential(*[each for _ in range(6) for each in (nn.Linear(512, 512), nn.Tanh())])
+        model = Model(lambda self, x: poptorch.identity_loss(self.layers(x), "mean"), layers=layers)
+        options = poptorch.Options().replicationFactor(2)
+        options.Training.gradientAccumulation(2)
+        change(model, options)
+        wrapped = poptorch.trainingModel(model, options, poptorch.optim.Adam(model.parameters()))
+        return wrapped.report(torch.ones((), dtype=dtype).expand(8192, 512))
+
+    def optimizer_at(settings):
+        return report(lambda model, options: options.TensorLocations.setOptimizerLocation(settings))
+
+    location, before = poptorch.TensorLocationSettings, report()
+    followed = {
+        "set gradientAccumulation(4), on the same batch": report(lambda _, x: x.Training.gradientAccumulation(4)),
+        "call half() on the model and its inputs": report(lambda model, _: model.half(), torch.float16),
+        "give setWeightLocation useOnChipStorage(False)": report(lambda _, options: with_weights_off_chip(options)),
+        "give setOptimizerLocation useOnChipStorage(False)": optimizer_at(location().useOnChipStorage(False)),
+        "give setOptimizerLocation useReplicatedTensorSharding(True)": optimizer_at(
+            location().useReplicatedTensorSharding(True)
+        ),
+    }
+    advised = {each.change: each.bytes for each in before.advice if not each.change.startswith("checkpoint ")}
+    gained = {change: before.peak_bytes[0] - after.peak_bytes[0] for change, after in followed.items()}
+    assert gained == pytest.approx(advised, rel=0.3)

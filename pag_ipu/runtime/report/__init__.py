@@ -11,7 +11,7 @@ from pag_ipu.runtime import costs, liveness
 from pag_ipu.runtime.executable import Executable
 from pag_ipu.runtime.liveness import Step
 from pag_ipu.runtime.report import tables
-from pag_ipu.runtime.report.advice import Advice, advise
+from pag_ipu.runtime.report.advice import Advice, Terms, advise
 from pag_ipu.runtime.report.chips import chip_named
 from pag_ipu.runtime.report.estimate import Estimate, short
 from pag_ipu.runtime.report.page import page
@@ -49,7 +49,7 @@ class Report:
     """
 
     def __init__(self, executable: Executable) -> None:
-        self._estimate = Estimate(executable)
+        self._estimate, self._terms = Estimate(executable), Terms()
         outline = self._estimate.outline
         self.ops, self.flops = {"forward": 0, "backward": 0}, {"forward": 0, "backward": 0}
         self.collectives: list[Transfer] = []
@@ -89,7 +89,7 @@ class Report:
     @functools.cached_property
     def advice(self) -> list[Advice]:
         """Each `change` worth making, with the `bytes` it should take off the peak of `ipu` and the `seconds` saved."""
-        return advise(self._estimate)
+        return advise(self._estimate, self._terms)
 
     def _tables(self) -> tables.Tables:
         saved = [(buffer.bytes, (str(buffer.value), _made_by(step))) for buffer, step in self._estimate.saved]

@@ -42,16 +42,36 @@ class Advice(NamedTuple):
         return f"{self.change}: {self.gain}"
 
 
-def advise(estimate: Estimate) -> list[Advice]:
+class Terms(NamedTuple):
+    """How the user asks for each change. One that is empty cannot be asked for, and is not advised."""
+
+    accumulate: str = "pass accumulate={count}, on the same batch"
+    budget: str = "pass memory_budget={mb}e6"
+    divide: str = "divide the model evenly over {ipus} IPUs, with pag.stage or sharded="
+    float16: str = "pass dtype=np.float16"
+    loop_checkpoint: str = "pass checkpoint_every={every} at {line}"
+    offload_optimizer: str = "pass offload_optimizer=True"
+    offload_weights: str = 'offload the dense weights, as with offload="*"'
+    pipeline: str = "pass pipeline=True"
+    shard_optimizer: str = "pass shard_optimizer=True"
+    # The axis of a micro-batch's arguments that counts its examples.
+    batch_axis: int = 0
+
+
+def advise(estimate: Estimate, terms: Terms) -> list[Advice]:
     """Memory comes first, unless there is plenty, and more hardware last."""
-    adviser, peak, seconds = _Adviser(estimate), estimate.peaks[estimate.fullest], estimate.schedule().seconds
+    adviser, peak, seconds = _Adviser(estimate, terms), estimate.peaks[estimate.fullest], estimate.schedule().seconds
     tight = estimate.verdict()[0] != "likely"
 
     def shares(advice: Advice) -> tuple[float, float]:
         memory, time = advice.bytes / (peak or 1), advice.seconds / (seconds or 1)
         return (memory, time) if tight else (max(time, 0), memory)
 
-    found = [advice for advice in [*adviser.on_memory(), *adviser.on_time()] if max(shares(advice)) > _LEAST_GAIN]
+    found = [
+        advice
+        for advice in [*adviser.on_memory(), *adviser.on_time()]
+        if advice.change and max(shares(advice)) > _LEAST_GAIN
+    ]
     return [*sorted(found, key=shares, reverse=True), *adviser.more_ipus()]
 
 
@@ -76,7 +96,8 @@ def _task_of(step: Step) -> Step | None:
 
 
 class _Adviser:
-    def __init__(self, estimate: Estimate) -> None:
+    def __init__(self, estimate: Estimate, terms: Terms) -> None:
+        self._terms = terms
         self._estimate, self._outline, self._ipu = estimate, estimate.outline, estimate.fullest
         self._steps = [step for step in self._outline.steps if step.ipu == self._ipu]
         self._buffers = [buffer for buffer in self._outline.buffers if buffer.ipu == self._ipu]
@@ -111,7 +132,7 @@ class _Adviser:
         yield from self._even_memory()
         if self._trains:
             yield from self._smaller_micro_batches()
-            yield self._saving("pass shard_optimizer=True", self._sharded)
+            yield self._saving(self._terms.shard_optimizer, self._sharded)
             yield from self._float16()
             yield from self._offloading()
             yield from map(self._budget, checkpoints[:1])
@@ -184,14 +205,13 @@ class _Adviser:
             return _life(buffer, min(1.5 * every / length, 1) if stack else 1)
 
         seconds = sum(self._schedule.loops[loop].seconds * length * loop.times for loop in loops)
-        return self._saving(f"pass checkpoint_every={every} at {short(line)}", lives, -seconds)
+        return self._saving(self._terms.loop_checkpoint.format(every=every, line=short(line)), lives, -seconds)
 
     def more_ipus(self) -> Iterator[Advice]:
         peak, total = self._estimate.peaks[self._ipu], sum(self._estimate.peaks.values())
         needed = 2 ** math.ceil(math.log2(max(total / (_WELL_FILLED * chips.MEMORY), 1)))
         if needed > len(self._estimate.peaks) and peak > chips.MEMORY:
-            change = f"divide the model evenly over {needed} IPUs, with pag.stage or sharded="
-            yield Advice(change, self._ipu, peak - total // needed)
+            yield Advice(self._terms.divide.format(ipus=needed), self._ipu, peak - total // needed)
 
     def _even_memory(self) -> Iterator[Advice]:
         peaks = self._estimate.peaks
@@ -207,10 +227,11 @@ class _Adviser:
             return False
         return buffer.kind in (SAVED, TEMPORARIES) or (buffer.kind == GRADIENTS and buffer not in self._of_weights)
 
-    def _micro_batches(self) -> tuple[int, ...]:
+    def _micro_batches(self) -> tuple[int, int]:
         """Their number and size, going by the largest argument. The last holds the optimiser's coefficients."""
         shape = max(self._estimate.argument_shapes[:-1], key=math.prod, default=())
-        return ((*shape, 1, 1) if self._accumulates else (1, *shape, 1))[:2]
+        count, *sizes = (*shape, 1, 1, 1) if self._accumulates else (1, *shape, 1, 1)
+        return count, sizes[self._terms.batch_axis]
 
     def _smaller_micro_batches(self) -> Iterator[Advice]:
         count, examples = self._micro_batches()
@@ -225,7 +246,7 @@ class _Adviser:
             )
             return _life(buffer) + [(buffer.bytes, 0, self._last_backward)] * needs_sum
 
-        yield self._saving(f"pass accumulate={2 * count}, on the same batch", lives)
+        yield self._saving(self._terms.accumulate.format(count=2 * count), lives)
 
     def _sharded(self, buffer: Buffer) -> list[Life]:
         if buffer.kind != OPTIMISER or buffer.maker is not None or buffer.variable is None:
@@ -237,7 +258,7 @@ class _Adviser:
         """Most of what the best checkpoint gains, which the budget's own search should then find."""
         peaks = self._estimate.peaks
         budget = float(f"{peaks[self._ipu] - 0.8 * checkpoint.bytes:.3g}")
-        change = f"pass memory_budget={rounded(budget / 1e6).replace(',', '')}e6"
+        change = self._terms.budget.format(mb=rounded(budget / 1e6).replace(",", ""))
         return checkpoint._replace(change=change, bytes=int(peaks[self._ipu] - budget))
 
     def _offloading(self) -> Iterator[Advice]:
@@ -258,11 +279,11 @@ class _Adviser:
             return [(buffer.bytes, index, index) for index in uses]
 
         state = 2 * held[OPTIMISER] / SHOWN.remote_rate
-        yield self._saving("pass offload_optimizer=True", without_state, -state)
+        yield self._saving(self._terms.offload_optimizer, without_state, -state)
         moves = 4 * self._micro_batches()[0] + 4 if self._accumulates else 6
         if held[WEIGHTS]:
             seconds = state + moves * held[WEIGHTS] / SHOWN.remote_rate
-            yield self._saving('offload the dense weights, as with offload="*"', without_weights, -seconds)
+            yield self._saving(self._terms.offload_weights, without_weights, -seconds)
 
     def _float16(self) -> Iterator[Advice]:
         products = [step.node for step in self._outline.steps if costs.flops(step.node)]
@@ -276,7 +297,7 @@ class _Adviser:
             return _life(buffer, 0.5 if halved else 1)
 
         seconds = self._schedule.seconds - self._estimate.schedule(half=True).seconds
-        yield self._saving("pass dtype=np.float16", lives, seconds)
+        yield self._saving(self._terms.float16, lives, seconds)
 
     def on_time(self) -> Iterator[Advice]:
         schedule, busy = self._schedule, self._schedule.busy_by_ipu()
@@ -284,7 +305,7 @@ class _Adviser:
             work, count = once.busy_by_ipu().values(), loop.node.primitive.repeats(loop.node)
             if not loop.is_users and loop.outer is None and len(work) > 1:
                 cycle = max(work) + once.parts.get(chips.COPIES, 0) / max(len(work) - 1, 1)
-                yield Advice("pass pipeline=True", 0, 0, count * once.seconds - (count + 2 * len(work) - 2) * cycle)
+                yield Advice(self._terms.pipeline, 0, 0, count * once.seconds - (count + 2 * len(work) - 2) * cycle)
         working = sum(seconds for part, seconds in schedule.parts.items() if part not in (chips.COPIES, chips.STREAMS))
         if sum(busy.values()) > 1.2 * working:
             slowest, idlest = max(busy, key=busy.__getitem__), min(busy, key=busy.__getitem__)
