@@ -51,6 +51,23 @@ def test_distances(function, dtype, m, n, k, monkeypatch):
     assert_kernels_agree(monkeypatch, ["distance", "distance_pull"], function, a, b)
 
 
+def test_l1_gradients_at_ties_zeros_and_extremes():
+    pulled = pag.compile(lambda a, b, weights: pag.vjp(ops.l1_distance, a, b)[1](weights))
+    rng = np.random.default_rng(0)
+    a, b = (rng.choice(np.float32([-1.5, -0.0, 0.0, 1e-30, 2]), (rows, 37)) for rows in (7, 135))
+    b[0] = a[0]
+    # Whole numbers, so that every sum is exact.
+    weights = rng.integers(-9, 9, (7, 135)).astype(np.float32)
+    oddities = [{}, {0: np.nan}, {1: np.nan}, {0: np.inf, 1: np.inf}, {2: np.inf}, {2: np.nan}, {0: 5, 2: 3e38}]
+    for oddity in oddities:
+        left, right, w = arguments = [x.copy() for x in (a, b, weights)]
+        for position, value in oddity.items():
+            arguments[position][0, 0] = value
+        terms = np.where(left[:, None] > right, w[..., None], np.where(left[:, None] < right, -w[..., None], 0))
+        for found, expected in zip(pulled(*arguments), [terms.sum(1), -terms.sum(0)]):
+            np.testing.assert_array_equal(found, expected, str(oddity))
+
+
 @pytest.mark.parametrize(
     "dtype, function, shapes",
     [
@@ -235,7 +252,8 @@ def test_narrower_cpus(cpu, features, monkeypatch):
     # A size of its own, since a kernel is compiled once for each.
     a, b = arrays(np.float32, (130 + narrower.lanes, 101), (99, 101))
     names = ["distance", "distance_pull", "matmul"]
-    assert_kernels_agree(monkeypatch, names, lambda a, b: ops.l1_distance(a, b) + a @ b.T, a, b)
+    for left in (a, np.nan_to_num(a)):
+        assert_kernels_agree(monkeypatch, names, lambda a, b: ops.l1_distance(a, b) + a @ b.T, left, b)
 
 
 @pytest.mark.parametrize(

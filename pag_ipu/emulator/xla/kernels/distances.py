@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 
 from . import register
+from .native import machine
 from .native.code import Code, Pointer, Value
 from .native.launch import launch
 from .native.vectors import lane_counts, pack_columns
 
 # Terms. Below this, compiling a kernel takes longer than it could save.
 _SMALLEST = 1 << 14
-_DEPTH, _BAND, _BLOCK = 256, 512, 128
+_DEPTH, _BAND, _BLOCK, _UNROLL = 256, 512, 128, 4
 
 
 def _distance(code: Code, task: Value, a: Pointer, b: Pointer, out: Pointer, shape: tuple[int, ...], p: int) -> int:
@@ -55,6 +56,13 @@ def _signed(weight: Value, gap: Value) -> Value:
     return code.select(gap.differs(0), flipped.viewed_as(code.floats), 0)
 
 
+def _twice_the_sign(gap: Value) -> Value:
+    """In one AVX2 instruction, since the bits of 2.0, negated as an integer, are those of -2.0. Not for NaN or -0.0."""
+    code = gap.code
+    operands = f"{code.lift(2.0).viewed_as(code.integers)}, {gap.viewed_as(code.integers)}"
+    return code.call(code.integers, "llvm.x86.avx2.psign.d", operands).viewed_as(code.floats)
+
+
 def _pull(
     code: Code,
     task: Value,
@@ -65,9 +73,11 @@ def _pull(
     for_b: Pointer,
     shape: tuple[int, ...],
     p: int,
+    doubled: bool = False,
 ) -> int:
     """A task owns a slab of columns of both results, so that no two tasks add to one place."""
     m, n, k = shape
+    scale = 0.5 if doubled else 1.0
     width, tile = code.lanes * 2, 5 if code.registers == 32 else 2
     packed, sums = code.scratch(_BLOCK * width), code.scratch(_BLOCK * width)
     for left, columns in code.pieces(k, width, task * width, task * width + width):
@@ -83,34 +93,48 @@ def _pull(
                     for row in range(rows)
                     for lane, (offset, count) in enumerate(registers)
                 ]
-                own = [(a + at).load(count) for _, at, _, count in places]
+                # Adding zero turns -0.0 into 0.0, so that no gap is -0.0.
+                own = [(a + at).load(count) + 0.0 for _, at, _, count in places]
                 totals = [code.variable() for _ in places]
                 corner = w + (i * n + first)
                 for row in range(rows):
                     (a + i * k + left + (tile + row) * k).prefetch()
                     (for_a + i * k + left + row * k).prefetch()
-                for j in code.loop(0, block):
-                    others = [(packed + j * width + offset).load() for offset, _ in registers]
-                    theirs = [(sums + j * width + offset).load() for offset, _ in registers]
-                    weights = [(corner + j + row * n).broadcast() for row in range(rows)]
-                    (corner + (j % tile + tile) * n + j).prefetch()
-                    for (row, _, lane, _), x, total in zip(places, own, totals):
-                        gap = x - others[lane]
-                        if p == 1:
-                            term = _signed(weights[row], gap)
-                            total.set(total + term)
-                            theirs[lane] = theirs[lane] + term
-                        else:
-                            total.set(code.fma(weights[row], gap, total))
-                            theirs[lane] = code.fma(weights[row], gap, theirs[lane])
-                    for (offset, _), their in zip(registers, theirs):
-                        (sums + j * width + offset).store(their)
+                for start, steps in code.pieces(block, _UNROLL):
+                    for row in range(rows):
+                        (corner + start + (tile + row) * n).prefetch()
+                    for j in (start + step for step in range(steps)):
+                        others = [(packed + j * width + offset).load() for offset, _ in registers]
+                        theirs = [(sums + j * width + offset).load() for offset, _ in registers]
+                        weights = [(corner + j + row * n).broadcast() for row in range(rows)]
+                        for (row, _, lane, _), x, total in zip(places, own, totals):
+                            gap = x - others[lane]
+                            if p == 1 and not doubled:
+                                term = _signed(weights[row], gap)
+                                total.set(total + term)
+                                theirs[lane] = theirs[lane] + term
+                            else:
+                                slope = _twice_the_sign(gap) if doubled else gap
+                                total.set(code.fma(weights[row], slope, total))
+                                theirs[lane] = code.fma(weights[row], slope, theirs[lane])
+                        for (offset, _), their in zip(registers, theirs):
+                            (sums + j * width + offset).store(their)
                 for (_, at, _, count), total in zip(places, totals):
-                    _accumulate(for_a + at, total, count, first > 0)
+                    _accumulate(for_a + at, total * scale, count, first > 0)
             for j in code.loop(0, block):
                 for offset, count in registers:
-                    (for_b + ((first + j) * k + left) + offset).store(-(sums + j * width + offset).load(), count)
+                    their = (sums + j * width + offset).load()
+                    (for_b + ((first + j) * k + left) + offset).store(their * -scale, count)
     return math.ceil(k / width)
+
+
+def _pull_by_signs(code: Code, task: Value, moderate: Pointer, *buffers: Pointer, shape: tuple[int, ...]) -> int:
+    """L1's `_pull` in four instructions a term in place of seven, if no number is NaN or near overflow."""
+    w, a, b, for_a, for_b = buffers
+    for doubled in (False, True):
+        with code.when(moderate.index().equals(int(doubled))):
+            tasks = _pull(code, task, w, a, b, for_a, for_b, shape, 1, doubled)
+    return tasks
 
 
 @register("distance")
@@ -127,5 +151,9 @@ def pull(w: jax.Array, a: jax.Array, b: jax.Array, *, p: int, wanted: str) -> li
     shape = (len(a), *b.shape)
     if math.prod(shape) < _SMALLEST:
         return None
-    results = launch(_pull, [w, a, b], [a.shape, b.shape], shape=shape, p=p)
+    if p == 1 and machine.host().lanes == 8 and "+avx2" in machine.host().features:
+        moderate = jnp.isfinite(sum(jnp.vdot(x, x, preferred_element_type=jnp.float32) for x in (w, a, b)))
+        results = launch(_pull_by_signs, [moderate.astype(jnp.int32), w, a, b], [a.shape, b.shape], shape=shape)
+    else:
+        results = launch(_pull, [w, a, b], [a.shape, b.shape], shape=shape, p=p)
     return [result for result, letter in zip(results, wanted) if letter == "y"]
