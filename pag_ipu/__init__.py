@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Callable
 
 from pag_ipu import compat as compat
-from pag_ipu import ops, parallel, random
+from pag_ipu import ops, parallel, random, storage
 from pag_ipu.backend import popxl
 from pag_ipu.control.branches import cond
 from pag_ipu.control.custom import custom_op, custom_vjp
@@ -83,6 +83,7 @@ __all__ = [
     "scan",
     "shard_rows",
     "stage",
+    "storage",
     "subgraph",
     "value_and_grad",
     "vjp",

@@ -18,7 +18,7 @@ from typing import Any, Callable, NamedTuple
 import numpy as np
 
 import pag_ipu as pag
-from pag_ipu import Tensor, backend, ops, popxl
+from pag_ipu import Tensor, backend, ops, popxl, storage
 from pag_ipu.cli.probes import PROBES
 from pag_ipu.runtime.executable import DEVICES
 
@@ -183,7 +183,7 @@ def main(args: argparse.Namespace) -> int:
 
     def save() -> None:
         """After each result, since the next may end the process."""
-        args.json.write_text(json.dumps({**system, "checks": checks, "probes": probes}, indent=2) + "\n")
+        storage.write_text(args.json, json.dumps({**system, "checks": checks, "probes": probes}, indent=2) + "\n")
 
     try:
         backend.require_device(device)

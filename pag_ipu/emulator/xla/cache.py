@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import hashlib
 import os
-import tempfile
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,6 +20,7 @@ from jax.experimental import serialize_executable
 from jax.stages import Compiled, Lowered
 from jaxlib import xla_client
 
+from ... import storage
 from ..popxl._analysis import called_graphs
 from ..popxl.ir import Ir
 from ..popxl.tensor import Constant
@@ -72,15 +72,7 @@ def compile_with_cache(
     compiled = lowered.compile(options)
     payload = serialize_executable.serialize(compiled)[0]
     try:
-        _write_atomically(path, checksum(payload) + payload)
+        storage.write_bytes(path, checksum(payload) + payload)
     except OSError as error:
         warnings.warn(f"The compiled program was not cached under POPXL_CACHE_DIR: {error}", stacklevel=1)
     return compiled
-
-
-def _write_atomically(path: Path, data: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        draft = Path(scratch, path.name)
-        draft.write_bytes(data)
-        draft.replace(path)

@@ -11,6 +11,7 @@ import onnx
 import optree
 from onnx import GraphProto, NodeProto, helper, numpy_helper
 
+from pag_ipu import storage
 from pag_ipu.backend import popxl
 from pag_ipu.control.tracing import Spec, trace
 from pag_ipu.core.origin import attributed
@@ -29,7 +30,7 @@ def save(program: Program, inputs: Sequence[str], outputs: Sequence[str], path: 
     opsets = [helper.make_opsetid("", OPSET)]
     model = helper.make_model(proto, producer_name="pag_ipu", opset_imports=opsets, ir_version=_IR_VERSION)
     onnx.checker.check_model(model)
-    onnx.save(model, os.fspath(path), format="protobuf")
+    storage.write_bytes(path, model.SerializeToString())
 
 
 class Graph:

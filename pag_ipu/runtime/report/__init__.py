@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import os
-from pathlib import Path
 from typing import NamedTuple
 
+from pag_ipu import storage
 from pag_ipu.runtime import costs, liveness
 from pag_ipu.runtime.executable import Executable
 from pag_ipu.runtime.liveness import Step
@@ -111,7 +111,7 @@ class Report:
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write one page that needs no other file, with the tables, memory over time, the timeline and the graph."""
-        Path(path).write_text(page(self._estimate, self.advice, self._tables()), encoding="utf-8")
+        storage.write_text(path, page(self._estimate, self.advice, self._tables()))
 
 
 def _made_by(step: Step) -> str:
