@@ -398,9 +398,9 @@ class PoplarExecutor:
         self.compile(*args, **kwargs)
         self.save(filename, export_model)
 
-    def loadExecutable(self, filename: str) -> None:
-        """Trace the model for the arguments that the file was saved with."""
-        args, kwargs = saving.read(filename)["arguments"]
+    def loadExecutable(self, filename: str, *, trusted: bool = False) -> None:
+        """Trace the model for the arguments that the file was saved with. `trusted` is as for `poptorch.load`."""
+        args, kwargs = saving.read(filename, trusted, with_model=False)["arguments"]
         self.compile(*args, **kwargs)
 
     def compilationTime(self) -> datetime.timedelta:

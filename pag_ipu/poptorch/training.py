@@ -270,9 +270,15 @@ def trainingModel(model: Any, options: Options | None = None, optimizer: Any = N
     return TrainingExecutor(model, options, optimizer)
 
 
-def load(filename: str, edit_opts_fn: Callable[[Options], None] | None = None) -> PoplarExecutor:
-    """The wrapped model that `save` or `compileAndExport` wrote. The file is a pickle: load only what you trust."""
-    saved = saving.read(filename)
+def load(
+    filename: str, edit_opts_fn: Callable[[Options], None] | None = None, *, trusted: bool = False
+) -> PoplarExecutor:
+    """The wrapped model that `save` or `compileAndExport` wrote. Import its classes first.
+
+    Only tensors, containers, this library's classes, and module and optimiser classes are built. With `trusted`, the
+    file may name any Python object, and so run any code.
+    """
+    saved = saving.read(filename, trusted)
     if "model" not in saved:
         raise Error(f"{filename} was saved with export_model=False; wrap the model, and call loadExecutable on that")
     model, options, optimizer = saved["model"], saved["options"].clone(), saved.get("optimizer")
