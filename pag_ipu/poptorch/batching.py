@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import array
+import copy
 from typing import Any, Mapping, NamedTuple, Sequence
 
 import numpy as np
@@ -12,7 +14,8 @@ from pag_ipu.poptorch.enums import CommGroupType, OutputMode
 from pag_ipu.poptorch.errors import Error
 from pag_ipu.poptorch.loader import pieces_per_call
 from pag_ipu.poptorch.recording import to_numpy
-from pag_ipu.poptorch.structures import Holder, contents
+from pag_ipu.poptorch.structures import Holder, contents, label
+from pag_ipu.poptorch.subclasses import is_data, require_plain
 
 
 def across_groups(kind: CommGroupType, size: int, replicas: int) -> Group:
@@ -23,25 +26,28 @@ def across_groups(kind: CommGroupType, size: int, replicas: int) -> Group:
     return Group(size if kind == CommGroupType.Consecutive else 1, replicas // size)
 
 
+class Mismatch(Error):
+    """Arguments that the model was not compiled for."""
+
+
 class Signature:
     """What the first call fixes: each tensor's shape and dtype, and every other argument."""
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
-        self._fixed = {path: _fixed(leaf) for path, leaf in contents(arguments)}
+        self._fixed = {path: _fixed(path, leaf) for path, leaf in contents(arguments)}
 
     def tensors(self, arguments: Mapping[str, Any]) -> list[torch.Tensor]:
         """Those of a call with matching arguments, in the order of the first call."""
         given = dict(contents(arguments))
         for path in {**self._fixed, **given}:
-            old, new = self._fixed.get(path, _ABSENT), _fixed(given.get(path, _ABSENT))
+            old, new = self._fixed.get(path, _ABSENT), _fixed(path, given.get(path, _ABSENT))
             if not _is_equal(old, new):
-                label = path[0] + "".join(f"[{key!r}]" for key in path[1:])
                 kind, expected, got = _difference(old, new)
                 # Programs match PopTorch's words.
-                raise Error(
-                    f"{kind} mismatch for {label}: expected {expected} but got {got}. The model was compiled for "
-                    f"{old}, and is given {new}. Wrap it again, or call destroy(); for tensors in an object of your "
-                    "own, see registerCustomArgParser"
+                raise Mismatch(
+                    f"{kind} mismatch for {label(path)}: expected {expected} but got {got}. The model was compiled for "
+                    f"{old}, and is given {new}. Wrap it again, or call destroy(); to choose what counts in an object "
+                    "of your own, see registerCustomArgParser"
                 )
         return [given[path] for path, leaf in self._fixed.items() if isinstance(leaf, _Tensor)]
 
@@ -57,11 +63,17 @@ class _Tensor(NamedTuple):
 _ABSENT = "no such argument"
 
 
-def _fixed(leaf: Any) -> Any:
-    if isinstance(leaf, torch.Tensor):
+def _fixed(path: Any, leaf: Any) -> Any:
+    if is_data(leaf):
+        if type(leaf) is not torch.Tensor:
+            require_plain(type(leaf), f"the argument {label(path)}")
         return _Tensor(leaf.shape, leaf.dtype)
-    # PyTorch Geometric makes a batch's class anew in each process, so only the name can be compared.
-    return f"a {leaf.kind.__name__}" if isinstance(leaf, Holder) else leaf.copy() if type(leaf) is np.ndarray else leaf
+    if isinstance(leaf, torch.Tensor):
+        return f"a {type(leaf).__name__} with {vars(leaf)}"
+    if isinstance(leaf, Holder):
+        # PyTorch Geometric makes a batch's class anew in each process, so only the name can be compared.
+        return f"a {type(leaf.container).__name__}"
+    return copy.copy(leaf) if isinstance(leaf, (np.ndarray, set, bytearray, array.array)) else leaf
 
 
 def _is_equal(old: Any, new: Any) -> bool:
@@ -91,10 +103,16 @@ def divided(tensors: Sequence[torch.Tensor], options: Any) -> list[np.ndarray]:
     return arrays
 
 
+def check_periods(options: Any) -> None:
+    count = options.device_iterations * options.Training.gradient_accumulation
+    anchors = [how for _, *how in options.anchored_tensors.values()]
+    for mode, period in [(options.output_mode, options.output_return_period), *anchors]:
+        if mode == OutputMode.EveryN and count % period:
+            raise Error(f"the output period {period} must divide the {count} micro-batches of a call")
+
+
 def returned(stacked: np.ndarray, dtype: torch.dtype | None, mode: int, period: int) -> torch.Tensor:
     """One output, from its values on the axes [iteration and micro-batch, replica]."""
-    if mode == OutputMode.EveryN and len(stacked) % period:
-        raise Error(f"the output period {period} must divide the {len(stacked)} micro-batches of a call")
     if mode == OutputMode.Sum:
         stacked = stacked.sum(0, stacked.dtype, keepdims=True)
     elif mode != OutputMode.All:

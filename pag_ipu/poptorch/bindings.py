@@ -74,6 +74,7 @@ class Bindings:
         self._traced: ChainMap[int, Entry] = outer._traced.new_child() if outer else ChainMap()
         self._homes: ChainMap[int, Recording] = outer._homes.new_child() if outer else ChainMap()
         self._constants: dict[Entry, Symbol] = {}
+        self._used: set[int] = outer._used if outer else set()
 
     def bind(self, t: torch.Tensor, symbol: Symbol | None = None, view: View | None = None) -> Entry:
         entry = self._entries[t._cdata] = Entry(t, meta_of(t), symbol, view)
@@ -87,6 +88,11 @@ class Bindings:
 
     def has_seen(self, t: torch.Tensor) -> bool:
         return t._cdata in self._entries
+
+    def outsiders(self) -> list[torch.Tensor]:
+        """The constants that were there before the trace, and that it has used."""
+        tensors = [entry.tensor for entry in self._entries.values() if entry.view is None]
+        return [t for t in tensors if not is_stand_in(t) and _storage(t) not in self._homes]
 
     def entry(self, t: torch.Tensor) -> Entry:
         if t._cdata not in self._entries:
@@ -114,12 +120,20 @@ class Bindings:
     def _constant(self, entry: Entry) -> Symbol:
         if entry not in self._constants:
             like = entry.like
+            self.note_read(entry.tensor)
             with no_dispatch():
                 data = entry.tensor.detach().as_strided(like.shape, like.stride(), like.storage_offset())
                 # An axis that only repeats is copied once.
                 once = data[tuple(slice(None if stride else 1) for stride in like.stride())]
                 self._constants[entry] = Symbol(tuple(like.shape), like.dtype, data=once.clone().expand(like.shape))
         return self._constants[entry]
+
+    def note_read(self, t: torch.Tensor) -> None:
+        self._used.add(_storage(t))
+
+    def was_read(self, t: torch.Tensor) -> bool:
+        """Whether a constant's data was an operand, other than of an op that wrote to it."""
+        return _storage(t) in self._used
 
     def note_made(self, t: torch.Tensor, recording: Recording) -> None:
         self._homes[_storage(t)] = recording

@@ -13,6 +13,7 @@ import torch
 from pag_ipu.core.origin import attributed
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.poptorch import staleness
+from pag_ipu.poptorch.arguments import Changes
 from pag_ipu.poptorch.errors import Error, line_of
 from pag_ipu.poptorch.gradients import add_hook, refuse_gradient
 from pag_ipu.poptorch.intercepts import trace
@@ -20,6 +21,7 @@ from pag_ipu.poptorch.recording import Emission, Recording, Symbol, to_numpy
 from pag_ipu.poptorch.repeats import repeated_layers
 from pag_ipu.poptorch.stand_ins import blank
 from pag_ipu.poptorch.structures import rebuilt, tensors_of
+from pag_ipu.poptorch.subclasses import require_plain
 from pag_ipu.poptorch.tracer import Tracer
 from pag_ipu.poptorch.watching import Watch
 
@@ -39,13 +41,15 @@ class Capture:
     """Attributes:
     weights: the names of the parameters and buffers that are inputs, in order. The arguments follow them.
     result: what `forward` returned, with stand-ins in it.
-    symbols: the outcome, as symbols.
+    symbols: the outcome, as symbols. The results end with the tensors that `changes` has made.
+    changes: what `forward` did to the containers among its arguments.
     """
 
     recording: Recording
     weights: list[str]
     result: Any
     symbols: Outcome
+    changes: Changes
 
     @functools.cached_property
     def first_ipus(self) -> dict[str, int]:
@@ -76,6 +80,7 @@ def weights_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     for name, t in weights.items():
         if torch.nn.parameter.is_lazy(t):
             raise Error(f"{name} belongs to a lazy module and has no shape yet; run the model once in torch first")
+        require_plain(type(t), name)
     return weights
 
 
@@ -126,12 +131,17 @@ def capture(
 
         def forward() -> Capture:
             examples = tensors_of(arguments)
-            symbols = list(map(tracer.recording.new_input, examples))
+            symbols = tracer.arguments = list(map(tracer.recording.new_input, examples))
             given = [tracer.tensor_for(symbol, t.requires_grad) for symbol, t in zip(symbols, examples)]
             first = {**{name: tracer.bindings.read(lent[name], tracer.recording) for name in constants}, **inputs}
             args, kwargs = rebuilt(arguments, given)
-            result = module(*args, **kwargs)
-            results, buffers = list(map(tracer.read, tensors_of(result))), watch.check()
+            changes = Changes((args, kwargs), given)
+            try:
+                result = changes.collect(module(*args, **kwargs))
+            finally:
+                changes.undo()
+            results = list(map(tracer.read, [*tensors_of(result), *(changes.made if keeps_changes else ())]))
+            buffers = watch.check()
             if any(symbol.dtype.is_complex for symbol in results):
                 raise Error("forward returns a complex tensor, and an IPU has none; return torch.view_as_real of it")
             now = {name: tracer.read(buffers[id(t)]) for name, t in weights.items() if id(t) in buffers}
@@ -143,7 +153,7 @@ def capture(
             )
             tracer.recording.finish([*results, *[symbol for part in outcome[1:] for symbol in part.values()]])
             tracer.recording.recomputed = tracer.placement.recomputed()
-            return Capture(tracer.recording, list(inputs), result, outcome)
+            return Capture(tracer.recording, list(inputs), result, outcome, changes)
 
         with watch.lending(modes, keeps_changes):
             return trace(tracer, forward)
@@ -151,7 +161,7 @@ def capture(
 
 def _lend(tracer: Tracer, name: str, t: torch.Tensor, symbol: Symbol, shared: Mapping[str, str]) -> torch.Tensor:
     is_parameter = isinstance(t, torch.nn.Parameter)
-    lent = tracer.new(blank(symbol.shape, symbol.dtype), name, torch.nn.Parameter if is_parameter else torch.Tensor)
+    lent = tracer.new(blank(symbol.shape, symbol.dtype), name, type(t))
     vars(lent).update({key: value for key, value in vars(t).items() if key not in vars(lent)})
     entry = tracer.bindings.bind(lent, symbol)
     if t.shape == lent.shape:

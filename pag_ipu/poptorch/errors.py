@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import dis
 import functools
 import os
 import sys
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, Callable, Iterator
 
 import optree
@@ -56,12 +57,21 @@ def model_frames(innermost: FrameType | None = None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def is_library(code: CodeType) -> bool:
+    return code.co_filename.startswith(_LIBRARIES)
+
+
+@functools.lru_cache(maxsize=1024)
+def instructions_of(code: CodeType) -> list[dis.Instruction]:
+    return list(dis.get_instructions(code))
+
+
 def module_line(innermost: FrameType | None = None) -> str:
     """The innermost line that is neither ours nor torch's, and failing that the one in a module of torch's."""
     in_torch = ""
     for frame in model_frames(innermost):
         name = frame.f_code.co_filename
-        if not name.startswith(_LIBRARIES):
+        if not is_library(frame.f_code):
             return f"{name}:{frame.f_lineno}"
         in_torch = in_torch or f"{name}:{frame.f_lineno}" * (frame.f_code.co_name == "forward")
     return in_torch or "a line that is not known"

@@ -6,6 +6,7 @@ import datetime
 import functools
 import inspect
 import time
+import warnings
 import weakref
 from typing import Any, Callable, Mapping, NoReturn
 
@@ -24,17 +25,18 @@ from pag_ipu.ops.replicas import as_grouping
 from pag_ipu.poptorch import saving, staleness
 from pag_ipu.poptorch.advice import TERMS
 from pag_ipu.poptorch.anchors import UPDATED, anchored, forward_tensors, tensor_names
-from pag_ipu.poptorch.batching import Signature, across_groups, divided, returned
+from pag_ipu.poptorch.batching import Mismatch, Signature, across_groups, check_periods, divided, returned
 from pag_ipu.poptorch.blocks import module_repr
 from pag_ipu.poptorch.capture import Outcome, capture, modes_of, weights_of
 from pag_ipu.poptorch.enums import CommGroupType, OutputMode, VariableRetrievalMode
 from pag_ipu.poptorch.errors import Error
+from pag_ipu.poptorch.guards import ALWAYS_BROKEN, Reads, mode_guards
 from pag_ipu.poptorch.hooks import around_tracing, registerGeometricCustomArgParsers
 from pag_ipu.poptorch.loader import pieces_per_call
 from pag_ipu.poptorch.options import Options, TensorLocationSettings
 from pag_ipu.poptorch.recording import Symbol, dtype_of, to_numpy
 from pag_ipu.poptorch.stand_ins import blank
-from pag_ipu.poptorch.structures import rebuilt, tensors_of
+from pag_ipu.poptorch.structures import contents, rebuilt, tensors_of
 from pag_ipu.poptorch.tracer import Tracer
 from pag_ipu.poptorch.weights import Weights
 from pag_ipu.runtime.arguments import whole
@@ -45,6 +47,8 @@ from pag_ipu.runtime.layouts import Shard
 from pag_ipu.runtime.parameters import State
 from pag_ipu.runtime.report import Report
 from pag_ipu.runtime.store import Store
+
+_OWN_NAMES, _MANY_RETRACES = ("model", "options", "per_replica_params"), 8
 
 
 class PoplarExecutor:
@@ -67,6 +71,11 @@ class PoplarExecutor:
         self._modes_at_wrap = modes_of(self.model)
         self._anchors: dict[str, torch.Tensor] = {}
         self._seconds: dict[str, float] = {}
+        self._retraces = 0
+        self._guards = self._mode_guards = ALWAYS_BROKEN
+        # Something that `forward` both uses and changes, so that a trace holds for one run; and the same, after it.
+        self._advanced: str | None = None
+        self._outdated: str | None = None
 
     def __repr__(self) -> str:
         return module_repr(self.model)
@@ -79,6 +88,13 @@ class PoplarExecutor:
             vars(attribute)["replicaGrouping"] = functools.partial(self._group, name)
         return attribute
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_own = name[0] == "_" or name in _OWN_NAMES or name in vars(self) or hasattr(type(self), name)
+        if is_own or not hasattr(self.model, name):
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self.model, name, value)
+
     def _group(self, name: str, comm_group_type: CommGroupType, shards: int, variable_retrieval_mode: Any) -> None:
         """`shards` is the size of a group. The parameter leads with an entry for each group."""
         if self.isCompiled():
@@ -89,13 +105,14 @@ class PoplarExecutor:
 
     @entry_point
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        tensors, start = self._prepare(args, kwargs), time.perf_counter()
+        (tensors, arguments), start = self._prepare(args, kwargs), time.perf_counter()
         token = shows_progress.set(self.options.shows_progress)
         try:
             results, overwritten, anchors = self._run(self._sent(divided(tensors, self.options)))
         finally:
             shows_progress.reset(token)
         self._seconds["call"], self._detached = time.perf_counter() - start, False
+        self._outdated = self._advanced
         self._write_arguments(tensors, overwritten)
         mode = self._default_mode if self.options.defaultOutputMode() else self.options.output_mode
         period, symbols = self.options.output_return_period, self._capture.symbols.results
@@ -105,7 +122,13 @@ class PoplarExecutor:
                 self._anchors[short] = returned(anchors[name], self._capture.symbols.extras[name].dtype, *how)
             else:
                 self._anchors[short] = self._host_tensors()[name[len(UPDATED) :]].detach().clone()
-        return rebuilt(self._capture.result, [returned(x, s.dtype, mode, period) for x, s in zip(results, symbols)])
+        changes = self._capture.changes
+        count = len(results) - len(changes.made)
+        if changes:
+            made = [returned(x, s.dtype, OutputMode.All, 1) for x, s in zip(results[count:], symbols[count:])]
+            changes.apply(arguments, made)
+        values = [returned(x, s.dtype, mode, period) for x, s in zip(results[:count], symbols)]
+        return rebuilt(self._capture.result, values, copies_all=bool(changes))
 
     def _write_arguments(self, tensors: list[torch.Tensor], overwritten: dict[int, np.ndarray]) -> None:
         """What `forward` writes in place shows in the caller's tensor, as the first replica of each group has it."""
@@ -120,8 +143,8 @@ class PoplarExecutor:
         """Trace the model for inputs of such shapes. The device's code is made at the first call."""
         self._prepare(args, kwargs)
 
-    def _prepare(self, args: Any, kwargs: Any) -> list[torch.Tensor]:
-        """The tensors of a call. The first one traces the model."""
+    def _prepare(self, args: Any, kwargs: Any) -> tuple[list[torch.Tensor], Any]:
+        """The tensors of a call, and its arguments. The model is traced if there is no trace that still holds."""
         if self._signature is None:
             registerGeometricCustomArgParsers()
         bound = inspect.signature(self.model.forward).bind(*args, **kwargs)
@@ -131,12 +154,69 @@ class PoplarExecutor:
             bound.arguments = {**{name: x for name, x in defaults.items() if tensors_of(x)}, **bound.arguments}
         named = {name: bound.arguments.get(name, default) for name, default in defaults.items()}
         named = {name: x for name, x in named.items() if name in bound.arguments or not tensors_of(x)}
-        if self._signature is None:
-            start = time.perf_counter()
-            self._trace((bound.args, bound.kwargs))
-            self._seconds["compile"] = time.perf_counter() - start
-            self._signature = Signature(named)
-        return self._signature.tensors(named)
+        arguments, reason = (bound.args, bound.kwargs), None
+        if self._signature is not None:
+            try:
+                tensors, reason = self._signature.tensors(named), self._what_changed()
+            except Mismatch:
+                # A cache may grow with each call.
+                if not self._capture.changes:
+                    raise
+                reason = "an argument that forward writes to"
+            if reason is None:
+                self._check_aliases(tensors)
+                return tensors, arguments
+        signature = Signature(named)
+        self._trace_afresh(arguments, reason)
+        self._signature = signature
+        self._check_aliases(signature.tensors(named))
+        return signature.tensors(named), arguments
+
+    def _what_changed(self) -> str | None:
+        """The name of something on the host that the trace depends on, and that is no longer as it was."""
+        if self._mode_guards.broken():
+            if self._modes() != self._traced_modes:
+                return "the train or eval mode"
+            self._mode_guards = mode_guards(self.model)
+        return self._outdated or self._guards.broken()
+
+    def _check_aliases(self, tensors: list[torch.Tensor]) -> None:
+        for place in self._capture.symbols.overwritten:
+            others = tensors[:place] + tensors[place + 1 :]
+            if any(np.shares_memory(to_numpy(tensors[place]), to_numpy(other)) for other in others):
+                raise Error("forward writes to an argument that shares its memory with another; pass a clone() of it")
+
+    def _trace_afresh(self, arguments: Any, reason: str | None) -> None:
+        """If this fails, the earlier program stays. If not, the new one goes on from where that was."""
+        start, before, reads = time.perf_counter(), dict(vars(self)), Reads(self.model)
+        if reason is not None:
+            self.copyWeightsToHostIfNeeded()
+            before, progress = dict(vars(self)), self._progress()
+        try:
+            with reads.listening([leaf for _, leaf in contents(arguments) if callable(leaf)]):
+                self._trace(arguments)
+            self._guards, self._advanced = reads.guards(vars(self).pop("_tracer"))
+            self._mode_guards, self._outdated = mode_guards(self.model), None
+            if reason is not None:
+                self._resume(progress)
+        except BaseException:
+            vars(self).clear()
+            vars(self).update(before)
+            raise
+        self._modes_at_wrap, self._seconds["compile"] = self._traced_modes, time.perf_counter() - start
+        if reason is not None:
+            before["_program"].close()
+            self._retraces += 1
+            if self._retraces == _MANY_RETRACES:
+                advice = "keep a value that changes often in a buffer, or pass it as a tensor of one shape"
+                warnings.warn(f"the model is compiled again whenever {reason} changes; {advice}", stacklevel=1)
+
+    def _progress(self) -> Any:
+        """What the device has that the module has not."""
+        return self.rng_state
+
+    def _resume(self, progress: Any) -> None:
+        self.rng_state = progress
 
     def _trace(self, arguments: Any) -> None:
         options, replicas = self.options, self.options.replication_factor
@@ -147,6 +227,10 @@ class PoplarExecutor:
             if kind != CommGroupType.All
         }
         weights, tensors = weights_of(self.model), tensors_of(arguments)
+        self._weights, parts = weights, dict(self.model.named_modules())
+        places = {name: name.rpartition(".") for name, _ in self.model.named_buffers()}
+        self._buffer_places = {name: (parts[part]._buffers, key) for name, (part, _, key) in places.items()}
+        check_periods(options)
         for name, shard in self._shards.items():
             if weights[name].shape[:1] != (shard.group.size,):
                 shape = tuple(weights[name].shape)
@@ -183,14 +267,15 @@ class PoplarExecutor:
         return wrapped if wrapped[self.model] == self._trains != self.model.training else modes_of(self.model)
 
     def train(self, mode: bool = True) -> PoplarExecutor:
-        """Set the module's mode. It has no effect on a model that is already compiled."""
-        self._modes_at_wrap = modes_of(self.model.train(mode))
+        """Set the module's mode, in which the next call runs."""
+        self._modes_at_wrap, self._mode_guards = modes_of(self.model.train(mode)), ALWAYS_BROKEN
         return self
 
     def eval(self) -> PoplarExecutor:
         return self.train(False)
 
     def _set_up(self, tracer: Tracer) -> None:
+        self._tracer = tracer
         tracer.placement.strategy = self.options.execution_strategy
         tracer.placement.recomputes = bool(self.options._Popart.options.get("autoRecomputation"))
         tracer.names = tracer.names if self.options.names_modules else {}
@@ -229,8 +314,11 @@ class PoplarExecutor:
         return outcome, {name: on_ipu(ipu_holding(old), outcome.changed[name]) for name, old in state.items()}
 
     def _host_tensors(self) -> dict[str, torch.Tensor]:
-        weights = weights_of(self.model)
-        return {name: weights[name] for name in self._capture.weights} if "_capture" in vars(self) else weights
+        """The parameters that were traced, and the buffers that are now in the places of those that were."""
+        if "_weights" not in vars(self):
+            return weights_of(self.model)
+        buffers = {name: table.get(key) for name, (table, key) in self._buffer_places.items()}
+        return {**self._weights, **{name: t for name, t in buffers.items() if t is not None}}
 
     def _host_values(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
         """The weights, and the buffers that `forward` changes."""

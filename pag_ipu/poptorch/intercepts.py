@@ -23,6 +23,7 @@ from pag_ipu.poptorch.recording import Symbol
 from pag_ipu.poptorch.recurrent import CELLS, recurrent, recurrent_shapes
 from pag_ipu.poptorch.rules.indexing import bincount, one_hot
 from pag_ipu.poptorch.stand_ins import blank, change_layout, describe, is_stand_in, map_tensors, tensors_in
+from pag_ipu.poptorch.subclasses import making_subclasses, require_plain
 from pag_ipu.poptorch.tracer import Tracer, running
 
 _OTHER_LOSSES = ("cross_entropy", "kl_div", "binary_cross_entropy", "binary_cross_entropy_with_logits")
@@ -50,6 +51,7 @@ def _intercepting() -> Iterator[None]:
             hook = lambda frame: (_Recomputed if running() else theirs)(frame)  # noqa: E731
             stack.enter_context(mock.patch.object(checkpoint, "_checkpoint_hook", hook))
         stack.enter_context(torch.random.fork_rng(devices=[]))
+        stack.enter_context(making_subclasses())
         stack.enter_context(_Calls())
         yield
 
@@ -88,6 +90,8 @@ class _Calls(TorchFunctionMode):
         tracer, name, kwargs = running(), getattr(func, "__name__", ""), kwargs or {}
         if tracer is None:
             return func(*args, **kwargs)
+        for kind in set(types) - {torch.Tensor}:
+            require_plain(kind, f"a tensor used at {module_line()}")
         if name in ("__get__", "__set__"):
             name = f"{name[2:5]} {getattr(func.__self__, '__name__', '')}"
         if "device" in kwargs or name == "to":

@@ -19,11 +19,13 @@ from pag_ipu.poptorch.errors import Error
 from pag_ipu.poptorch.recording import to_numpy
 from pag_ipu.poptorch.stand_ins import blank
 from pag_ipu.poptorch.structures import tensors_of
+from pag_ipu.poptorch.subclasses import is_data, require_plain
 from pag_ipu.runtime.executable import Executable
 
 
 def _is_data(leaf: Any) -> bool:
-    return is_tensor(leaf) or isinstance(leaf, (np.ndarray, torch.Tensor))
+    require_plain(type(leaf), "an argument")
+    return is_tensor(leaf) or isinstance(leaf, np.ndarray) or is_data(leaf)
 
 
 def _ours(leaf: Any) -> Tensor:
@@ -82,6 +84,8 @@ class ModuleFunction:
             {part: training and is_training() for part, training in self._modes.items()},
             constants={name: data for name, data in self.buffers.items() if name not in buffers},
         )
+        if captured.changes.made:
+            raise Error("forward keeps a tensor in one of its arguments, where it would be lost; return it instead")
         outcome = captured.emit(weights, inputs)
         places = dict(zip(map(id, tensors_of(captured.result)), outcome.results))
         result = optree.tree_map(lambda x: as_tensor(places.get(id(x), x)), _plain(captured.result))

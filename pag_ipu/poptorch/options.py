@@ -17,6 +17,8 @@ from pag_ipu.poptorch.errors import ConfigFileError, Error
 from pag_ipu.poptorch.option_groups import Group, count, no_effect, setter
 from pag_ipu.poptorch.strategies import PipelinedExecution
 
+_MOST_REPLICAS = 1024
+
 
 class _Popart(Group):
     """PopART's own options. Only those that `options` is asked for have an effect."""
@@ -145,6 +147,11 @@ class Options(Group):
             names_modules=True,
         )
         self.from_json(os.environ.get("POPTORCH_DEFAULT_OPTIONS", "{}"))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "replication_factor" and count(value) > _MOST_REPLICAS:
+            raise Error(f"the replication factor is {value}, but the largest IPU system has {_MOST_REPLICAS} IPUs")
+        super().__setattr__(name, value)
 
     deviceIterations = setter("device_iterations", count)
     replicationFactor = setter("replication_factor", count)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
 import math
-import warnings
 from typing import Any, Mapping
 
 import torch
@@ -47,11 +47,19 @@ def kind_of(optimizer: Any) -> Any:
     raise Error(f"{type(optimizer).__name__} is not supported; use SGD, Adam, AdamW, Adagrad, RMSprop or LAMB")
 
 
+def _only_passes_on(kind: Any) -> bool:
+    """Torch gives each subclass a `step` that wraps the inherited one."""
+    return inspect.unwrap(kind.step) in [inspect.unwrap(base.step) for base in kind.__bases__ if hasattr(base, "step")]
+
+
 def settings_of(optimizer: Any) -> dict[str | None, dict[str, Any]]:
     """Each group's settings by its pattern, and under None those of the whole optimiser."""
-    if type(optimizer).__module__ != theirs.__name__ and type(optimizer) not in _KINDS:
-        message = f"only the settings of {type(optimizer).__name__} reach the device, and none of its own code runs"
-        warnings.warn(message, stacklevel=1)
+    steps = next(kind for kind in type(optimizer).__mro__ if "step" in vars(kind) and not _only_passes_on(kind))
+    if not steps.__module__.startswith(("torch.optim.", theirs.__name__)):
+        raise Error(
+            f"{steps.__name__} has a step of its own, which the device would not run; "
+            "give the wrapper the optimiser that it is derived from"
+        )
     known = kind_of(optimizer)()._settings.defaults
     limit = getattr(optimizer, "max_grad_norm", math.inf)
     found: dict[str | None, dict[str, Any]] = {None: {} if limit == math.inf else {"max_grad_norm": limit}}

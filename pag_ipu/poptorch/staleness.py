@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import weakref
-from typing import Any, Callable, Iterable
+import zlib
+from typing import Any, Callable, Iterable, Mapping
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -29,6 +30,11 @@ def _stale_class(base: type) -> type:
 
     methods = {name: refreshing(name) for name in ("__deepcopy__", "__reduce_ex__", "__repr__")}
     return type(base.__name__, (base,), {"__torch_function__": classmethod(on_use), **methods})
+
+
+def own_class(kind: type) -> type:
+    """The class that a tensor has while it is up to date."""
+    return kind.__bases__[0] if kind.__module__ == __name__ else kind
 
 
 def refresh(leaves: Iterable[Any]) -> bool:
@@ -59,6 +65,12 @@ def mark_fresh(tensors: Iterable[torch.Tensor]) -> None:
         if vars(t).pop(_REFRESH, None) is not None:
             t.__class__ = type(t).__bases__[0]
             _generations[t] = _generations.get(t, 0) + 1
+
+
+def checksums(tensors: Mapping[str, torch.Tensor]) -> dict[str, tuple[int, int]]:
+    """For each tensor, what tells whether it has been replaced or written."""
+    with ignored():
+        return {name: (id(t), zlib.crc32(t.detach().contiguous().numpy().data)) for name, t in tensors.items()}
 
 
 def generation(tensors: Iterable[torch.Tensor]) -> list[int]:

@@ -22,6 +22,7 @@ from pag_ipu.poptorch.placement import Placement
 from pag_ipu.poptorch.recording import Recording, Step, Symbol
 from pag_ipu.poptorch.rules import Rule, decompositions, refusal, rule_for
 from pag_ipu.poptorch.rules.refusals import DATA_SHAPE
+from pag_ipu.poptorch.seeds import Draws
 from pag_ipu.poptorch.stand_ins import (
     StandIn,
     blank,
@@ -33,6 +34,7 @@ from pag_ipu.poptorch.stand_ins import (
     stand_in,
     tensors_in,
 )
+from pag_ipu.poptorch.subclasses import require_plain
 
 _PLACEMENT = frozenset(["layout", "device", "pin_memory", "memory_format", "non_blocking", "generator"])
 _READS_DATA = frozenset(["_local_scalar_dense", "item", "equal", "is_nonzero", "allclose"])
@@ -61,6 +63,11 @@ def _refused(op: Any, reason: str | None) -> Error:
     )
 
 
+def _draws(func: Any, given: Mapping[str, Any]) -> bool:
+    given = {**{each.name: each.default_value for each in func._schema.arguments}, **given}
+    return all(given.get(name) not in (False, 0) for name in ("train", "training", "dropout_p"))
+
+
 class Tracer(TorchDispatchMode):
     """Attributes:
     losses: the symbols that have been marked as losses.
@@ -72,12 +79,14 @@ class Tracer(TorchDispatchMode):
         super().__init__()
         self.bindings: Bindings = Bindings(outer.bindings if outer else None)
         self.recording = Recording(parent)
+        self.arguments: list[Symbol] = []
         self.losses: list[Symbol] = []
         self.placement = Placement()
         self.names: Mapping[int, str] = outer.names if outer else {}
         self.name_scopes: list[str] = []
         self.overwritten: list[tuple[torch.Tensor, torch.Tensor]] = []
         self.writes = 0
+        self.draws = Draws()
         self.is_suspended = False
         self._calls: dict[Any, Any] = {}
         self._stand_ins: list[torch.Tensor] = []
@@ -88,7 +97,9 @@ class Tracer(TorchDispatchMode):
         token = _running.set(self)
         try:
             with intercepting, self:
+                self.draws.start()
                 result = call_model(function)
+                self.draws.finish()
         finally:
             _running.reset(token)
             self._calls.clear()
@@ -128,6 +139,11 @@ class Tracer(TorchDispatchMode):
         if t.requires_grad and torch.is_grad_enabled():
             self.bindings.follow(t)
         return self.bindings.read(t, self.recording)
+
+    def follows_arguments(self, t: torch.Tensor) -> bool:
+        """Whether it is a tensor of this trace that is computed from `forward`'s arguments."""
+        symbol = self.bindings.entry(t).base.symbol if self.bindings.has_seen(t) else None
+        return symbol is not None and not self.recording.ancestors([symbol]).union([symbol]).isdisjoint(self.arguments)
 
     def record(
         self, origin: Origin, function: Callable[..., Any], arguments: Any, likes: Sequence[Any], **traits: bool
@@ -201,6 +217,8 @@ class Tracer(TorchDispatchMode):
             if not any(map(is_stand_in, operands)):
                 return func(*args, **kwargs)
             return map_tensors(lambda like: self.new(like, module_line()), func(*map_tensors(meta_of, args), **kwargs))
+        for kind in types:
+            require_plain(kind, f"a tensor used at {module_line()}")
         library, name = func._schema.name.split("::")
         written = [each for each in func._schema.arguments if each.alias_info and each.alias_info.is_write]
         given = {**dict(zip([each.name for each in func._schema.arguments], args)), **kwargs}
@@ -213,7 +231,11 @@ class Tracer(TorchDispatchMode):
         if library == "aten" and name in _FILLS and not targets:
             return self._fill(func, name, args, kwargs)
         is_input = [self.bindings.is_traced(t) or (t.requires_grad and torch.is_grad_enabled()) for t in operands]
-        traced = any(is_input) or torch.Tag.nondeterministic_seeded in func.tags
+        is_random = torch.Tag.nondeterministic_seeded in func.tags
+        traced = any(is_input) or is_random
+        # Attention, RReLU and dropout have the tag even when they draw nothing.
+        if is_random and rule is not None and _draws(func, given):
+            self.draws.note(title, given.get("generator"))
         for t in targets:
             self.check_writable(title, t, traced)
         if not traced:
@@ -234,6 +256,9 @@ class Tracer(TorchDispatchMode):
         """An op on constants runs at once."""
         self.overwritten += [(t, t.clone()) for t in targets if self.bindings.home(t) is None]
         results = func(*args, **kwargs)
+        for t in operands:
+            if not any(t is target for target in targets):
+                self.bindings.note_read(t)
         for t in targets:
             self.bindings.note_overwritten()
             if t.shape != self.bindings.entry(t).like.shape:

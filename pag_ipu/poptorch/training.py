@@ -132,6 +132,25 @@ class TrainingExecutor(PoplarExecutor):
     def _trace(self, arguments: Any) -> None:
         self._trained = [name for name, t in self.model.named_parameters() if t.requires_grad and name in self._groups]
         super()._trace(arguments)
+        self._parameters_traced = list(self.model.parameters())
+        self._require_grad = [t.requires_grad for t in self._parameters_traced]
+
+    def _what_changed(self) -> str | None:
+        with staleness.ignored():
+            is_same = [t.requires_grad for t in self._parameters_traced] == self._require_grad
+        return super()._what_changed() if is_same else "a parameter's requires_grad"
+
+    def _progress(self) -> Any:
+        store = self._program._store
+        return store.counters, {path: np.array(store.read(path)) for path in self._optimizer_paths()}
+
+    def _resume(self, progress: Any) -> None:
+        """A parameter that is new to the optimiser starts with no state, as in torch."""
+        store, (counters, state) = self._program._store, progress
+        kept = [path for path in self._optimizer_paths() if path in state]
+        kept = [path for path in kept if state[path].shape == store.variables[path].layout.shape]
+        store.replace(kept, [state[path] for path in kept])
+        vars(store.counters).update(vars(counters))
 
     def _path_of(self, name: str) -> str:
         return super()._path_of(name if name in self._changing else f"{_FROZEN}.{name}")
@@ -197,18 +216,23 @@ class TrainingExecutor(PoplarExecutor):
         # Before the run, since Ctrl-C may come between its end and the next line.
         if not self._stale:
             with interrupts.held():
-                self._stale = True
-                staleness.mark_stale(self._host_tensors().values(), weakref.WeakMethod(self.copyWeightsToHost))
+                self._stale, self._checksums = True, staleness.checksums(self._host_tensors())
+                self._weights = self._host_tensors()
+                staleness.mark_stale(self._weights.values(), weakref.WeakMethod(self.copyWeightsToHost))
         _, results = self._program.steps(self.options.device_iterations, arrays)
         return optree.tree_map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), results)
 
     def copyWeightsToHost(self) -> None:
         with interrupts.held():
-            self._stale = False
-            staleness.mark_fresh(self._host_tensors().values())
+            was_stale, self._stale = self._stale, False
+            staleness.mark_fresh(self._weights.values() if was_stale else ())
             if self.isCompiled():
                 weights = {name: x for group in self._program.params.values() for name, x in group.items()}
-                self._write_to_host({**weights, **self._program.state})
+                # An edit through an alias, or a new buffer, did not refresh the host first, and is the later value.
+                now = staleness.checksums(self._host_tensors()) if was_stale else {}
+                edited = {name for name in now if now[name] != self._checksums[name]}
+                values = {**weights, **self._program.state}
+                self._write_to_host({name: x for name, x in values.items() if name not in edited})
 
     def __del__(self) -> None:
         if vars(self).get("_stale") and not sys.is_finalizing():
@@ -216,9 +240,8 @@ class TrainingExecutor(PoplarExecutor):
 
     def copyWeightsToDevice(self) -> None:
         if self.isCompiled():
-            # What has not been read since the last call is still the host's older value, and that is what is sent.
-            self._stale = False
-            staleness.mark_fresh(self._host_tensors().values())
+            if self._stale:
+                self.copyWeightsToHost()
             weights, state = self._host_values()
             self._program.params, self._program.state = self._nested(weights), state
 

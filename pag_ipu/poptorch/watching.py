@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import numbers
-import warnings
 from collections import Counter, OrderedDict
 from typing import Any, Callable, Iterator, Mapping, NamedTuple
 from unittest import mock
@@ -93,20 +92,22 @@ class Watch:
             stack.enter_context(part.register_forward_hook(refuse))
 
     def _listen(self, stack: contextlib.ExitStack) -> None:
-        def reading(part: Any, name: str) -> Any:
+        read = torch.nn.Module.__getattribute__
+
+        def __getattribute__(part: Any, name: str) -> Any:
             self._read_first.setdefault((id(part), name), True)
-            return object.__getattribute__(part, name)
+            return read(part, name)
 
         def noting(method: Callable[..., Any]) -> Callable[..., Any]:
-            def write(part: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+            def __setattr__(part: Any, name: str, *args: Any, **kwargs: Any) -> Any:
                 self._read_first.setdefault((id(part), name), False)
                 self._lines[id(part), name] = module_line()
                 return method(part, name, *args, **kwargs)
 
-            write.__wrapped__ = method  # type: ignore[attr-defined]
-            return write
+            __setattr__.__wrapped__ = method  # type: ignore[attr-defined]
+            return __setattr__
 
-        stack.enter_context(mock.patch.object(torch.nn.Module, "__getattribute__", reading))
+        stack.enter_context(mock.patch.object(torch.nn.Module, "__getattribute__", __getattribute__))
         for name in ("__setattr__", "__delattr__", "register_buffer", "register_parameter", "add_module"):
             stack.enter_context(mock.patch.object(torch.nn.Module, name, noting(getattr(torch.nn.Module, name))))
 
@@ -165,10 +166,10 @@ class Watch:
         if traced and was_read:
             advice = "The next call would not see it; keep it in a buffer, or return it."
             error = self._error("Attribute", part, name, "is read, and then given a tensor of the device,", advice)
-            if isinstance(old, numbers.Number) or any(map(bindings.has_seen, tensors_in(old))):
+            # One that is made from the weights alone is a cache, and each call makes it again.
+            is_state = old is None and any(map(self._tracer.follows_arguments, traced))
+            if is_state or isinstance(old, numbers.Number) or any(map(bindings.has_seen, tensors_in(old))):
                 raise error
-            if old is None:
-                warnings.warn(str(error), stacklevel=1)
             return
         # One that has been written in place has only its old data.
         dead = {id(t): self._tracer.new(t, self._lines.get((id(part), name), "")) for t in traced if not is_stand_in(t)}

@@ -185,10 +185,25 @@ def test_tensorflows_rmsprop():
     assert model.w.item() == pytest.approx(-(0.5 + 0.25 + 1.5 / 11**0.5))
 
 
-def test_a_subclass_is_told_that_its_step_does_not_run():
-    model = regressor()
-    with pytest.warns(UserWarning, match="settings of Mine"):
-        poptorch.trainingModel(model, optimizer=type("Mine", (torch.optim.SGD,), {})(model.parameters(), 0.1))
+def test_a_subclass_with_a_step_of_its_own_is_refused():
+    model, plain = regressor(), type("Plain", (torch.optim.SGD,), {})
+    poptorch.trainingModel(model, optimizer=plain(model.parameters(), 0.1)).destroy()
+    with pytest.raises(poptorch.Error, match="Mine has a step"):
+        poptorch.trainingModel(model, optimizer=type("Mine", (plain,), {"step": lambda self: 0})(model.parameters(), 1))
+
+
+def test_sending_an_edit_keeps_what_was_trained():
+    model = Model(lambda self, x: poptorch.identity_loss(self.a + self.b + self.c, "sum"), a=torch.zeros(()))
+    model.b = nn.Parameter(torch.zeros(()))
+    model.register_buffer("c", torch.zeros(()))
+    held, wrapped = (
+        model.b.detach().numpy(),
+        poptorch.trainingModel(model, None, torch.optim.SGD(model.parameters(), 1)),
+    )
+    wrapped(torch.ones(1))
+    model.c, held[...] = torch.tensor(100.0), 10
+    wrapped.copyWeightsToDevice()
+    assert wrapped(torch.ones(1)) == -1 + 10 + 100
 
 
 def test_a_float16_accumulator_forces_the_running_mean():
