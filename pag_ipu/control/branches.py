@@ -31,6 +31,7 @@ from pag_ipu.ops.placement import fetched, ipu_holding, move, settled
 from pag_ipu.ops.random import SEED, split_hidden_seed
 from pag_ipu.ops.scatter import take_checked
 from pag_ipu.ops.shape import reshape
+from pag_ipu.ops.totals import Totals
 
 Keyed = Dict[Hashable, Tensor]
 
@@ -52,10 +53,12 @@ def cond(pred: Any, then_fn: Callable[..., Any], else_fn: Callable[..., Any], *a
     with attributed(current_origin("cond")):
         pred = as_predicate("the predicate", pred)
         arguments, argument_structure = trees.flatten(args)
-        structures = []
+        entering = Totals.among(arguments)
+        arguments, structures = entering.exact(arguments), []
 
         def traced(fn: Callable[..., Any]) -> Body:
             def flat(inputs: list[Tensor]) -> list[Tensor]:
+                inputs = entering.rounded(inputs)
                 seen = [as_tensor(x) if has_own_look_up(x) else inner for x, inner in zip(arguments, inputs)]
                 with attributed(None):
                     result = fn(*argument_structure.unflatten(seen))
@@ -67,7 +70,14 @@ def cond(pred: Any, then_fn: Callable[..., Any], else_fn: Callable[..., Any], *a
 
         bodies = [traced(then_fn), traced(else_fn)]
         _check_alike(bodies, structures)
-        return structures[0].unflatten(branch(pred, bodies, arguments))
+        leaving = Totals(map(any, zip(*[Totals.among(map(Tensor, body.results)).marks for body in bodies])))
+        if any(leaving.marks):
+            bodies = [_giving_exact(body, leaving) for body in bodies]
+        return structures[0].unflatten(leaving.rounded(branch(pred, bodies, arguments)))
+
+
+def _giving_exact(body: Body, totals: Totals) -> Body:
+    return trace(lambda inputs: totals.exact(body.run(inputs)), map(Spec.of, body.arguments))
 
 
 def _check_alike(bodies: Sequence[Body], structures: Sequence[trees.Structure]) -> None:

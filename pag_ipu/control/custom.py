@@ -15,6 +15,7 @@ from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.core.unscaling import on_true_gradients_unless_linear
 from pag_ipu.ops.creation import stop_gradient
 from pag_ipu.ops.operands import as_tensor, is_tensor
+from pag_ipu.ops.totals import as_exact_as
 
 Rule = Callable[..., Any]
 
@@ -197,6 +198,7 @@ def custom_vjp(fn: Callable[..., Any], vjps: Mapping[Any, Rule | None], jvp: Rul
         inputs = rules.inputs(arguments)
         results, several = _outputs(fn(*map(stop_gradient, inputs), **static), is_tensor, "Tensor")
         outputs = primitive(*inputs, *map(as_tensor, results), static=static, several=[several])
+        outputs = tuple(map(as_exact_as, outputs, results))
         return outputs if several else outputs[0]
 
     return _named(apply, fn, rules.name)

@@ -15,9 +15,10 @@ from pag_ipu.control.tracing import Body, Spec, split, trace
 from pag_ipu.core import trees
 from pag_ipu.core.origin import attributed, current_origin, placed
 from pag_ipu.core.tensor import Tensor
-from pag_ipu.ops.creation import cast, zeros
+from pag_ipu.ops.creation import zeros
 from pag_ipu.ops.operands import as_tensor
 from pag_ipu.ops.placement import settled
+from pag_ipu.ops.totals import Totals, as_total, carrying_totals, is_total
 
 MODES = ("last", "sum", "all")
 _COUNTER = Spec((), popxl.int32, None)
@@ -47,15 +48,14 @@ def while_loop(
                 result = cond_fn(structure.unflatten(map(as_tensor, leaves)))
             return as_predicate("the result of cond_fn", result)
 
-        def advance(arguments: list[Tensor]) -> list[Tensor]:
+        def advance(counter: Tensor, entered: list[Tensor]) -> _Step:
             with attributed(None):
-                carry = body_fn(structure.unflatten(map(as_tensor, arguments[1:])))
-            leaves = next_carry(carry, structure, arguments[1:])
-            return [test(leaves), *leaves]
+                carry = body_fn(structure.unflatten(map(as_tensor, entered)))
+            leaves = next_carry(carry, structure, entered)
+            return _Step(test(leaves), leaves, [], [])
 
-        going = test(carries)
-        body = trace(advance, [_COUNTER, *map(Spec.of, carries)])
-        carries, _, steps, finished = _run(body, going, carries, [], max_steps, Memory(checkpoint_every, swap_interval))
+        memory = Memory(checkpoint_every, swap_interval)
+        carries, _, steps, finished = _traced_and_run(advance, test(carries), carries, max_steps, memory)
         return structure.unflatten(carries), steps, finished
 
 
@@ -76,21 +76,19 @@ def loop(
     """
     with attributed(current_origin("loop")):
         carries, structure = trees.flatten(init)
-        output_trees = []
+        structures = []
 
-        def advance(arguments: list[Tensor]) -> list[Tensor]:
+        def advance(counter: Tensor, entered: list[Tensor]) -> _Step:
             with attributed(None):
-                result = body(as_tensor(arguments[0]), structure.unflatten(map(as_tensor, arguments[1:])))
+                result = body(as_tensor(counter), structure.unflatten(map(as_tensor, entered)))
             carry, outputs, keep_going = unpacked(result, "carry", "outputs", "keep_going")
-            output_trees.append(outputs)
-            leaves = next_carry(carry, structure, arguments[1:])
-            return [as_predicate("keep_going", keep_going), *leaves, *trees.flatten(outputs)[0]]
+            leaves, going = next_carry(carry, structure, entered), as_predicate("keep_going", keep_going)
+            structures.append(optree.tree_structure(outputs))
+            return _Step(going, leaves, trees.flatten(outputs)[0], _leaf_modes(modes, outputs))
 
-        traced = trace(advance, [_COUNTER, *map(Spec.of, carries)])
-        leaf_modes = _leaf_modes(modes, *output_trees)
         memory = Memory(checkpoint_every, swap_interval)
-        carries, outputs, steps, finished = _run(traced, as_tensor(True), carries, leaf_modes, max_steps, memory)
-        return structure.unflatten(carries), optree.tree_structure(*output_trees).unflatten(outputs), steps, finished
+        carries, outputs, steps, finished = _traced_and_run(advance, as_tensor(True), carries, max_steps, memory)
+        return structure.unflatten(carries), structures[-1].unflatten(outputs), steps, finished
 
 
 def _leaf_modes(modes: Any, outputs: Any) -> list[str]:
@@ -105,6 +103,32 @@ def _leaf_modes(modes: Any, outputs: Any) -> list[str]:
         if mode not in MODES:
             raise ValueError(f"a mode is 'last', 'all' or 'sum', not {mode!r}")
     return optree.broadcast_prefix(modes, outputs)
+
+
+class _Step(NamedTuple):
+    going: Tensor
+    carries: list[Tensor]
+    outputs: list[Tensor]
+    modes: list[str]
+
+
+def _traced_and_run(
+    advance: Callable[[Tensor, list[Tensor]], _Step], going: Tensor, init: list[Tensor], max_steps: int, memory: Memory
+) -> tuple[list[Tensor], list[Tensor], Tensor, Tensor]:
+    given, modes = Totals([]), []
+
+    def run(carried: Totals) -> tuple[list[Tensor], list[Tensor], Tensor, Tensor]:
+        def flat(arguments: list[Tensor]) -> list[Tensor]:
+            step = advance(arguments[0], carried.rounded(arguments[1:]))
+            given.marks, modes[:] = list(map(is_total, step.outputs)), step.modes
+            return [step.going, *carried.exact(step.carries), *given.exact(step.outputs)]
+
+        start = carried.exact(init)
+        body = trace(flat, [_COUNTER, *map(Spec.of, start)])
+        carries, outputs, steps, finished = _run(body, going, start, modes, max_steps, memory)
+        return carried.rounded(carries), given.rounded(outputs), steps, finished
+
+    return carrying_totals(run, init)
 
 
 class _Carried(NamedTuple):
@@ -148,7 +172,7 @@ def _run(
     for place in summed:
         if specs[place].dtype.is_floating_point:
             with placed(specs[place].ipu):
-                outputs[place] = cast(outputs[place], specs[place].dtype)
+                outputs[place] = as_total(outputs[place], specs[place].dtype)
     with placed(going._value.ipu):
         finished = ~going
     return list(map(as_tensor, carries)), [as_tensor(outputs[place]) for place in sorted(outputs)], steps, finished

@@ -21,6 +21,7 @@ from pag_ipu.ops.batching import Batch, repeated
 from pag_ipu.ops.lookup import has_own_look_up
 from pag_ipu.ops.operands import as_tensor, known_data
 from pag_ipu.ops.shape import moveaxis
+from pag_ipu.ops.totals import Totals, as_total, is_total, unrounded
 
 
 def vmap(
@@ -45,24 +46,27 @@ def vmap(
             parts = [*_parts("in_axes", by_argument, args, "args"), *_parts("in_axes", 0, kwargs, "kwargs")]
             inputs = {label: _leading(label, leaf, axis) for label, leaf, axis in parts if axis is not None}
             returned: list[Any] = []
+            entering, leaving = Totals.among(inputs.values()), Totals([])
 
             def one(rows: list[Tensor]) -> list[Tensor]:
-                remaining = iter(rows)
+                remaining = iter(entering.rounded(rows))
                 leaves = [_shared(leaf) if axis is None else next(remaining) for _, leaf, axis in parts]
                 own_args, own_kwargs = optree.tree_structure((args, kwargs)).unflatten(leaves)
                 with attributed(None):
                     returned.append(fn(*own_args, **own_kwargs))
-                return trees.flatten(*returned)[0]
+                results = trees.flatten(*returned)[0]
+                leaving.marks = list(map(is_total, results))
+                return leaving.exact(results)
 
             size = _size(inputs, axis_size)
-            outputs = zip(*map_flat(one, list(inputs.values()), [True] * len(inputs), size))
+            outputs = zip(*map_flat(one, entering.exact(list(inputs.values())), [True] * len(inputs), size))
             results = [
                 _placed_at(label, output, has_rows, axis, size)
                 for (label, _, axis), (output, has_rows) in zip(
                     _parts("out_axes", out_axes, returned[0], "result"), outputs
                 )
             ]
-            return optree.tree_structure(*returned).unflatten(results)
+            return optree.tree_structure(*returned).unflatten(leaving.rounded(results))
 
     return mapped
 
@@ -97,6 +101,8 @@ def _shared(leaf: Any) -> Any:
     """A tensor as the body's own, so that it may be written to. Anything else is passed as it is."""
     if not isinstance(leaf, Tensor) or has_own_look_up(leaf):
         return leaf
+    if is_total(leaf):
+        return as_total(unrounded(leaf), leaf.dtype)
     data = known_data(leaf)
     return Tensor(current_record().localise(leaf._value)) if data is None else as_tensor(data)
 

@@ -18,6 +18,7 @@ from pag_ipu.core.origin import attributed, current_origin, placed
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.operands import as_tensor, convert, widen
 from pag_ipu.ops.shape import concat, reshape, slice
+from pag_ipu.ops.totals import Totals, carrying_totals, is_total
 
 
 class Memory(NamedTuple):
@@ -74,6 +75,22 @@ def flat_scan(step: Step, init: list[Tensor], xs: list[Tensor], length: int, sty
 
     levels = [(size, saves) for size, saves in zip(sizes, ("carries", "remote")) if size]
     return _in_chunks(replayed_step, init, xs, length, style, levels)
+
+
+def _exact_scan(step: Step, init: list[Tensor], xs: list[Tensor], *options: Any) -> Results:
+    """`flat_scan`, with float16 totals carried, sliced and stacked in float32."""
+    rows, stacked = Totals.among(xs), Totals([])
+
+    def run(carried: Totals) -> Results:
+        def exact_step(carries: list[Tensor], row: list[Tensor]) -> Results:
+            carries, terms, ys = step(carried.rounded(carries), rows.rounded(row))
+            stacked.marks = list(map(is_total, ys))
+            return Results(carried.exact(carries), terms, stacked.exact(ys))
+
+        carries, sums, ys = flat_scan(exact_step, carried.exact(init), rows.exact(xs), *options)
+        return Results(carried.rounded(carries), sums, stacked.rounded(ys))
+
+    return carrying_totals(run, init)
 
 
 def _in_chunks(
@@ -145,9 +162,9 @@ def scan_with_sums(
             result = body(carry_structure.unflatten(map(as_tensor, entered)), xs_structure.unflatten(rows))
         carry, *others = unpacked(result, "carry", "terms", "ys")
         (terms, terms_structure), (ys, ys_structure) = map(trees.flatten, others)
-        structures.extend([terms_structure, ys_structure])
+        structures[1:] = terms_structure, ys_structure
         parts = [parts_of(summable(term), lambda value: value.ipu) for term in terms]
-        places.extend((term._value.ipu, len(each)) for term, each in zip(terms, parts))
+        places[:] = [(term._value.ipu, len(each)) for term, each in zip(terms, parts)]
         return Results(next_carry(carry, carry_structure, entered), [x for each in parts for x in each], ys)
 
     with attributed(current_origin("scan")):
@@ -187,5 +204,5 @@ def scan(
 
     style, memory = Style(bool(reverse), batches=True), Memory(checkpoint_every, swap_interval)
     with attributed(origin):
-        carry, _, ys = scan_with_sums(without_sums, init, xs, length, style, memory)
+        carry, _, ys = scan_with_sums(without_sums, init, xs, length, style, memory, _exact_scan)
     return carry, ys

@@ -25,6 +25,7 @@ from pag_ipu.core.unscaling import is_scaled
 from pag_ipu.ops.lookup import has_own_look_up
 from pag_ipu.ops.operands import as_tensor, is_tensor
 from pag_ipu.ops.placement import current_ipu, is_copy, settled
+from pag_ipu.ops.totals import Totals, is_total
 
 # The kinds of call, which are also their graphs' names. The emulator keeps XLA from undoing the last.
 SUBGRAPH, CHECKPOINT, RECOMPUTE = "subgraph", "checkpoint", "pag_recompute"
@@ -53,8 +54,10 @@ def _as_call(fn: Callable[..., Any], kind: str) -> Callable[..., Any]:
         given = {key: leaf for key, leaf in given.items() if not has_own_look_up(leaf)}
         returned: list[Any] = []
         written: list[Tensor] = []
+        leaving = Totals([])
 
         def flat(inputs: list[Tensor]) -> list[Tensor]:
+            inputs = entering.rounded(inputs)
             handles = dict(zip(given, map(as_tensor, inputs)))
             inner_args, inner_kwargs = structure.unflatten([handles.get(id(leaf), leaf) for leaf in leaves])
             with attributed(None):
@@ -62,12 +65,16 @@ def _as_call(fn: Callable[..., Any], kind: str) -> Callable[..., Any]:
             changed = [key for key, x in zip(given, inputs) if handles[key]._value is not x._value]
             changed = [key for key in changed if isinstance(given[key], Tensor)]
             written.extend(given[key] for key in changed)
-            return [*[handles[key] for key in changed], *map(as_tensor, filter(is_tensor, returned[0]))]
+            outputs = [*[handles[key] for key in changed], *map(as_tensor, filter(is_tensor, returned[0]))]
+            leaving.marks = list(map(is_total, outputs))
+            return leaving.exact(outputs)
 
         with attributed(current_origin(kind)):
             arguments = list(map(as_tensor, given.values()))
+            entering = Totals.among(arguments)
+            arguments = entering.exact(arguments)
             body = trace(flat, map(Spec.of, arguments))
-            new_values, outputs = split(_call_body(body, arguments, kind), len(written))
+            new_values, outputs = split(leaving.rounded(_call_body(body, arguments, kind)), len(written))
             for handle, new in zip(written, new_values):
                 handle._rebind(new)
         results, result_structure = returned

@@ -19,7 +19,7 @@ from pag_ipu.ops.batching import along
 from pag_ipu.ops.codelets import in_int32
 from pag_ipu.ops.creation import broadcast_to, cast, zeros
 from pag_ipu.ops.operands import Axes, as_axes, as_axis, as_shape, as_tensor, same_dtype, widen
-from pag_ipu.ops.totals import as_total, keeps_totals
+from pag_ipu.ops.totals import as_total, is_total, keeps_totals, moves_totals, unrounded
 
 
 def resized(shape: Sequence[int], axis: int, size: int) -> tuple[int, ...]:
@@ -116,6 +116,7 @@ _sum = linear(
 
 
 @op
+@moves_totals
 def reshape(x: Any, shape: int | Sequence[int]) -> Tensor:
     """The elements of `x`, with the last axis changing fastest, in `shape`. One size may be -1, for what is left."""
     x, asked = as_tensor(x), as_shape(shape)
@@ -130,6 +131,7 @@ def reshape(x: Any, shape: int | Sequence[int]) -> Tensor:
 
 
 @op
+@moves_totals
 def transpose(x: Any, axes: Sequence[int] | None = None) -> Tensor:
     """`x` with axis `axes[i]` in place `i`. By default the axes are reversed."""
     x = as_tensor(x)
@@ -160,6 +162,7 @@ def moveaxis(x: Any, source: Axes, destination: Axes) -> Tensor:
 
 
 @op
+@moves_totals
 def slice(x: Any, start: int | None, stop: int | None, *, axis: int = 0) -> Tensor:
     """`x[start:stop]` along `axis`, with Python's rules for the bounds."""
     x = as_tensor(x)
@@ -183,6 +186,8 @@ def concat(xs: Sequence[Any], axis: int = 0) -> Tensor:
     filled = [part for part in parts if part.size]
     if not filled:
         return zeros(resized(parts[0].shape, axis, builtins.sum(part.shape[axis] for part in parts)), parts[0].dtype)
+    if len(filled) > 1 and all(is_total(part) or part.size == 1 for part in filled) and any(map(is_total, filled)):
+        return as_total(_concat(*map(unrounded, filled), axis=axis), popxl.float16)
     return filled[0] if len(filled) == 1 else _concat(*filled, axis=axis)
 
 

@@ -12,6 +12,11 @@ import optree
 from pag_ipu.core import trees
 from pag_ipu.ops.operands import as_dtype, as_shape, device_array, is_tensor
 
+# Graphcore's largest machine had a quarter as many IPUs.
+MOST_REPLICAS = 4096
+# The least that rounds to infinity.
+_FLOAT16_LIMIT = 65520.0
+
 
 @dataclass(frozen=True)
 class ArraySpec:
@@ -27,27 +32,63 @@ class ArraySpec:
             raise ValueError(f"an ArraySpec's sizes cannot be negative, but its shape is {self.shape}")
 
 
-class Whole:
-    __slots__ = ("array",)
+class Marked:
+    """An argument that is not divided if it is `whole`, and not cast to float16 if it is `kept`."""
 
-    def __init__(self, array: Any) -> None:
-        self.array = array
+    __slots__ = ("array", "whole", "kept")
+
+    def __init__(self, leaf: Any, whole: bool = False, kept: bool = False) -> None:
+        self.array: Any = unmarked(leaf)
+        self.whole, self.kept = whole or is_whole(leaf), kept or is_kept(leaf)
+
+
+def unmarked(leaf: Any) -> Any:
+    return leaf.array if type(leaf) is Marked else leaf
+
+
+def is_whole(leaf: Any) -> bool:
+    return type(leaf) is Marked and leaf.whole
+
+
+def is_kept(leaf: Any) -> bool:
+    return type(leaf) is Marked and leaf.kept
 
 
 def whole(x: Any) -> Any:
     """Mark an argument, an array or a tree of them, to reach every step, micro-batch and replica undivided."""
-    return optree.tree_map(lambda leaf: leaf if isinstance(leaf, Whole) else Whole(leaf), x)
+    return optree.tree_map(lambda leaf: Marked(leaf, whole=True), x)
+
+
+def keep_dtype(x: Any) -> Any:
+    """Mark an argument, an array or a tree of them, to stay float32 under a trainer's `dtype=np.float16`."""
+    return optree.tree_map(lambda leaf: Marked(leaf, kept=True), x)
+
+
+def check_fits_float16(leaf: Any) -> None:
+    """Refuse an argument with a finite value that a cast to float16 would make infinite."""
+    array = np.asarray(unmarked(leaf))
+    if is_kept(leaf) or array.dtype.kind != "f" or array.itemsize == 2 or not array.size:
+        return
+    # A blank, or any other broadcast, repeats its values.
+    array = array[tuple(slice(None if stride else 1) for stride in array.strides) + (...,)]
+    if not -_FLOAT16_LIMIT < array.min() <= array.max() < _FLOAT16_LIMIT:
+        beyond = array[np.isfinite(array) & (np.abs(array) >= _FLOAT16_LIMIT)]
+        if beyond.size:
+            raise ValueError(
+                f"it holds {beyond[0]:g}, but dtype=float16 ends at 65504; scale the data down, or wrap this array in "
+                "pag.keep_dtype to keep it in float32"
+            )
 
 
 def with_blanks(tree: Any) -> Any:
     """For a report: in place of each `ArraySpec`, an array that takes no memory."""
 
     def blank(leaf: Any) -> Any:
-        if isinstance(leaf, Whole):
-            return Whole(blank(leaf.array))
+        if isinstance(leaf, Marked):
+            return Marked(blank(leaf.array), leaf.whole, leaf.kept)
         return np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape) if isinstance(leaf, ArraySpec) else leaf
 
-    specs = any(isinstance(leaf, (ArraySpec, Whole)) for leaf in optree.tree_leaves(tree))
+    specs = any(isinstance(leaf, (ArraySpec, Marked)) for leaf in optree.tree_leaves(tree))
     return optree.tree_map(blank, tree) if specs else tree
 
 
@@ -67,7 +108,7 @@ def flatten(tree: Any) -> tuple[list[Any], trees.Structure, tuple[str, ...]]:
 def as_array(leaf: Any, dtype: Any = None) -> np.ndarray:
     """It may share memory with `leaf`."""
     if type(leaf) is not np.ndarray:
-        leaf = leaf.array if isinstance(leaf, Whole) else leaf
+        leaf = unmarked(leaf)
         if is_tensor(leaf):
             raise TypeError("needs an array, not a tensor; inside a graph, call the plain function")
         if isinstance(leaf, ArraySpec):
@@ -78,7 +119,7 @@ def as_array(leaf: Any, dtype: Any = None) -> np.ndarray:
 def by_replica(leaf: Any, replicas: int | None, dtype: Any = None) -> np.ndarray:
     """An array that leads with the replicas, if there are any. Numbers, and what is `whole`, go to all of them."""
     array = as_array(leaf, dtype)
-    if replicas is not None and isinstance(leaf, (int, float, Whole)):
+    if replicas is not None and (isinstance(unmarked(leaf), (int, float)) or is_whole(leaf)):
         return np.broadcast_to(array, (replicas, *array.shape))
     if replicas is not None and array.shape[:1] != (replicas,):
         raise ValueError(f"its shape is {array.shape}, but must lead with the {replicas} replicas")
@@ -89,6 +130,12 @@ def checked_count(name: str, count: Any) -> int:
     if isinstance(count, bool) or not isinstance(count, (int, np.integer)) or count < 1:
         raise ValueError(f"{name} must be a positive integer, not {count!r}")
     return operator.index(count)
+
+
+def checked_replicas(replicas: Any) -> int | None:
+    if replicas is not None and checked_count("replicas", replicas) > MOST_REPLICAS:
+        raise ValueError(f"replicas is {replicas}, but can be at most {MOST_REPLICAS}; each takes an IPU or more")
+    return None if replicas is None else int(replicas)
 
 
 def checked_seed(seed: Any) -> int:

@@ -57,7 +57,7 @@ class Compiled:
             with self._store.lock:
                 arrays: Sequence[np.ndarray] = args
                 traced = self._programs.find((*[type(x) is np.ndarray and (x.shape, x.dtype) for x in args], *kwargs))
-                if traced is None:
+                if traced is None or self._parameters.half:
                     traced, arrays = self._prepare(args, kwargs)
                 executable, counters = traced.executable, self._counters
                 with self._store.running(executable):
@@ -127,9 +127,10 @@ class Compiled:
         arrays = [self._array(leaf, structure, position) for position, leaf in enumerate(leaves)]
         # Bare arrays have the key that `__call__` tries first.
         key: tuple[Any, ...] = tuple([(array.shape, array.dtype) for array in arrays])
-        if kwargs or structure.num_nodes != len(arrays) + 3:
-            key = (structure, keys, *key, *map(_static_key, static.values()))
-        emit = functools.partial(self._emit, structure, arrays, static)
+        kept = tuple(map(arguments.is_kept, leaves))
+        if kwargs or structure.num_nodes != len(arrays) + 3 or any(kept):
+            key = (structure, keys, kept, *key, *map(_static_key, static.values()))
+        emit = functools.partial(self._emit, structure, arrays, kept, static)
         traced = self._programs.find(key)
         if traced is None:
             traced = self._programs.build(key, emit, training=not self._borrowed)
@@ -152,18 +153,26 @@ class Compiled:
 
     def _array(self, leaf: Any, structure: trees.Structure, position: int) -> np.ndarray:
         try:
-            return arguments.by_replica(leaf, self._replicas)
+            array = arguments.by_replica(leaf, self._replicas)
+            if self._parameters.half:
+                arguments.check_fits_float16(leaf)
+            return array
         except (TypeError, ValueError) as error:
             _, first, *path = structure.paths()[position]
             label = f"argument {first!r}" + "".join(f"[{key!r}]" for key in path)
             raise type(error)(f"compile: {label}: {error} (at {user_line()})") from None
 
     def _emit(
-        self, structure: trees.Structure, arrays: Sequence[np.ndarray], static: dict[int, Any], executable: Executable
+        self,
+        structure: trees.Structure,
+        arrays: Sequence[np.ndarray],
+        kept: Sequence[bool],
+        static: dict[int, Any],
+        executable: Executable,
     ) -> Traced:
         parameters = self._parameters
         inputs = [executable.input(array.shape[self._replicas is not None :], array.dtype) for array in arrays]
-        args, kwargs = structure.unflatten(inputs)
+        args, kwargs = structure.unflatten(map(parameters.as_data, inputs, kept))
         args = [static.get(position, argument) for position, argument in enumerate(args)]
         state = parameters.state_tensors(executable)
         result = self._fn(*parameters.arguments(executable, parameters.blocks(executable), state, args), **kwargs)
@@ -233,7 +242,7 @@ def compile(
         debug_nans: raise `FloatingPointError` naming the first op that gives a NaN. It adds a check to every op.
         stochastic_rounding: round to float16 up or down at random, so that the error is zero on average.
     """
-    replicas = None if replicas is None else arguments.checked_count("replicas", replicas)
+    replicas = arguments.checked_replicas(replicas)
     if params is None and sharded:
         raise ValueError("sharded names parameters, but there is no params=")
     store = Store(replicas or 1, arguments.checked_seed(seed))

@@ -8,6 +8,7 @@ from typing import Any, Callable, Iterable, Mapping, Sequence
 import numpy as np
 import optree
 
+from pag_ipu.backend import popxl
 from pag_ipu.core import trees
 from pag_ipu.core.origin import attributed, current_origin, placed
 from pag_ipu.core.reverse import check_like
@@ -135,6 +136,9 @@ class State(Tree):
 class Parameters:
     """What a function is given before its own arguments: `params` and `state`, each if there is any."""
 
+    # Whether the function is given the floats among its arguments as float16.
+    half = False
+
     def __init__(self, store: Store, params: Any, sharded: Any, state: State | None) -> None:
         self.params, self.state = Tree("params", params), state
         self.names, self.has_params = self.params.names, params is not None
@@ -179,6 +183,9 @@ class Parameters:
 
     def held_name(self, executable: Executable, name: str) -> str:
         return self.variables[name].name
+
+    def as_data(self, x: Tensor, kept: bool) -> Tensor:
+        return convert(x, popxl.float16) if self.half and not kept and x.dtype == popxl.float32 else x
 
     def state_tensors(self, executable: Executable) -> list[Tensor]:
         return [] if self.state is None else self.state.tensors(executable)

@@ -9,7 +9,7 @@ import numpy as np
 from pag_ipu.core import trees
 from pag_ipu.core.origin import user_line
 from pag_ipu.ops.replicas import Grouping
-from pag_ipu.runtime.arguments import Whole, as_array, flatten
+from pag_ipu.runtime.arguments import as_array, check_fits_float16, flatten, is_kept, is_whole
 
 
 class Mean(NamedTuple):
@@ -28,6 +28,7 @@ class Part(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
     divided: bool
+    kept: bool
 
 
 class Batch(NamedTuple):
@@ -43,16 +44,18 @@ def _label(structure: trees.Structure, position: int) -> str:
     return trees.leaf_names("batch", structure)[position]
 
 
-def read_batch(caller: str, batch: Sequence[Any]) -> tuple[Batch, list[np.ndarray]]:
+def read_batch(caller: str, batch: Sequence[Any], half: bool) -> tuple[Batch, list[np.ndarray]]:
     leaves, structure, keys = flatten(batch)
     parts: list[Any] = []
     arrays = []
     for leaf in leaves:
         try:
             array = as_array(leaf)
+            if half:
+                check_fits_float16(leaf)
         except (TypeError, ValueError) as error:
             raise type(error)(f"{caller}: {_label(structure, len(parts))}: {error} (at {user_line()})") from None
-        parts.append(Part(array.shape, array.dtype, type(leaf) is not Whole and array.ndim > 0))
+        parts.append(Part(array.shape, array.dtype, not is_whole(leaf) and array.ndim > 0, is_kept(leaf)))
         arrays.append(array)
     return Batch(structure, tuple(parts), keys), arrays
 
@@ -85,7 +88,7 @@ class Division:
         """What one replica gets in one step. A divided array leads with the micro-batches, if there are several."""
         pieces = self.steps * self.accumulate * self.data.size
         shapes = []
-        for position, (shape, _, divided) in enumerate(batch.parts):
+        for position, (shape, _, divided, _) in enumerate(batch.parts):
             if divided and (shape[0] % pieces or not shape[0]):
                 factors = {"steps": self.steps, "micro-batches": self.accumulate, "replicas": self.data.size}
                 among = " x ".join(f"{count} {what}" for what, count in factors.items() if count > 1)

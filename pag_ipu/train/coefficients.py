@@ -63,9 +63,9 @@ class Coefficients:
         self._vector = np.array(numbers, np.float32)
         self._tiled: dict[tuple[int, ...], np.ndarray] = {}
 
-    def checked(self, changes: Mapping[str | None, Mapping[str, Any]]) -> Settings:
+    def checked(self, changes: Mapping[str | None, Mapping[str, Any]], settings: Settings | None = None) -> Settings:
         """The settings after `changes`, which must not need optimiser state that was not made at the start."""
-        settings = self.settings
+        settings = settings or self.settings
         for pattern, given in changes.items():
             settings = settings.changed(pattern, given)
         for patterns in self._rows:
@@ -84,17 +84,22 @@ class Coefficients:
             now = self.settings.defaults if pattern is None else self.settings.per_parameter[pattern]
             self.changes.setdefault(pattern, {}).update({name: now[name] for name in given})
 
-    def restore(self, changes: Mapping[str | None, Mapping[str, Any]]) -> None:
-        """Go back to the optimiser's own settings and then make `changes`. No file holds a schedule, so those stay."""
+    def with_schedules(self, changes: Mapping[str | None, Mapping[str, Any]]) -> dict[str | None, dict[str, Any]]:
+        """A file's `changes`, with the schedules that were assigned here, since no file holds one."""
         schedules = {pattern: {"lr": x["lr"]} for pattern, x in self.changes.items() if callable(x.get("lr"))}
+        return {key: {**schedules.get(key, {}), **changes.get(key, {})} for key in {**schedules, **changes}}
+
+    def restore(self, changes: Mapping[str | None, Mapping[str, Any]]) -> None:
+        """Go back to the optimiser's own settings, and then make `changes`."""
         self.changes = {}
         self._adopt(self.optimizer._settings)
-        self.change(
-            {
-                pattern: {**schedules.get(pattern, {}), **changes.get(pattern, {})}
-                for pattern in {**schedules, **changes}
-            }
-        )
+        self.change(changes)
+
+    def rates(self, step: int, settings: Settings | None = None) -> dict[str, tuple[float, bool]]:
+        """Each trained parameter's learning rate at a step, and whether it follows a schedule."""
+        given = {patterns: (settings or self.settings).under(patterns)["lr"] for patterns in self._rows}
+        rates = {patterns: (float(lr(step) if callable(lr) else lr), callable(lr)) for patterns, lr in given.items()}
+        return {name: rates[patterns] for name, patterns in self._patterns.items()}
 
     def host_array(self, executable: Executable, first_step: int) -> np.ndarray:
         leading = executable.leading

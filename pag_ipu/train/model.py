@@ -10,7 +10,6 @@ from typing import Any, Mapping, Sequence
 import numpy as np
 import optree
 
-from pag_ipu import ops
 from pag_ipu.backend import popxl
 from pag_ipu.core.deferred import deferred
 from pag_ipu.core.primitive import linear
@@ -105,7 +104,7 @@ class Model(Parameters):
     ) -> list[Any]:
         """Floats are in the dtype of the computation."""
         computed = {name: self._as_computed(executable, name, master) for name, master in blocks.items()}
-        return super().arguments(executable, computed, state, list(map(self._as_computed_data, args)))
+        return super().arguments(executable, computed, state, args)
 
     def _as_computed(self, executable: Executable, name: str, master: Tensor) -> Tensor:
         """A sparse parameter is cast after each lookup."""
@@ -122,8 +121,3 @@ class Model(Parameters):
         table = deferred(master, dtype, lambda: _cast_table(master, dtype=dtype))
         table._value.variable = variable.looked_up_by(lambda rows, gaps: convert(take(master, rows, 0, gaps), dtype))
         return table
-
-    def _as_computed_data(self, argument: Any) -> Any:
-        if not self.half or not any(isinstance(leaf, Tensor) for leaf in optree.tree_leaves(argument)):
-            return argument
-        return optree.tree_map(lambda x: ops.cast(x, np.float16) if x.dtype == popxl.float32 else x, argument)

@@ -27,11 +27,15 @@ from pag_ipu.train.scaling import unclipped
 
 
 class Sums(NamedTuple):
-    """`count` is None unless the loss is a `Mean`. `gradients` has the dense parameters that the loss depends on."""
+    """`count` is None unless the loss is a `Mean`. `gradients` has the dense parameters that the loss depends on.
+
+    In float16, a micro-batch's gradients are worked out for its total over a `weight`, and then multiplied by that.
+    """
 
     total: Tensor
     count: Tensor | None  # type: ignore[assignment]
     gradients: dict[str, Tensor]
+    weight: Tensor | None = None
 
 
 class Each(NamedTuple):
@@ -63,6 +67,7 @@ class Objective:
         def body(state: list[Tensor], divided: Sequence[Tensor]) -> tuple[list[Tensor], Sums, Each]:
             pending = iter(divided)
             leaves = [next(pending) if part.divided else Tensor(x._value) for part, x in zip(batch.parts, inputs)]
+            leaves = [self._model.as_data(x, part.kept) for part, x in zip(batch.parts, leaves)]
             args = trees.unflatten(batch.structure, leaves)
             return self._micro_batch(executable, masters, state, args, scale, recomputation)
 
@@ -72,7 +77,7 @@ class Objective:
         # Once a step: in the loop it would keep each gradient from joining its sum as soon as it is made.
         for name, gradient in sums.gradients.items():
             if name in model.halves and name not in model.offloaded:
-                sums.gradients[name] = unclipped(gradient, self._accumulate if sums.count is None else sums.count)
+                sums.gradients[name] = unclipped(gradient, self._accumulate if sums.weight is None else sums.weight)
         if is_single:
             return state, sums, each
         rows = {}
@@ -99,15 +104,20 @@ class Objective:
             loss, new_state, aux = self._unpack(result)
             total, count = _total_and_count(loss)
             new_state = [] if model.state is None else model.state.checked(new_state, state, "loss_fn")
-            found.extend([count, new_state, optree.tree_map(_as_output, aux, is_leaf=_is_mean)])
-            return [total]
+            found.extend([new_state, optree.tree_map(_as_output, aux, is_leaf=_is_mean)])
+            return [total] if count is None else [total, count]
 
         trained = set(() if scale is None else model.trained)
         recomputation.begin()
         linearisation = Linearisation(
             total_of, [masters[name] for name in model.names], [name in trained for name in model.names]
         )
-        (total,), (count, new_state, aux) = linearisation.outputs, found
+        (total, count, *_), (new_state, aux) = [*linearisation.outputs, None], found
+        # A count that left a body beside the total seems to have a gradient, so only the walk can tell.
+        if count is not None and any(linearisation.gradients([None, count])):
+            raise ValueError(
+                "the count of a pag.Mean depends on a trained parameter; pass it through ops.stop_gradient"
+            )
         sums, each = Sums(on_ipu(0, total), on_ipu(0, count), {}), Each({}, aux)
         if scale is None:
             return state, sums, each
@@ -115,9 +125,11 @@ class Objective:
         seed, weight = on_ipu(ipu_holding(total), as_tensor(scale)), None
         if count is not None and model.halves:
             # The gradient of the total would overflow float16 where that of this micro-batch's mean fits.
+            # The weight is one for all replicas, since a collective in the loss mixes their gradients.
             with placed(ipu_holding(total)):
-                weight = ops.maximum(on_ipu(ipu_holding(total), count), 1)
+                weight = ops.all_reduce(ops.maximum(on_ipu(ipu_holding(total), count), 1), "max")
                 seed = seed / weight
+            sums = sums._replace(weight=on_ipu(0, weight))
         is_scaled = weight is not None or isinstance(scale, Tensor) or scale != 1
 
         def finished(name: str, gradient: Tensor) -> Tensor:
@@ -188,8 +200,8 @@ def _total_and_count(loss: Any) -> tuple[Tensor, Tensor | None]:
     if total.shape:
         raise ValueError(f"the loss must be a scalar, but is {total._value}; take its mean")
     if count is not None:
-        if as_tensor(count).shape or as_tensor(count).requires_grad:
-            raise ValueError(f"the count of a pag.Mean must be a scalar with no gradient, but is {as_tensor(count)}")
+        if as_tensor(count).shape:
+            raise ValueError(f"the count of a pag.Mean must be a scalar, but is {as_tensor(count)._value}")
         with placed(as_tensor(count)._value.ipu):
             count = ops.cast(count, np.float32)
     with placed(ipu_holding(total)):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import os
-from typing import Any, NamedTuple
+import warnings
+from typing import Any, Mapping, NamedTuple, Sequence
 
 from pag_ipu import backend
 from pag_ipu.core import interrupts
@@ -54,6 +56,7 @@ def save(path: str | os.PathLike[str], run: Run, metadata: Any, only: Any, weigh
     header = {
         "optimizer": type(coefficients.optimizer).__name__,
         "settings": [[key, {name: x for name, x in changes[key].items() if not callable(x)}] for key in changes],
+        "rates": coefficients.rates(max(counters.step_count - 1, 0)),
         "step": counters.step_count,
         "skipped_steps": counters.skipped_steps,
         "seed": counters.seed,
@@ -104,11 +107,15 @@ def load(path: str | os.PathLike[str], run: Run, weights_only: bool, strict: boo
         except ValueError as error:
             hint = "; to take only what both have, pass strict=False" * (set(names) != set(found))
             raise ValueError(f"{error}{hint}") from None
-        changes = {} if weights_only else dict(header["settings"])
+        changes = {} if weights_only else coefficients.with_schedules(dict(header["settings"]))
         try:
-            coefficients.checked(changes)
+            settings = coefficients.checked(changes, coefficients.optimizer._settings)
         except ValueError as error:
             raise ValueError(f"{path} has optimiser settings that do not fit this trainer: {error}") from None
+        if not weights_only:
+            _warn_of_other_rates(
+                path, header.get("rates", {}), coefficients.rates(max(header["step"] - 1, 0), settings)
+            )
 
         with interrupts.held():
             store.replace([paths[name] for name in names], map(file.tensor, names))
@@ -119,3 +126,15 @@ def load(path: str | os.PathLike[str], run: Run, weights_only: bool, strict: boo
                 if SCALE in names:
                     counters.loss_scale = float(file.tensor(SCALE))
     return header["metadata"]
+
+
+def _warn_of_other_rates(path: object, saved: Mapping[str, Sequence[Any]], own: Mapping[str, Sequence[Any]]) -> None:
+    for name in [name for name in own if name in saved]:
+        if saved[name][1] != own[name][1] or not math.isclose(saved[name][0], own[name][0], rel_tol=1e-6):
+            there, here = (f"{'a schedule at ' * follows}{rate:g}" for rate, follows in (saved[name], own[name]))
+            warnings.warn(
+                f"{path} was saved with a learning rate of {there} for {name or 'the parameter'}, but this trainer "
+                f"resumes with {here}; to go on as before, give its optimiser or its lr the same rate or schedule",
+                stacklevel=4,
+            )
+            return

@@ -102,7 +102,7 @@ class Program:
             if limit is not None:
                 update.clip(norm, limit)
             if loss_scale is not None:
-                finite = norm < np.inf
+                finite = (norm < np.inf) & (abs(loss) < np.inf)
                 summary.append(self._rescale(scale, finite, go))
                 go = finite if go is None else finite & go
 

@@ -14,7 +14,7 @@ from pag_ipu.core import interrupts
 from pag_ipu.core.origin import attributed, current_origin, entry_point
 from pag_ipu.core.variable import Variable
 from pag_ipu.ops.replicas import as_grouping
-from pag_ipu.runtime.arguments import checked_count, checked_seed, with_blanks
+from pag_ipu.runtime.arguments import checked_count, checked_replicas, checked_seed, with_blanks
 from pag_ipu.runtime.compile import Compiled
 from pag_ipu.runtime.executable import Executable, Options, seed_words
 from pag_ipu.runtime.layouts import Layout
@@ -28,7 +28,7 @@ from pag_ipu.train.coefficients import Coefficients
 from pag_ipu.train.model import Model
 from pag_ipu.train.objective import Objective
 from pag_ipu.train.optimizer import Optimizer
-from pag_ipu.train.scaling import LossScale, as_loss_scale
+from pag_ipu.train.scaling import LossScale, Stalls, as_loss_scale
 from pag_ipu.train.slots import Averages, add_slots
 from pag_ipu.train.step import CALM_STEPS, SCALE, UPDATES, Program, Recipe
 
@@ -81,9 +81,10 @@ class Trainer:
         pipeline: let each `pag.stage` work on a different micro-batch at once. Only the random draws change.
         data_group: divide the batch over this group's ranks, and give replicas of equal rank the same data.
         shard_optimizer: divide the optimiser state among the replicas that would each hold all of it.
-        dtype: with float16, `loss_fn` sees its parameters and the batch's floats as float16.
+        dtype: with float16, `loss_fn` sees its parameters and the batch's floats as float16, but for arrays wrapped
+            in `pag.keep_dtype`. A finite value that float16 cannot hold is refused.
         loss_scale: a `pag.optim.LossScale`, which is the default with float16, or a fixed number. With either, a step
-            whose gradient is not finite is skipped.
+            whose loss or gradient is not finite is skipped, and 64 in a row that no scale can mend raise.
         seed: with the number of the step, decides its random numbers.
         device: PopXL's name for it, "ipu_hw" or "ipu_model". With the SDK the default is IPUs, if there are any.
         debug_nans: raise `FloatingPointError`, and skip the step, naming the first op that gives a NaN.
@@ -134,7 +135,7 @@ class Trainer:
                 raise TypeError(f"loss_fn must be a function, not a {type(loss_fn).__name__}")
             if not isinstance(optimizer, Optimizer):
                 raise TypeError(f"the optimiser must be made from pag.optim, as pag.optim.Adam() is; got {optimizer!r}")
-            self._replicas = None if replicas is None else checked_count("replicas", replicas)
+            self._replicas = checked_replicas(replicas)
             self._accumulate = checked_count("accumulate", accumulate)
             self._budget, self._pipeline = checked_budget(memory_budget), pipeline
             self._data = as_grouping(data_group, self._replicas or 1)
@@ -158,6 +159,7 @@ class Trainer:
             store.add(Variable(model.prefix + path, Layout((), first.dtype), first.dtype), np.array(first))
         objective = Objective(loss_fn, model, has_aux, self._accumulate, pipeline)
         self._recipe = Recipe(model, objective, self._coefficients, scaling)
+        self._stalls = None if scaling is None else Stalls(scaling)
         self._has_aux, self._stack_aux = has_aux, stack_aux
         rounding_seed = self._counters.seed if stochastic_rounding else None
         options = Options(device, debug_nans, rounding_seed, nan_on_overflow=scaling is not None)
@@ -313,8 +315,7 @@ class Trainer:
         self, caller: str, steps: int, args: Sequence[Any], training: bool
     ) -> tuple[Program, list[np.ndarray]]:
         """The program for this batch, built but perhaps not yet compiled, and the batch's arrays."""
-        batch, arrays = read_batch(caller, args)
-
+        batch, arrays = read_batch(caller, args, self._model.half)
         key = batch, steps, self._coefficients.form if training else None
         return self._programs.find(key) or self._programs.keep(key, self._build(caller, steps, batch, training)), arrays
 
@@ -360,13 +361,17 @@ class Trainer:
                 error = executable.fault(codes[taken])
                 raise type(error)(f"{error}, after {taken} of the {steps} steps were taken") if several else error
             self._first_batch = self._first_batch or program.batch
+            if self._stalls is not None:
+                self._stalls.check()
         return self._result(program, summary, aux, several)
 
     def _note(self, summaries: list[list[float]]) -> None:
         self.grad_norm = summaries[-1][1]
-        if self._recipe.loss_scale is not None:
-            self.loss_scale = summaries[-1][2]
-            self.skipped_steps += sum(not math.isfinite(summary[1]) for summary in summaries)
+        if self._stalls is not None:
+            for loss, norm, next_scale in summaries:
+                self._stalls.note(loss, norm, self.loss_scale)
+                self.skipped_steps += not (math.isfinite(loss) and math.isfinite(norm))
+                self.loss_scale = next_scale
 
     def _result(self, program: Program, summary: np.ndarray, aux: list[np.ndarray], several: bool) -> Any:
         loss = summary[:, 0].copy() if several else summary[0, 0]

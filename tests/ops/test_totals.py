@@ -18,7 +18,43 @@ def _accumulated(x, mask):
     return total / COUNT
 
 
+def _carried(start):
+    def mean(x, mask):
+        def add_row(sums, rows):
+            total, count = pag.checkpoint(lambda a, b: (a + rows[0].sum(-1), b * 1 + rows[1].sum(-1)))(*sums)
+            return (total, count), rows[1].sum()
+
+        rows = [each.reshape(2, *start, -1) for each in (x * mask, mask)]
+        (total, count), counts = pag.scan(add_row, (ops.zeros(start, x.dtype),) * 2, rows)
+        return total.sum() / count.sum() + x.sum() / counts.sum()
+
+    return mean
+
+
+def _branched(x, mask):
+    count = pag.cond(mask[0].max() > 0, lambda n: n + mask[1].sum(), lambda n: ops.ones_like(n), mask[0].sum())
+    return x.sum() / count
+
+
+def _looped(x, mask):
+    def step(i, total):
+        return total + x[i].sum(), [mask[i].sum()] * 3, i < 1
+
+    total, (last, summed, stacked), _, _ = pag.loop(step, ops.zeros((), x.dtype), 3, ["last", "sum", "all"])
+    (_, count), _, _ = pag.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, c[1] + mask.sum()), (0, mask.sum()), 3)
+    return total / (last + summed + stacked[0] + count)
+
+
 MEANS = [
+    lambda x, mask: ops.div(*pag.checkpoint(lambda x: ((x * mask).sum(), mask.sum()))(x)),
+    lambda x, mask: pag.subgraph(ops.div)(x.sum(), mask.sum()),
+    lambda x, mask: x.sum() / pag.vmap(lambda row, more: row.sum() + more, (0, None))(mask, mask.sum()).sum(),
+    lambda x, mask: x.mean() + mask.sum() / pag.custom_vjp(lambda a: a.sum(), {0: None})(mask),
+    lambda x, mask: ops.div(*ops.stack([x.sum(), mask.sum(keepdims=True).T[0, 0]])),
+    _carried(()),
+    _carried((2,)),
+    _branched,
+    _looped,
     lambda x, mask: -(x * mask).sum() / mask.sum(),
     lambda x, mask: (-(x * mask).sum(1) / mask.sum(1).clip(min=1)).mean(),
     lambda x, mask: (x * mask / ops.maximum(mask.sum().detach(), 1) * 1024).sum(),
