@@ -7,19 +7,19 @@ from typing import Any, Callable
 from pag_ipu import compat as compat
 from pag_ipu import ops, parallel, random, storage
 from pag_ipu.backend import popxl
-from pag_ipu.control.branches import cond
+from pag_ipu.control.cond import cond
 from pag_ipu.control.custom import custom_op, custom_vjp
 from pag_ipu.control.jacobians import hessian, jacobian
-from pag_ipu.control.loops import loop, while_loop
-from pag_ipu.control.mapping import vmap
-from pag_ipu.control.scans import scan
+from pag_ipu.control.scan.api import scan
 from pag_ipu.control.subgraphs import checkpoint, subgraph
+from pag_ipu.control.vmap import vmap
+from pag_ipu.control.while_loop import loop, while_loop
 from pag_ipu.core.scope import is_training
 from pag_ipu.core.tape import Tape
 from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.core.tracking import no_grad
 from pag_ipu.core.transforms import grad, hvp, jvp, value_and_grad, vjp
-from pag_ipu.ops.fan import fan_in, fan_out
+from pag_ipu.ops.fan_out_in import fan_in, fan_out
 from pag_ipu.ops.placement import stage
 from pag_ipu.ops.random import next_seed
 from pag_ipu.ops.replicas import Group

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any, Callable, Mapping, Sequence
 
 from pag_ipu import ops
+from pag_ipu.compat.op_gradients import TWINS
 from pag_ipu.compat.reach import bound_inputs
 from pag_ipu.compat.transposes import TRANSPOSES
-from pag_ipu.compat.twins import TWINS
 from pag_ipu.control.custom import custom_op
-from pag_ipu.core.derivatives import Linearisation
+from pag_ipu.core.linearize import Linearisation
 from pag_ipu.core.origin import placed
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.emulator import popxl

@@ -10,8 +10,8 @@ from typing import Iterable, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
+from pag_ipu.compat.op_gradients import TWINS
 from pag_ipu.compat.transposes import TRANSPOSES
-from pag_ipu.compat.twins import TWINS
 from pag_ipu.emulator.popxl import Graph, Tensor
 from pag_ipu.emulator.popxl._program import Op
 from pag_ipu.emulator.popxl.transforms import GradGraphInfo

@@ -6,16 +6,16 @@ import inspect
 from typing import Any, Callable, Mapping, Sequence
 
 from pag_ipu.backend import ipu_of, popxl
-from pag_ipu.control.batching import with_mapped_rules
 from pag_ipu.control.emission import bridged
 from pag_ipu.control.tracing import split
+from pag_ipu.control.vmap_interpreter import with_mapped_rules
 from pag_ipu.core.origin import attributed, current_origin, op, placed
 from pag_ipu.core.primitive import Call, Cotangent, Primitive, Tangent, or_zeros
 from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.core.unscaling import on_true_gradients_unless_linear
 from pag_ipu.ops.creation import stop_gradient
+from pag_ipu.ops.float32_sums import as_exact_as
 from pag_ipu.ops.operands import as_tensor, is_tensor
-from pag_ipu.ops.totals import as_exact_as
 
 Rule = Callable[..., Any]
 

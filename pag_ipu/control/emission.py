@@ -11,7 +11,7 @@ from pag_ipu.core.origin import beside_sequence, placed, restoring
 from pag_ipu.core.program import Program
 from pag_ipu.core.record import Value, current_record
 from pag_ipu.core.tensor import Tensor
-from pag_ipu.ops.codelets import emit_zeros
+from pag_ipu.ops.narrow_ints import emit_zeros
 from pag_ipu.ops.placement import marker
 
 

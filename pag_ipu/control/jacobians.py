@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 from typing import Any, Callable, Sequence
 
-from pag_ipu.control.batching import map_whole
-from pag_ipu.control.derived import densified
-from pag_ipu.control.looping import run_loop
-from pag_ipu.control.repeat import Results, Style
-from pag_ipu.control.scans import check_count
+from pag_ipu.control.residuals import densified
+from pag_ipu.control.scan.api import check_count
+from pag_ipu.control.scan.lowering import Results, Style
+from pag_ipu.control.scan.primitive import run_loop
+from pag_ipu.control.vmap_interpreter import map_whole
 from pag_ipu.core.origin import attributed, current_origin, placed
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.core.transforms import TreeLinearisation, select_arguments

@@ -9,12 +9,12 @@ import numpy as np
 import optree
 
 from pag_ipu.backend import popxl
-from pag_ipu.control import derived
-from pag_ipu.control.batching import batched
-from pag_ipu.control.derived import Mask, Reversal
+from pag_ipu.control import residuals
 from pag_ipu.control.emission import distinct, graph_of, ordered, sketch_of
+from pag_ipu.control.residuals import Mask, Reversal
 from pag_ipu.control.sharing import shared
 from pag_ipu.control.tracing import Body, Spec, present, split, spread, trace
+from pag_ipu.control.vmap_interpreter import batched
 from pag_ipu.core.origin import attributed, current_origin
 from pag_ipu.core.primitive import Call, Cotangent, Primitive, Tangent
 from pag_ipu.core.program import Program
@@ -22,10 +22,10 @@ from pag_ipu.core.record import Node
 from pag_ipu.core.scope import current_scope
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.core.unscaling import is_scaled
+from pag_ipu.ops.float32_sums import Totals, is_total
 from pag_ipu.ops.lookup import has_own_look_up
 from pag_ipu.ops.operands import as_tensor, is_tensor
 from pag_ipu.ops.placement import current_ipu, is_copy, settled
-from pag_ipu.ops.totals import Totals, is_total
 
 # The kinds of call, which are also their graphs' names. The emulator keeps XLA from undoing the last.
 SUBGRAPH, CHECKPOINT, RECOMPUTE = "subgraph", "checkpoint", "pag_recompute"
@@ -136,9 +136,9 @@ def _is_computed(node: Node) -> bool:
 
 
 def _apply(*inputs: Tensor, body: Program, kind: str) -> Sequence[Tensor]:
-    awaiting = derived.awaiting(inputs)
+    awaiting = residuals.awaiting(inputs)
     if kind == SUBGRAPH and any(awaiting):
-        body = derived.with_saves(body, _with_chained(body, awaiting), _is_computed)
+        body = residuals.with_saves(body, _with_chained(body, awaiting), _is_computed)
     return _call(*inputs, body=body, kind=kind)
 
 
@@ -154,7 +154,7 @@ def _reversal(body: Program, needed: Mask, seeded: Mask, kind: str) -> Reversal:
         suffices = all(need <= track <= most for need, track, most in zip(needed, reversal.tracked, chained))
         if suffices and (reversal.seeded, reversal.known, scaled) == (seeded, known, is_scaled()):
             return reversal
-    reversal = derived.reverse_of(body, needed, seeded, known)
+    reversal = residuals.reverse_of(body, needed, seeded, known)
     # A rule or hook that reads outer tensors may read others next time.
     if not reversal.body.captured:
         body.reversals.append((is_scaled(), reversal))
@@ -166,7 +166,7 @@ def _vjp(call: Call, gradients: Sequence[Tangent], needed: Mask) -> list[Cotange
     reversal = _reversal(call.params["body"], needed, [g is not None for g in gradients], kind)
     arguments = [*call.inputs, *(call.outputs if kind == SUBGRAPH else ()), *present(gradients)]
     flat = _call_body(reversal.body, arguments, SUBGRAPH if kind == SUBGRAPH else RECOMPUTE)
-    return derived.unflatten_gradients(flat, reversal.kinds)
+    return residuals.unflatten_gradients(flat, reversal.kinds)
 
 
 def _jvp(call: Call, tangents: Sequence[Tangent]) -> list[Tangent]:
@@ -174,7 +174,7 @@ def _jvp(call: Call, tangents: Sequence[Tangent]) -> list[Tangent]:
 
     def push(arguments: list[Tensor]) -> list[Tensor]:
         inputs, incoming = split(arguments, len(call.inputs))
-        _, outgoing = derived.push_through(
+        _, outgoing = residuals.push_through(
             call.params["body"], inputs, spread(incoming, [t is not None for t in tangents])
         )
         moved.extend(tangent is not None for tangent in outgoing)

@@ -66,7 +66,7 @@ class held:
             call()
 
 
-class Task:
+class Background:
     """Long work that must not be broken off, done in a thread so that Ctrl-C can still reach whoever waits for it."""
 
     def __init__(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:

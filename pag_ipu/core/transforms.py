@@ -6,8 +6,8 @@ import functools
 from typing import Any, Callable, Sequence
 
 from pag_ipu.core import trees
-from pag_ipu.core.derivatives import Linearisation
 from pag_ipu.core.library import library
+from pag_ipu.core.linearize import Linearisation
 from pag_ipu.core.origin import attributed, current_origin, placed
 from pag_ipu.core.primitive import or_zeros
 from pag_ipu.core.reverse import check_like

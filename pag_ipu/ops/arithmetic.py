@@ -12,11 +12,11 @@ from pag_ipu.core.origin import op
 from pag_ipu.core.primitive import Primitive, linear
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.batching import broadcasting
-from pag_ipu.ops.codelets import in_int32
 from pag_ipu.ops.elementwise import elementwise
+from pag_ipu.ops.float32_sums import is_total, keeps_totals, unrounded
 from pag_ipu.ops.logic import where
+from pag_ipu.ops.narrow_ints import in_int32
 from pag_ipu.ops.operands import as_float, as_tensor, broadcastable, convert, is_tensor, same_dtype, widen
-from pag_ipu.ops.totals import is_total, keeps_totals, unrounded
 
 _BOTH, _EACH, _FIRST = [(0, 1)], [(0,), (1,)], [(0,)]
 

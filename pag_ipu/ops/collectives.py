@@ -19,11 +19,11 @@ from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.batching import Batch, merged
 from pag_ipu.ops.creation import zeros
 from pag_ipu.ops.exchange import Rounds, as_rounds, emit_exchange, received_share
+from pag_ipu.ops.float32_sums import as_total, is_total, unrounded
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.operands import as_axis, as_float, as_tensor, convert
 from pag_ipu.ops.replicas import Grouping, as_grouping, per_replica
 from pag_ipu.ops.shape import concat, moveaxis, reshape, resized
-from pag_ipu.ops.totals import as_total, is_total, unrounded
 
 _REDUCTIONS = ("add", "mean", "max", "min")
 

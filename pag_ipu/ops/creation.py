@@ -11,10 +11,10 @@ from pag_ipu.core.definition import Role
 from pag_ipu.core.origin import op
 from pag_ipu.core.primitive import Primitive, linear
 from pag_ipu.core.tensor import Tensor
-from pag_ipu.ops.codelets import emit_zeros, in_int32
+from pag_ipu.ops.float32_sums import as_total, is_total, keeps_totals, unrounded
+from pag_ipu.ops.narrow_ints import emit_zeros, in_int32
 from pag_ipu.ops.off_chip import is_off_chip, row_by_row
 from pag_ipu.ops.operands import as_dtype, as_shape, as_tensor, convert, host_array, is_tensor
-from pag_ipu.ops.totals import as_total, is_total, keeps_totals, unrounded
 
 _zeros = Primitive("zeros", emit_zeros, onnx=lambda g, node, shape, dtype: g.zeros(shape, dtype))
 _identity = linear(

@@ -12,9 +12,9 @@ from pag_ipu.core.primitive import Call, Primitive, Tangent
 from pag_ipu.core.record import current_record
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.batching import broadcasting
-from pag_ipu.ops.codelets import in_int32
 from pag_ipu.ops.formulas import either
 from pag_ipu.ops.logic import where
+from pag_ipu.ops.narrow_ints import in_int32
 from pag_ipu.ops.operands import convert, known_data, widen
 
 

@@ -9,11 +9,11 @@ from pag_ipu.backend import popxl
 from pag_ipu.core.origin import op
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.elementwise import elementwise
+from pag_ipu.ops.float32_sums import keeps_totals
 from pag_ipu.ops.formulas import above, choose, either, fitted, in_float32, polynomial, same
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.operands import as_float
 from pag_ipu.ops.piecewise import isinf
-from pag_ipu.ops.totals import keeps_totals
 
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
 _ERF_SERIES = [_ERF_SLOPE * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(11)]

@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any, Callable, Sequence
 
 from pag_ipu.backend import popxl
-from pag_ipu.core.derivatives import Linearisation
+from pag_ipu.core.linearize import Linearisation
 from pag_ipu.core.primitive import Call, Cotangent, Primitive, Tangent
 from pag_ipu.core.scope import current_scope
 from pag_ipu.core.tensor import Tensor

@@ -13,10 +13,10 @@ from pag_ipu.core.primitive import Primitive, jointly_linear
 from pag_ipu.core.record import Node, Value
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.batching import broadcasting
-from pag_ipu.ops.codelets import in_int32
 from pag_ipu.ops.creation import cast
+from pag_ipu.ops.float32_sums import keeps_totals
+from pag_ipu.ops.narrow_ints import in_int32
 from pag_ipu.ops.operands import as_tensor, broadcast_shape, broadcastable, known_data, same_dtype
-from pag_ipu.ops.totals import keeps_totals
 
 
 def _write_where(g: Writer, node: Node, condition: str, a: str, b: str) -> str:

@@ -15,10 +15,10 @@ from pag_ipu.core.record import Node
 from pag_ipu.core.state import has_state
 from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.ops.batching import Batch, merged
-from pag_ipu.ops.codelets import SHORTS, in_int32
 from pag_ipu.ops.creation import zeros
 from pag_ipu.ops.faults import FAULT, flag_fault
 from pag_ipu.ops.logic import where
+from pag_ipu.ops.narrow_ints import SHORTS, in_int32
 from pag_ipu.ops.operands import as_axis, as_tensor, convert, host_array, is_tensor, known_data, widen
 from pag_ipu.ops.shape import concat, moveaxis, reshape
 

@@ -18,6 +18,7 @@ from pag_ipu.ops.creation import arange, zeros
 from pag_ipu.ops.elementwise import chain, elementwise
 from pag_ipu.ops.exponential import exp, log
 from pag_ipu.ops.faults import FAULT
+from pag_ipu.ops.float32_sums import as_total
 from pag_ipu.ops.formulas import either
 from pag_ipu.ops.kernels import fused
 from pag_ipu.ops.logic import where
@@ -37,7 +38,6 @@ from pag_ipu.ops.piecewise import abs
 from pag_ipu.ops.powers import square
 from pag_ipu.ops.probabilities import log_softmax, shifted
 from pag_ipu.ops.shape import moveaxis, reshape, sum
-from pag_ipu.ops.totals import as_total
 
 
 def _reduce(losses: Tensor, reduction: str, dtype: Any, count: Tensor | None = None) -> Tensor:

@@ -16,13 +16,13 @@ from pag_ipu.core.record import Node
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.arithmetic import fmod
 from pag_ipu.ops.batching import broadcasting
-from pag_ipu.ops.codelets import in_int32
 from pag_ipu.ops.creation import full, zeros
 from pag_ipu.ops.elementwise import elementwise
+from pag_ipu.ops.float32_sums import keeps_totals
 from pag_ipu.ops.formulas import either
 from pag_ipu.ops.logic import where
+from pag_ipu.ops.narrow_ints import in_int32
 from pag_ipu.ops.operands import as_tensor, broadcastable, convert, widen
-from pag_ipu.ops.totals import keeps_totals
 
 
 def _write_sign(g: Writer, node: Node, x: str) -> str:

@@ -15,7 +15,7 @@ from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.batching import by_rows
 from pag_ipu.ops.convolution import Geometry, onnx_window, pads_after, per_axis, spans, transposed
 from pag_ipu.ops.creation import full, zeros
-from pag_ipu.ops.maxima import window_maxima
+from pag_ipu.ops.max_pooling import window_maxima
 from pag_ipu.ops.operands import as_float, as_shape, convert, widen
 from pag_ipu.ops.rearrange import pad_axis
 from pag_ipu.ops.shape import reshape

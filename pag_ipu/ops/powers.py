@@ -12,10 +12,10 @@ from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.arithmetic import div
 from pag_ipu.ops.elementwise import chain, elementwise
 from pag_ipu.ops.exponential import log
+from pag_ipu.ops.float32_sums import keeps_totals
 from pag_ipu.ops.formulas import above, choose, either, in_float32, same
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.operands import as_float, as_tensor, convert, is_tensor
-from pag_ipu.ops.totals import keeps_totals
 
 # Up to here, products are more exact than PopXL's pow, and cheaper.
 _MOST_FACTORS = 8

@@ -14,10 +14,10 @@ from pag_ipu.core.primitive import linear
 from pag_ipu.core.record import Node
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.batching import along
-from pag_ipu.ops.codelets import in_int32
 from pag_ipu.ops.creation import arange, broadcast_to, cast
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.lookup import gather
+from pag_ipu.ops.narrow_ints import in_int32
 from pag_ipu.ops.operands import Axes, as_axes, as_axis, as_shape, as_tensor, same_dtype, widen
 from pag_ipu.ops.shape import concat, moveaxis, reshape, resized, slice
 

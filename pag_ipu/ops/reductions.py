@@ -15,13 +15,13 @@ from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.arithmetic import add, mul
 from pag_ipu.ops.batching import along
 from pag_ipu.ops.creation import cast, ones, stop_gradient, zeros
+from pag_ipu.ops.float32_sums import keeps_totals
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.operands import Axes, as_axes, as_axis, as_float, as_tensor, convert, widen
 from pag_ipu.ops.piecewise import abs, isfinite, isnan
 from pag_ipu.ops.powers import pow, sqrt, square
 from pag_ipu.ops.rearrange import diagonal, pad_axis, ravel
 from pag_ipu.ops.shape import kept_shape, moveaxis, reshape, slice, split, sum
-from pag_ipu.ops.totals import keeps_totals
 
 
 def _result_shape(x: Tensor, axis: Axes, keepdims: bool) -> Sequence[int]:

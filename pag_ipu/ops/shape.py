@@ -16,10 +16,10 @@ from pag_ipu.core.origin import op
 from pag_ipu.core.primitive import Call, Primitive, Tangent, linear, or_zeros
 from pag_ipu.core.tensor import Tensor, Window
 from pag_ipu.ops.batching import along
-from pag_ipu.ops.codelets import in_int32
 from pag_ipu.ops.creation import broadcast_to, cast, zeros
+from pag_ipu.ops.float32_sums import as_total, is_total, keeps_totals, moves_totals, unrounded
+from pag_ipu.ops.narrow_ints import in_int32
 from pag_ipu.ops.operands import Axes, as_axes, as_axis, as_shape, as_tensor, same_dtype, widen
-from pag_ipu.ops.totals import as_total, is_total, keeps_totals, moves_totals, unrounded
 
 
 def resized(shape: Sequence[int], axis: int, size: int) -> tuple[int, ...]:

@@ -13,11 +13,11 @@ import numpy as np
 from pag_ipu import ops
 from pag_ipu.core.origin import op
 from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.float32_sums import as_total
 from pag_ipu.ops.lookup import checked_indices, take
 from pag_ipu.ops.operands import as_axis, as_float, as_tensor, convert, known_data, widen
 from pag_ipu.ops.replicas import Grouping, as_grouping, replica_index
 from pag_ipu.ops.shape import resized
-from pag_ipu.ops.totals import as_total
 from pag_ipu.parallel.examples import check_same_examples
 
 

@@ -16,7 +16,7 @@ import torch
 
 from pag_ipu import backend, ops, random
 from pag_ipu.control.pipeline.scans import pipelined_scan
-from pag_ipu.control.scans import scan
+from pag_ipu.control.scan.api import scan
 from pag_ipu.core import interrupts
 from pag_ipu.core.origin import entry_point, placed
 from pag_ipu.core.tensor import Tensor
@@ -41,8 +41,7 @@ from pag_ipu.poptorch.tracer import Tracer
 from pag_ipu.poptorch.weights import Weights
 from pag_ipu.runtime.arguments import whole
 from pag_ipu.runtime.compile import Compiled
-from pag_ipu.runtime.executable import Options as DeviceOptions
-from pag_ipu.runtime.executable import shows_progress
+from pag_ipu.runtime.executable import BuildOptions, shows_progress
 from pag_ipu.runtime.layouts import Shard
 from pag_ipu.runtime.parameters import State
 from pag_ipu.runtime.report import Report
@@ -374,7 +373,7 @@ class PoplarExecutor:
         carried = State(store, whole(state), store.replicas)
         parameters = Weights(store, weights, self._shards, carried, set(self._offloaded(weights)))
         rounding_seed = given["seed"] if given["stochastic_rounding"] else None
-        options = DeviceOptions(given["device"], given["debug_nans"], rounding_seed)
+        options = BuildOptions(given["device"], given["debug_nans"], rounding_seed)
         self._program = Compiled(iterations, store, parameters, store.replicas, (), options)
         self._report()
         self._generation = staleness.generation(self._host_tensors().values())

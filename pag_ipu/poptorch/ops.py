@@ -7,7 +7,8 @@ from typing import Any, Callable, Sequence
 
 import torch
 
-from pag_ipu.control import branches, scans
+from pag_ipu.control import cond as branches
+from pag_ipu.control.scan import api as scans
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.poptorch.errors import Error, module_line
 from pag_ipu.poptorch.recording import EMISSION, Emission, Recording

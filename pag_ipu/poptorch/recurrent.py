@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Callable, Sequence
 
 from pag_ipu import ops
-from pag_ipu.control.scans import scan
+from pag_ipu.control.scan.api import scan
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.poptorch.stand_ins import blank, tensors_in
 

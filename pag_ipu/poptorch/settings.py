@@ -13,7 +13,7 @@ from pag_ipu.core.tensor import Tensor
 from pag_ipu.poptorch import optim as theirs
 from pag_ipu.poptorch.errors import Error
 from pag_ipu.train import optim as ours
-from pag_ipu.train.pieces import Slots
+from pag_ipu.train.update.dense import Slots
 
 # AdamW comes before Adam, of which later versions of torch make it a subclass.
 _KINDS = {

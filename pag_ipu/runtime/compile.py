@@ -14,7 +14,7 @@ from pag_ipu.core.origin import attributed, current_origin, entry_point, hide_ou
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.collectives import all_reduce
 from pag_ipu.runtime import arguments
-from pag_ipu.runtime.executable import Executable, Options
+from pag_ipu.runtime.executable import BuildOptions, Executable
 from pag_ipu.runtime.layouts import dealt
 from pag_ipu.runtime.parameters import Parameters, State
 from pag_ipu.runtime.report import Report
@@ -39,7 +39,7 @@ class Compiled:
         parameters: Parameters,
         replicas: int | None,
         static_argnums: int | Sequence[int],
-        options: Options,
+        options: BuildOptions,
         borrowed: bool = False,
     ) -> None:
         if not callable(fn):
@@ -247,5 +247,5 @@ def compile(
         raise ValueError("sharded names parameters, but there is no params=")
     store = Store(replicas or 1, arguments.checked_seed(seed))
     parameters = Parameters(store, params, sharded, None if state is None else State(store, state, replicas))
-    options = Options(device, debug_nans, store.counters.seed if stochastic_rounding else None)
+    options = BuildOptions(device, debug_nans, store.counters.seed if stochastic_rounding else None)
     return Compiled(fn, store, parameters, replicas, static_argnums, options)

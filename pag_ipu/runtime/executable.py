@@ -39,7 +39,7 @@ shows_progress = contextvars.ContextVar("shows_progress", default=True)
 _QUIET_SECONDS = 1.5
 
 
-class Options(NamedTuple):
+class BuildOptions(NamedTuple):
     """What all the programs of one function or trainer are built with. Evaluation has neither float16 mode."""
 
     device: Any = None
@@ -80,11 +80,11 @@ class Executable:
         self,
         replicas: int = 1,
         declared: Mapping[str, Variable] = {},
-        options: Options | None = None,
+        options: BuildOptions | None = None,
         repeats: int = 1,
     ) -> None:
         self.replicas, self.repeats, self.declared = replicas, repeats, dict(declared)
-        self.options = options or Options()
+        self.options = options or BuildOptions()
         self.device = self.options.device
         if self.device is None:
             self.device = default_device or backend.default_device()
@@ -102,7 +102,7 @@ class Executable:
         self.ipus: dict[Value, int | None] = {}
         self._seed_stream: Any = None
         self._fault_stream: Any = None
-        self._session = interrupts.Task(popxl.Session, self.ir, self.device, weights_to_host_on_exit=False)
+        self._session = interrupts.Background(popxl.Session, self.ir, self.device, weights_to_host_on_exit=False)
 
     @contextlib.contextmanager
     def building(self, training: bool = True) -> Iterator[None]:

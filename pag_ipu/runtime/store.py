@@ -19,7 +19,7 @@ from pag_ipu.core import interrupts
 from pag_ipu.core.variable import Variable
 from pag_ipu.ops.replicas import Grouping
 from pag_ipu.runtime.attachment import Shared, ThroughHost, Values, for_each_replica, one_of_each
-from pag_ipu.runtime.executable import Executable, Options
+from pag_ipu.runtime.executable import BuildOptions, Executable
 
 Program = TypeVar("Program")
 
@@ -201,7 +201,7 @@ os.register_at_fork(after_in_child=_after_fork)
 class Programs(Generic[Program]):
     """What one function or trainer has built on a store. Beyond `MOST_PROGRAMS`, the longest unused is dropped."""
 
-    def __init__(self, store: Store, options: Options) -> None:
+    def __init__(self, store: Store, options: BuildOptions) -> None:
         self._store, self.options = store, options
         self.by_key: collections.OrderedDict[Hashable, Program] = collections.OrderedDict()
 

@@ -31,7 +31,7 @@ class Part(NamedTuple):
     kept: bool
 
 
-class Batch(NamedTuple):
+class BatchType(NamedTuple):
     structure: trees.Structure
     parts: tuple[Part, ...]
     keys: tuple[str, ...]
@@ -44,7 +44,7 @@ def _label(structure: trees.Structure, position: int) -> str:
     return trees.leaf_names("batch", structure)[position]
 
 
-def read_batch(caller: str, batch: Sequence[Any], half: bool) -> tuple[Batch, list[np.ndarray]]:
+def read_batch(caller: str, batch: Sequence[Any], half: bool) -> tuple[BatchType, list[np.ndarray]]:
     leaves, structure, keys = flatten(batch)
     parts: list[Any] = []
     arrays = []
@@ -57,10 +57,10 @@ def read_batch(caller: str, batch: Sequence[Any], half: bool) -> tuple[Batch, li
             raise type(error)(f"{caller}: {_label(structure, len(parts))}: {error} (at {user_line()})") from None
         parts.append(Part(array.shape, array.dtype, not is_whole(leaf) and array.ndim > 0, is_kept(leaf)))
         arrays.append(array)
-    return Batch(structure, tuple(parts), keys), arrays
+    return BatchType(structure, tuple(parts), keys), arrays
 
 
-def check_like_first(batch: Batch, first: Batch) -> None:
+def check_like_first(batch: BatchType, first: BatchType) -> None:
     """Sizes may change from step to step. Anything else is more likely a slip, which broadcasting would hide."""
     if batch.structure != first.structure:
         raise TypeError(
@@ -84,7 +84,7 @@ class Division:
         self._micro_batches = (accumulate,) if accumulate > 1 else ()
         self._trivial = not self._leading and accumulate == 1
 
-    def shapes(self, batch: Batch) -> list[tuple[int, ...]]:
+    def shapes(self, batch: BatchType) -> list[tuple[int, ...]]:
         """What one replica gets in one step. A divided array leads with the micro-batches, if there are several."""
         pieces = self.steps * self.accumulate * self.data.size
         shapes = []

@@ -10,9 +10,9 @@ import optree
 from pag_ipu import ops
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.runtime.executable import Executable
-from pag_ipu.train.optimizer import Optimizer
-from pag_ipu.train.settings import Settings, checked_number
-from pag_ipu.train.update import Row
+from pag_ipu.train.optim.optimizer import Optimizer
+from pag_ipu.train.optim.settings import Settings, checked_number
+from pag_ipu.train.update.apply import ParameterGroup
 
 _STREAMED = object()
 
@@ -113,12 +113,12 @@ class Coefficients:
                 rows[:, position] = checked_number(f"the lr for step {step}", schedule(step))
         return array
 
-    def load(self, executable: Executable) -> tuple[dict[str, Row], Tensor | None]:
+    def load(self, executable: Executable) -> tuple[dict[str, ParameterGroup], Tensor | None]:
         """Add the input. It gives each parameter's coefficients, and the limit on the gradient norm."""
         vector = executable.input(self._vector.shape, np.float32, "coefficients")
         scalars = iter([x.reshape(()) for x in ops.split(vector, len(vector))])
         rows = {}
         for patterns, row in self._rows.items():
             lr, others = next(scalars), optree.tree_map(lambda x: next(scalars) if x is _STREAMED else x, row)
-            rows[patterns] = Row(self.optimizer._for(patterns), {**others, "lr": lr})
+            rows[patterns] = ParameterGroup(self.optimizer._for(patterns), {**others, "lr": lr})
         return {name: rows[patterns] for name, patterns in self._patterns.items()}, next(scalars, None)

@@ -20,8 +20,8 @@ from pag_ipu.ops.operands import as_dtype, as_tensor, convert, widen
 from pag_ipu.runtime.executable import Executable
 from pag_ipu.runtime.parameters import Parameters, State, matching
 from pag_ipu.runtime.store import Store
-from pag_ipu.train.buckets import Holders
-from pag_ipu.train.divided import ChunkLayout
+from pag_ipu.train.update.buckets import Holders
+from pag_ipu.train.update.sharded_optimizer import ChunkLayout
 
 # Nothing reads its result unless the table is used whole, so it costs neither code nor memory.
 _cast_table = linear(

@@ -10,17 +10,17 @@ import optree
 
 from pag_ipu import ops
 from pag_ipu.control.pipeline.scans import pipelined_scan
-from pag_ipu.control.scans import scan_with_sums
+from pag_ipu.control.scan.api import scan_with_sums
 from pag_ipu.core import trees
-from pag_ipu.core.derivatives import Linearisation
+from pag_ipu.core.linearize import Linearisation
 from pag_ipu.core.origin import attributed, placed
 from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.core.unscaling import scaled_by
+from pag_ipu.ops.float32_sums import unrounded
 from pag_ipu.ops.operands import as_tensor, is_tensor, widen
 from pag_ipu.ops.placement import ipu_holding, on_ipu
-from pag_ipu.ops.totals import unrounded
 from pag_ipu.runtime.executable import Executable
-from pag_ipu.train.batches import Batch, Mean
+from pag_ipu.train.batches import BatchType, Mean
 from pag_ipu.train.budget import Recomputation
 from pag_ipu.train.model import Model
 from pag_ipu.train.scaling import unclipped
@@ -57,7 +57,7 @@ class Objective:
         executable: Executable,
         masters: Mapping[str, Tensor],
         state: list[Tensor],
-        batch: Batch,
+        batch: BatchType,
         inputs: Sequence[Tensor],
         scale: Tensor | float | None,
         recomputation: Recomputation,

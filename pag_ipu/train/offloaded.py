@@ -12,7 +12,7 @@ from pag_ipu.ops.off_chip import is_off_chip
 from pag_ipu.ops.placement import ipu_holding
 from pag_ipu.runtime.executable import Executable
 from pag_ipu.runtime.offloading import Offloaded, Scratch
-from pag_ipu.train.pieces import Piece
+from pag_ipu.train.update.dense import Piece
 
 
 def _is_away(held: Any) -> bool:

@@ -10,9 +10,9 @@ from pag_ipu.core.variable import Variable
 from pag_ipu.runtime.layouts import Layout
 from pag_ipu.runtime.store import Store
 from pag_ipu.train.coefficients import Coefficients
-from pag_ipu.train.divided import ChunkLayout
 from pag_ipu.train.model import Model
-from pag_ipu.train.pieces import EMA
+from pag_ipu.train.update.dense import EMA
+from pag_ipu.train.update.sharded_optimizer import ChunkLayout
 
 
 def add_slots(store: Store, model: Model, coefficients: Coefficients, divided: bool, offloaded: bool) -> None:

@@ -20,20 +20,20 @@ from pag_ipu.ops.operands import as_tensor, widen
 from pag_ipu.ops.placement import ipu_holding, on_ipu
 from pag_ipu.runtime.executable import Executable
 from pag_ipu.runtime.parameters import shard_rows, write_if
-from pag_ipu.train.batches import Batch, Division
-from pag_ipu.train.buckets import Holders, bucketed, summed
+from pag_ipu.train.batches import BatchType, Division
 from pag_ipu.train.budget import Recomputation
 from pag_ipu.train.coefficients import Coefficients
-from pag_ipu.train.divided import ChunkPiece, ChunkRowPiece, as_chunks, share_chunks
 from pag_ipu.train.model import Model
 from pag_ipu.train.objective import Each, Objective, Sums
 from pag_ipu.train.offloaded import Gradients, fetched, is_offloaded
-from pag_ipu.train.optimizer import Optimizer
-from pag_ipu.train.pieces import EMA, Piece
-from pag_ipu.train.rows import RemoteRowPiece, RowPiece
+from pag_ipu.train.optim.optimizer import Optimizer
 from pag_ipu.train.scaling import LossScale
-from pag_ipu.train.update import Update
-from pag_ipu.train.whole import WholePiece
+from pag_ipu.train.update.apply import Update
+from pag_ipu.train.update.buckets import Holders, bucketed, summed
+from pag_ipu.train.update.dense import EMA, Piece
+from pag_ipu.train.update.gathered import WholePiece
+from pag_ipu.train.update.sharded_optimizer import ChunkPiece, ChunkRowPiece, as_chunks, share_chunks
+from pag_ipu.train.update.sparse import RemoteRowPiece, RowPiece
 
 UPDATES, SCALE, CALM_STEPS = "trainer/updates", "trainer/loss_scale", "trainer/calm_steps"
 
@@ -53,7 +53,7 @@ class Program:
     The summary has the loss. If the step needed the gradient norm, that follows, and then the next loss scale.
     """
 
-    def __init__(self, recipe: Recipe, executable: Executable, batch: Batch, division: Division) -> None:
+    def __init__(self, recipe: Recipe, executable: Executable, batch: BatchType, division: Division) -> None:
         self.executable, self.batch, self.division = executable, batch, division
         self._recipe, self._model = recipe, recipe.model
         self._state_paths = [] if self._model.state is None else self._model.state.paths

@@ -16,18 +16,18 @@ from pag_ipu.core.variable import Variable
 from pag_ipu.ops.replicas import as_grouping
 from pag_ipu.runtime.arguments import checked_count, checked_replicas, checked_seed, with_blanks
 from pag_ipu.runtime.compile import Compiled
-from pag_ipu.runtime.executable import Executable, Options, seed_words
+from pag_ipu.runtime.executable import BuildOptions, Executable, seed_words
 from pag_ipu.runtime.layouts import Layout
 from pag_ipu.runtime.liveness import peak_bytes
 from pag_ipu.runtime.report import Report
 from pag_ipu.runtime.store import Counters, Programs, Store
 from pag_ipu.train import resuming
-from pag_ipu.train.batches import Batch, Division, Mean, check_like_first, read_batch
+from pag_ipu.train.batches import BatchType, Division, Mean, check_like_first, read_batch
 from pag_ipu.train.budget import Passes, Plan, Recomputation, checked_budget, fitted
 from pag_ipu.train.coefficients import Coefficients
 from pag_ipu.train.model import Model
 from pag_ipu.train.objective import Objective
-from pag_ipu.train.optimizer import Optimizer
+from pag_ipu.train.optim.optimizer import Optimizer
 from pag_ipu.train.scaling import LossScale, Stalls, as_loss_scale
 from pag_ipu.train.slots import Averages, add_slots
 from pag_ipu.train.step import CALM_STEPS, SCALE, UPDATES, Program, Recipe
@@ -162,9 +162,9 @@ class Trainer:
         self._stalls = None if scaling is None else Stalls(scaling)
         self._has_aux, self._stack_aux = has_aux, stack_aux
         rounding_seed = self._counters.seed if stochastic_rounding else None
-        options = Options(device, debug_nans, rounding_seed, nan_on_overflow=scaling is not None)
+        options = BuildOptions(device, debug_nans, rounding_seed, nan_on_overflow=scaling is not None)
         self._programs: Programs[Program] = Programs(store, options)
-        self._first_batch: Batch | None = None
+        self._first_batch: BatchType | None = None
 
     @entry_point
     def step(self, *batch: Any) -> Any:
@@ -319,7 +319,7 @@ class Trainer:
         key = batch, steps, self._coefficients.form if training else None
         return self._programs.find(key) or self._programs.keep(key, self._build(caller, steps, batch, training)), arrays
 
-    def _build(self, caller: str, steps: int, batch: Batch, training: bool) -> Program:
+    def _build(self, caller: str, steps: int, batch: BatchType, training: bool) -> Program:
         def draft(recomputation: Recomputation) -> Program:
             def emit(executable: Executable) -> Program:
                 with attributed(current_origin(caller)):

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from pag_ipu.compat.twins import TWINS
+from pag_ipu.compat.op_gradients import TWINS
 from pag_ipu.emulator import popxl
 from tests.compat.harness import graph_of, ops, run_all, weights_like
 from tests.emulator.graphs import build, f32, floats, i32

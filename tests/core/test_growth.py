@@ -5,7 +5,7 @@ import pytest
 
 import pag_ipu as pag
 from pag_ipu import ops
-from pag_ipu.control.hoisting import Plan
+from pag_ipu.control.scan.hoisting import Hoisting
 from tests.graphs import executable_of, live_ops
 
 READS = {
@@ -57,8 +57,8 @@ def test_a_loop_divides_each_sum_once(monkeypatch):
             h, _ = body(h, x)
         return h, None
 
-    counts, terms = [], Plan._terms
-    monkeypatch.setattr(Plan, "_terms", lambda *args: counts.append(len(terms(*args))) or terms(*args))
+    counts, terms = [], Hoisting._terms
+    monkeypatch.setattr(Hoisting, "_terms", lambda *args: counts.append(len(terms(*args))) or terms(*args))
     results = []
     for loop in (pag.scan, unrolled):  # noqa: B007
         results.append(pag.compile(pag.grad(loss))(np.eye(4) * 0.3, np.linspace(-1, 1, 12).reshape(3, 4)))

@@ -6,7 +6,7 @@ import pytest
 
 import pag_ipu as pag
 from pag_ipu import ops
-from pag_ipu.control.mapping import batch_by_loop
+from pag_ipu.control.vmap import batch_by_loop
 from pag_ipu.core.library import library
 from tests.ops import harness, table
 

@@ -16,7 +16,7 @@ from pag_ipu.core.primitive import Primitive
 from pag_ipu.core.program import Program
 from pag_ipu.core.record import Value, current_record
 from pag_ipu.core.tensor import Tensor
-from pag_ipu.ops.codelets import in_int32, recast
+from pag_ipu.ops.narrow_ints import in_int32, recast
 from pag_ipu.ops.placement import marker
 
 

@@ -10,15 +10,15 @@ import numpy as np
 
 from pag_ipu.control.pipeline.buffers import Buffers, Task, accumulate, advance, get_row, replace, set_row
 from pag_ipu.control.pipeline.schedule import Schedule, Stage
-from pag_ipu.control.repeat import Loop
+from pag_ipu.control.scan.lowering import Loop
 from pag_ipu.control.tracing import Spec
 from pag_ipu.core.origin import attributed, placed, restoring
 from pag_ipu.core.primitive import size
 from pag_ipu.core.program import Program
 from pag_ipu.core.record import Node, Value, current_record
 from pag_ipu.core.tensor import Tensor
-from pag_ipu.ops.codelets import sliceable_dtype
 from pag_ipu.ops.creation import identity
+from pag_ipu.ops.narrow_ints import sliceable_dtype
 from pag_ipu.ops.operands import convert
 from pag_ipu.ops.placement import settled
 from pag_ipu.ops.shape import reshape

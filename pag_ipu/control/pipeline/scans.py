@@ -8,12 +8,12 @@ from typing import Any, Callable, Hashable, Sequence
 
 import numpy as np
 
-from pag_ipu.control.hoisting import Plan
-from pag_ipu.control.looping import Step, apply_loop, trace_step
 from pag_ipu.control.pipeline.cycles import Pipeline
 from pag_ipu.control.pipeline.schedule import Recurrence, Schedule
-from pag_ipu.control.repeat import Loop, Results, Style
-from pag_ipu.control.scans import Memory, scan_with_sums
+from pag_ipu.control.scan.api import Memory, scan_with_sums
+from pag_ipu.control.scan.hoisting import Hoisting
+from pag_ipu.control.scan.lowering import Loop, Results, Style
+from pag_ipu.control.scan.primitive import StepFunction, apply_loop, trace_step
 from pag_ipu.control.sums import parts_of
 from pag_ipu.control.tracing import Spec, split
 from pag_ipu.core.origin import placed, restoring, user_line
@@ -36,7 +36,9 @@ def pipelined_scan(body: Callable[[Any, Any], Any], init: Any, xs: Any, length: 
     return scan_with_sums(body, init, xs, length, run=_run)
 
 
-def _run(step: Step, init: list[Tensor], xs: list[Tensor], length: int, style: Style, memory: Memory) -> Results:
+def _run(
+    step: StepFunction, init: list[Tensor], xs: list[Tensor], length: int, style: Style, memory: Memory
+) -> Results:
     """No step hands hidden state to the next. Each has its own seed and fault code on each IPU."""
     scope = current_scope()
 
@@ -58,7 +60,7 @@ def _run(step: Step, init: list[Tensor], xs: list[Tensor], length: int, style: S
         else:
             bound[first] = Spec.of(first).zeros()
             codes.append(last)
-    plan = Plan(body.program.nodes, bound, dict(zip(old, results.carries)), rows, length, style, _apply)
+    plan = Hoisting(body.program.nodes, bound, dict(zip(old, results.carries)), rows, length, style, _apply)
     carries, sums, stacks = plan.run(old, results.sums, [*results.ys, *codes])
     ys, stacked_codes = split(stacks, len(results.ys))
     if codes:

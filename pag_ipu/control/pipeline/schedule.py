@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 from typing import Iterator, NamedTuple, Sequence
 
-from pag_ipu.control.repeat import Loop
+from pag_ipu.control.scan.lowering import Loop
 from pag_ipu.core.primitive import size
 from pag_ipu.core.record import Node, Value
 from pag_ipu.ops.placement import is_copy

@@ -10,7 +10,7 @@ import numpy as np
 
 from pag_ipu import ops
 from pag_ipu.backend import popxl
-from pag_ipu.control.scans import scan
+from pag_ipu.control.scan.api import scan
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.lookup import take
 from pag_ipu.ops.operands import as_tensor, broadcast_shape

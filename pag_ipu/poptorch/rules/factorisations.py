@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pag_ipu import ops
-from pag_ipu.control.scans import scan
+from pag_ipu.control.scan.api import scan
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.scatter import take_checked
 from pag_ipu.poptorch.rules.reductions import first_extreme

@@ -8,7 +8,7 @@ import numpy as np
 
 from pag_ipu import ops
 from pag_ipu.control.custom import custom_vjp
-from pag_ipu.control.scans import scan
+from pag_ipu.control.scan.api import scan
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.operands import widen
 from pag_ipu.poptorch.rules import factorisations

@@ -12,7 +12,7 @@ from typing import Any, Callable, Iterator, Sequence
 import numpy as np
 import optree
 
-from pag_ipu.control.derived import Mask, flatten_gradients, unflatten_gradients
+from pag_ipu.control.residuals import Mask, flatten_gradients, unflatten_gradients
 from pag_ipu.control.tracing import Spec, present, split, spread, trace
 from pag_ipu.core.library import library
 from pag_ipu.core.origin import attributed, placed

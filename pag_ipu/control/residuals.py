@@ -12,7 +12,7 @@ from typing import Callable, NamedTuple, Sequence
 
 from pag_ipu.control.tracing import Body, Spec, split, spread, trace
 from pag_ipu.core.definition import Role
-from pag_ipu.core.derivatives import Linearisation
+from pag_ipu.core.linearize import Linearisation
 from pag_ipu.core.primitive import Cotangent, Tangent
 from pag_ipu.core.program import Program
 from pag_ipu.core.record import Node, Value, current_record

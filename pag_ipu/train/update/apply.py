@@ -17,9 +17,9 @@ from pag_ipu.core.origin import placed
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.operands import as_tensor, convert
 from pag_ipu.ops.placement import current_ipu, on_ipu
-from pag_ipu.train import fused
-from pag_ipu.train.formula import Formula
-from pag_ipu.train.pieces import EMA, Piece, Slots
+from pag_ipu.train.update import fused
+from pag_ipu.train.update.dense import EMA, Piece, Slots
+from pag_ipu.train.update.traced_rule import Formula
 
 
 class Rule(Protocol):
@@ -31,7 +31,7 @@ class Rule(Protocol):
 
 
 @dataclass(eq=False)
-class Row:
+class ParameterGroup:
     """What parameters with the same settings share. A coefficient is a float32 scalar, or anything but a tensor."""
 
     optimizer: Rule
@@ -41,7 +41,9 @@ class Row:
 class Update:
     """The true gradients are those of the pieces times `scale`, which the rules take in with their other factors."""
 
-    def __init__(self, pieces: Sequence[Piece], rows: Mapping[str, Row], scale: Tensor | float = 1.0) -> None:
+    def __init__(
+        self, pieces: Sequence[Piece], rows: Mapping[str, ParameterGroup], scale: Tensor | float = 1.0
+    ) -> None:
         """`pieces` are those known beforehand. One that has no like among them gets no subgraph."""
         self._pieces, self._rows, self._scale = pieces, rows, scale
         self._alike = Counter(map(self._kind, pieces))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Callable, Iterable, Sequence
 
-from pag_ipu.control.repeat import Loop, Results, Style
+from pag_ipu.control.scan.lowering import Loop, Results, Style
 from pag_ipu.core.definition import Role
 from pag_ipu.core.origin import attributed, placed
 from pag_ipu.core.program import Program, ancestors
@@ -16,7 +16,7 @@ from pag_ipu.ops.products import product
 from pag_ipu.ops.shape import reshape, transpose
 
 
-class Plan:
+class Hoisting:
     """A traced body whose inputs are bound to outer tensors. A value leaves the loop by being bound in turn."""
 
     def __init__(

@@ -10,11 +10,11 @@ import numpy as np
 
 from pag_ipu import ops
 from pag_ipu.core.tensor import Tensor
-from pag_ipu.train.fused import blend, sum_of_squares
-from pag_ipu.train.optimizer import Optimizer
-from pag_ipu.train.pieces import Slots
-from pag_ipu.train.schedules import Schedule
-from pag_ipu.train.settings import checked_number, checked_setting
+from pag_ipu.train.optim.optimizer import Optimizer
+from pag_ipu.train.optim.schedules import Schedule
+from pag_ipu.train.optim.settings import checked_number, checked_setting
+from pag_ipu.train.update.dense import Slots
+from pag_ipu.train.update.fused import blend, sum_of_squares
 
 _RATIOS = {
     "original": lambda rows, columns: math.sqrt(max(1, rows / columns)),

@@ -6,12 +6,12 @@ from typing import Any, Callable, Dict, Hashable, NamedTuple, Sequence
 
 import numpy as np
 
-from pag_ipu.control import derived
-from pag_ipu.control.batching import batched, mapped_outputs, replay_batch
-from pag_ipu.control.conditional import emit_conditional
-from pag_ipu.control.derived import Mask
+from pag_ipu.control import residuals
+from pag_ipu.control.cond_lowering import emit_conditional
 from pag_ipu.control.emission import sketch_of
+from pag_ipu.control.residuals import Mask
 from pag_ipu.control.tracing import Body, Item, Spec, present, split, trace
+from pag_ipu.control.vmap_interpreter import batched, mapped_outputs, replay_batch
 from pag_ipu.core import trees
 from pag_ipu.core.definition import Writer
 from pag_ipu.core.origin import attributed, current_origin, placed, restoring
@@ -24,6 +24,7 @@ from pag_ipu.ops.batching import Batch
 from pag_ipu.ops.collectives import all_reduce
 from pag_ipu.ops.creation import cast, full, stop_gradient
 from pag_ipu.ops.faults import FAULT, flag_fault
+from pag_ipu.ops.float32_sums import Totals
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.lookup import NO_ROW, has_own_look_up
 from pag_ipu.ops.operands import as_tensor
@@ -31,7 +32,6 @@ from pag_ipu.ops.placement import fetched, ipu_holding, move, settled
 from pag_ipu.ops.random import SEED, split_hidden_seed
 from pag_ipu.ops.scatter import take_checked
 from pag_ipu.ops.shape import reshape
-from pag_ipu.ops.totals import Totals
 
 Keyed = Dict[Hashable, Tensor]
 
@@ -200,9 +200,9 @@ def _emit(*inputs: Any, then: Program, otherwise: Program) -> Sequence[Any]:
 
 def _apply(*inputs: Tensor, then: Program, otherwise: Program) -> Sequence[Tensor]:
     """Emit the op. If a backward pass is expected, each branch also gives what it saves, and zeros for the other's."""
-    count, awaiting = len(then.outputs), derived.awaiting(inputs)
+    count, awaiting = len(then.outputs), residuals.awaiting(inputs)
     sides = sides_of(then, otherwise)
-    saving = [derived.with_saves(side.program, side.own(awaiting), derived.is_costly) for side in sides]
+    saving = [residuals.with_saves(side.program, side.own(awaiting), residuals.is_costly) for side in sides]
     then_saves, else_saves = (program.outputs[count:] for program in saving)
     if then_saves or else_saves:
         then = _with_zeros(saving[0], len(saving[0].outputs), else_saves)
@@ -252,7 +252,7 @@ def _nothing(spec: Spec) -> Tensor:
 
 def _jvp(call: Call, tangents: Sequence[Tangent]) -> list[Tangent]:
     def push(side: Side) -> Keyed:
-        _, outgoing = derived.push_through(side.program, side.own(call.inputs), side.own(tangents))
+        _, outgoing = residuals.push_through(side.program, side.own(call.inputs), side.own(tangents))
         return {place: tangent for place, tangent in enumerate(outgoing) if tangent is not None}
 
     found = _merged(call, push)
@@ -265,7 +265,7 @@ def _vjp(call: Call, gradients: Sequence[Tangent], needed: Mask) -> list[Cotange
 
     def pull(side: Side) -> Keyed:
         seeded = [g is not None for g in gradients]
-        reversal = derived.reverse_of(side.program, side.own(needed), seeded, [True] * len(seeded))
+        reversal = residuals.reverse_of(side.program, side.own(needed), seeded, [True] * len(seeded))
         found: Keyed = {}
         for place, part in zip(side.places, reversal.run([*side.own(call.inputs), *call.outputs, *present(gradients)])):
             if isinstance(part, Rows):
@@ -282,7 +282,7 @@ def _vjp(call: Call, gradients: Sequence[Tangent], needed: Mask) -> list[Cotange
         rows = Rows(found[place, "indices"], found[place, "values"]) if (place, "values") in found else None
         if rows is not None and place in found:
             with placed(found[place]._value.ipu):
-                found[place] = found[place] + derived.densified(rows, call.inputs[place]._value)
+                found[place] = found[place] + residuals.densified(rows, call.inputs[place]._value)
         parts.append(found.get(place, rows))
     return parts
 

@@ -8,7 +8,7 @@ from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.inplace import write_
 from pag_ipu.ops.operands import as_tensor, convert, widen
 from pag_ipu.ops.placement import ipu_holding
-from pag_ipu.train.buckets import Holders
+from pag_ipu.train.update.buckets import Holders
 
 Slots = Dict[str, Tensor]
 

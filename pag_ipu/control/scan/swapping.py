@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any, Sequence
 
 from pag_ipu.backend import popxl
-from pag_ipu.control.batching import with_mapped_rules
 from pag_ipu.control.emission import raw_zeros
-from pag_ipu.control.repeat import Swap
+from pag_ipu.control.scan.lowering import Swap
 from pag_ipu.control.tracing import split
-from pag_ipu.core.derivatives import FlatFunction, Linearisation
+from pag_ipu.control.vmap_interpreter import with_mapped_rules
+from pag_ipu.core.linearize import FlatFunction, Linearisation
 from pag_ipu.core.origin import placed
 from pag_ipu.core.primitive import Call, Cotangent, Primitive, Tangent, nbytes
 from pag_ipu.core.tensor import Tensor

@@ -8,17 +8,17 @@ import numpy as np
 import optree
 
 from pag_ipu.backend import popxl
-from pag_ipu.control.branches import as_predicate, branch
-from pag_ipu.control.repeat import Results, Style
-from pag_ipu.control.scans import Memory, check_count, flat_scan, next_carry, summable, unpacked
+from pag_ipu.control.cond import as_predicate, branch
+from pag_ipu.control.scan.api import Memory, check_count, flat_scan, next_carry, summable, unpacked
+from pag_ipu.control.scan.lowering import Results, Style
 from pag_ipu.control.tracing import Body, Spec, split, trace
 from pag_ipu.core import trees
 from pag_ipu.core.origin import attributed, current_origin, placed
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.creation import zeros
+from pag_ipu.ops.float32_sums import Totals, as_total, carrying_totals, is_total
 from pag_ipu.ops.operands import as_tensor
 from pag_ipu.ops.placement import settled
-from pag_ipu.ops.totals import Totals, as_total, carrying_totals, is_total
 
 MODES = ("last", "sum", "all")
 _COUNTER = Spec((), popxl.int32, None)

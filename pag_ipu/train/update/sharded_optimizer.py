@@ -15,9 +15,9 @@ from pag_ipu.ops.lookup import NO_ROW, take
 from pag_ipu.ops.placement import ipu_holding
 from pag_ipu.ops.replicas import Grouping, per_replica
 from pag_ipu.runtime.layouts import Layout
-from pag_ipu.train.buckets import Holders, bucketed
-from pag_ipu.train.pieces import Piece, put
-from pag_ipu.train.rows import RowPiece
+from pag_ipu.train.update.buckets import Holders, bucketed
+from pag_ipu.train.update.dense import Piece, put
+from pag_ipu.train.update.sparse import RowPiece
 
 
 @dataclass(frozen=True)

@@ -18,10 +18,10 @@ from pag_ipu.ops.logic import where
 from pag_ipu.ops.operands import as_tensor, widen
 from pag_ipu.ops.placement import current_ipu, ipu_holding, on_ipu
 from pag_ipu.runtime.parameters import leaf_names
-from pag_ipu.train.pieces import EMA, Piece, Slots
-from pag_ipu.train.rows import RowPiece
-from pag_ipu.train.settings import COMMON, Settings, checked_setting
-from pag_ipu.train.update import Row, Update
+from pag_ipu.train.optim.settings import COMMON, Settings, checked_setting
+from pag_ipu.train.update.apply import ParameterGroup, Update
+from pag_ipu.train.update.dense import EMA, Piece, Slots
+from pag_ipu.train.update.sparse import RowPiece
 
 
 class Optimizer(abc.ABC):
@@ -176,7 +176,7 @@ class Optimizer(abc.ABC):
             update.begin(step, None)
             update.apply(pieces)
 
-    def _row(self, patterns: tuple[str, ...], lr: Any) -> Row:
+    def _row(self, patterns: tuple[str, ...], lr: Any) -> ParameterGroup:
         own = self._settings.per_parameter
         if lr is None or any("lr" in own[pattern] or pattern in self._others for pattern in patterns):
             lr = self._settings.under(patterns)["lr"]
@@ -188,7 +188,7 @@ class Optimizer(abc.ABC):
         coefficients = optree.tree_map(
             lambda x: as_tensor(x) if isinstance(x, float) else x, self._all_coefficients(patterns, self._settings)
         )
-        return Row(self._for(patterns), {**coefficients, "lr": rate})
+        return ParameterGroup(self._for(patterns), {**coefficients, "lr": rate})
 
 
 def _variable(name: str, leaf: Any) -> Any:

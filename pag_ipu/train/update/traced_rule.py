@@ -12,7 +12,7 @@ from pag_ipu.core.program import Program
 from pag_ipu.core.record import Node, Value, current_record
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.random import SEED
-from pag_ipu.train.fused import is_in_place
+from pag_ipu.train.update.fused import is_in_place
 
 Function = Callable[["list[Tensor]", "list[Tensor]"], Sequence[Tensor]]
 

@@ -8,20 +8,20 @@ from typing import Any, Callable, Sequence
 import numpy as np
 import optree
 
-from pag_ipu.control.batching import map_flat
-from pag_ipu.control.looping import run_loop
-from pag_ipu.control.repeat import Results, Style
-from pag_ipu.control.scans import check_count
+from pag_ipu.control.scan.api import check_count
+from pag_ipu.control.scan.lowering import Results, Style
+from pag_ipu.control.scan.primitive import run_loop
 from pag_ipu.control.tracing import spread
+from pag_ipu.control.vmap_interpreter import map_flat
 from pag_ipu.core import trees
 from pag_ipu.core.origin import attributed, current_origin, placed
 from pag_ipu.core.record import current_record
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.batching import Batch, repeated
+from pag_ipu.ops.float32_sums import Totals, as_total, is_total, unrounded
 from pag_ipu.ops.lookup import has_own_look_up
 from pag_ipu.ops.operands import as_tensor, known_data
 from pag_ipu.ops.shape import moveaxis
-from pag_ipu.ops.totals import Totals, as_total, is_total, unrounded
 
 
 def vmap(

@@ -9,16 +9,16 @@ from typing import Any, Callable, NamedTuple, Sequence
 import numpy as np
 
 from pag_ipu.backend import popxl
-from pag_ipu.control.looping import Step, run_loop, trace_step
-from pag_ipu.control.repeat import Results, Style
+from pag_ipu.control.scan.lowering import Results, Style
+from pag_ipu.control.scan.primitive import StepFunction, run_loop, trace_step
 from pag_ipu.control.sums import joined, parts_of
 from pag_ipu.control.tracing import Spec, split
 from pag_ipu.core import trees
 from pag_ipu.core.origin import attributed, current_origin, placed
 from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.float32_sums import Totals, carrying_totals, is_total
 from pag_ipu.ops.operands import as_tensor, convert, widen
 from pag_ipu.ops.shape import concat, reshape, slice
-from pag_ipu.ops.totals import Totals, carrying_totals, is_total
 
 
 class Memory(NamedTuple):
@@ -60,7 +60,9 @@ def summable(x: Tensor) -> Tensor:
         return widen(x) if x.dtype.is_floating_point or x.dtype == popxl.uint32 else convert(x, popxl.int32)
 
 
-def flat_scan(step: Step, init: list[Tensor], xs: list[Tensor], length: int, style: Style, memory: Memory) -> Results:
+def flat_scan(
+    step: StepFunction, init: list[Tensor], xs: list[Tensor], length: int, style: Style, memory: Memory
+) -> Results:
     """`run_loop` for any length and memory options. `step` is called once."""
     sizes = [size if size is None else check_count(name, size, 1) for name, size in memory._asdict().items()]
     if length and not any(sizes):
@@ -77,7 +79,7 @@ def flat_scan(step: Step, init: list[Tensor], xs: list[Tensor], length: int, sty
     return _in_chunks(replayed_step, init, xs, length, style, levels)
 
 
-def _exact_scan(step: Step, init: list[Tensor], xs: list[Tensor], *options: Any) -> Results:
+def _exact_scan(step: StepFunction, init: list[Tensor], xs: list[Tensor], *options: Any) -> Results:
     """`flat_scan`, with float16 totals carried, sliced and stacked in float32."""
     rows, stacked = Totals.among(xs), Totals([])
 
@@ -94,7 +96,12 @@ def _exact_scan(step: Step, init: list[Tensor], xs: list[Tensor], *options: Any)
 
 
 def _in_chunks(
-    step: Step, init: list[Tensor], xs: list[Tensor], length: int, style: Style, levels: Sequence[tuple[int, str]]
+    step: StepFunction,
+    init: list[Tensor],
+    xs: list[Tensor],
+    length: int,
+    style: Style,
+    levels: Sequence[tuple[int, str]],
 ) -> Results:
     """A loop over chunks of steps, and then one over the steps left. Each level's chunks are the next one's steps."""
     if not levels:

@@ -9,13 +9,13 @@ from typing import Any, Callable, Iterable, List, Optional, Sequence
 
 import numpy as np
 
-from pag_ipu.control import derived
-from pag_ipu.control.batching import batched, mapped_outputs
-from pag_ipu.control.derived import DENSE, ROWS, Mask, Reversal
-from pag_ipu.control.hoisting import Plan
-from pag_ipu.control.repeat import Loop, Results, Style, Swap, emit_loop, sketch_loop, swapped_bytes, write_loop
-from pag_ipu.control.swapping import differentiated_as, load_swapped
+from pag_ipu.control import residuals
+from pag_ipu.control.residuals import DENSE, ROWS, Mask, Reversal
+from pag_ipu.control.scan.hoisting import Hoisting
+from pag_ipu.control.scan.lowering import Loop, Results, Style, Swap, emit_loop, sketch_loop, swapped_bytes, write_loop
+from pag_ipu.control.scan.swapping import differentiated_as, load_swapped
 from pag_ipu.control.tracing import Body, Spec, present, split, spread, trace
+from pag_ipu.control.vmap_interpreter import batched, mapped_outputs
 from pag_ipu.core.origin import placed
 from pag_ipu.core.primitive import Call, Cotangent, Primitive, Tangent
 from pag_ipu.core.record import Node, Value, current_record
@@ -27,13 +27,13 @@ from pag_ipu.ops.creation import arange
 from pag_ipu.ops.operands import widen
 from pag_ipu.ops.shape import reshape
 
-Step = Callable[[List[Tensor], List[Tensor]], Results]
+StepFunction = Callable[[List[Tensor], List[Tensor]], Results]
 # Given the step's rows of the tensors that came with it, the values that the forward pass left for that step.
 Fetch = Callable[[List[Tensor]], List[Optional[Tensor]]]
 
 
 def run_loop(
-    step: Step,
+    step: StepFunction,
     init: Sequence[Tensor],
     xs: Sequence[Tensor],
     length: int,
@@ -45,14 +45,14 @@ def run_loop(
     old, rows = split(body.arguments, len(init))
     bound = dict(zip(body.program.inputs, body.operands([*init, *xs])))
     carries = dict(zip(old + body.old_state, results.carries + body.new_state))
-    plan = Plan(body.program.nodes, bound, carries, rows, length, style, apply_loop)
+    plan = Hoisting(body.program.nodes, bound, carries, rows, length, style, apply_loop)
     returned = old if wanted is None else [old[place] for place in wanted]
     final, sums, stacks = plan.run(returned + body.old_state, results.sums, results.ys)
     body.put_state(final[len(returned) :])
     return Results(final[: len(returned)], sums, stacks)
 
 
-def trace_step(step: Step, init: Sequence[Tensor], xs: Sequence[Tensor]) -> tuple[Body, Results]:
+def trace_step(step: StepFunction, init: Sequence[Tensor], xs: Sequence[Tensor]) -> tuple[Body, Results]:
     """The step as a body, and that body's results by name."""
     counts: list[int] = []
 
@@ -69,7 +69,7 @@ def _tracked(loop: Loop, given: Mask) -> list[bool]:
     """The body's inputs that have a derivative at some step, if those of the op have one."""
     tracked = list(given)
     while True:
-        outputs = derived.tracked_outputs(loop.body, tracked)
+        outputs = residuals.tracked_outputs(loop.body, tracked)
         carried = [before or after for before, after in zip(tracked[: loop.carries], outputs)]
         if carried == tracked[: loop.carries]:
             return tracked
@@ -81,7 +81,7 @@ def _seeded(loop: Loop, tracked: Mask, gradients: Sequence[Tangent]) -> list[boo
     seeded = [g is not None for g in gradients] + [False] * len(loop.body.outputs)
     del seeded[len(loop.body.outputs) :]
     while True:
-        inputs = derived.reached_inputs(loop.body, seeded)
+        inputs = residuals.reached_inputs(loop.body, seeded)
         carried = [track and (a or b) for track, a, b in zip(tracked[: loop.carries], seeded, inputs)]
         if carried == seeded[: loop.carries]:
             return seeded
@@ -93,19 +93,19 @@ def _nothing(node: Node) -> bool:
 
 
 def _saving(loop: Loop, tracked: Mask) -> Loop:
-    worth_saving = _nothing if loop.style.saves == "carries" else derived.is_costly
-    body = derived.with_saves(loop.body, tracked, worth_saving, loop.carries, loop.carries + loop.sums)
+    worth_saving = _nothing if loop.style.saves == "carries" else residuals.is_costly
+    body = residuals.with_saves(loop.body, tracked, worth_saving, loop.carries, loop.carries + loop.sums)
     return _also_giving(loop, body.outputs[len(loop.body.outputs) :], body)
 
 
 def _also_giving(loop: Loop, saved: Sequence[Value], body: Any = None) -> Loop:
     swaps = [Swap(Spec.of(value), loop.length) for value in saved] if loop.style.saves == "remote" else []
-    return loop._replace(body=body or derived.also_giving(loop.body, saved), swaps=(*loop.swaps, *swaps))
+    return loop._replace(body=body or residuals.also_giving(loop.body, saved), swaps=(*loop.swaps, *swaps))
 
 
 def apply_loop(loop: Loop, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     """Emit the op, with further outputs if a backward pass is expected."""
-    awaiting = derived.awaiting(inputs)
+    awaiting = residuals.awaiting(inputs)
     # A loop inside another body runs again before its backward pass, since a later run would overwrite its buffers.
     # So does one in a pipeline, where the next micro-batch would.
     record = current_record()
@@ -128,7 +128,7 @@ def _jvp(call: Call, tangents: Sequence[Tangent]) -> list[Tangent]:
     def step(carries: list[Tensor], rows: list[Tensor]) -> Results:
         (carries, carry_tangents), (rows, row_tangents) = split(carries, len(init)), split(rows, len(xs))
         incoming = [*spread(carry_tangents, has.carries), *spread(row_tangents, has.xs), *given.constants]
-        outputs, outgoing = derived.push_through(loop.body, [*carries, *rows, *constants], incoming)
+        outputs, outgoing = residuals.push_through(loop.body, [*carries, *rows, *constants], incoming)
         new = loop.split_outputs(outgoing)
         moved.extend(tangent is not None for tangent in [*new.sums, *new.ys])
         carries = loop.split_outputs(outputs).carries + _filled(new.carries, init, has.carries)
@@ -140,7 +140,7 @@ def _jvp(call: Call, tangents: Sequence[Tangent]) -> list[Tangent]:
 
 
 def _filled(derivatives: Sequence[Cotangent], like: Sequence[Tensor], mask: Mask) -> list[Tensor]:
-    return [derived.densified(d, x._value) for d, x, keep in zip(derivatives, like, mask) if keep]
+    return [residuals.densified(d, x._value) for d, x, keep in zip(derivatives, like, mask) if keep]
 
 
 def _vjp(call: Call, gradients: Sequence[Tangent], needed: Mask) -> list[Cotangent]:
@@ -149,16 +149,16 @@ def _vjp(call: Call, gradients: Sequence[Tangent], needed: Mask) -> list[Cotange
         return _pull_back(loop, call.inputs, call.outputs, gradients, needed)
     gradients = gradients[: len(gradients) - bool(loop.swaps)]
     with no_grad():
-        flat, kinds = derived.flatten_gradients(_pull_back(loop, call.inputs, call.outputs, gradients, needed))
+        flat, kinds = residuals.flatten_gradients(_pull_back(loop, call.inputs, call.outputs, gradients, needed))
     # What comes back from a remote buffer has no derivative. Higher orders go through the same loop, checkpointed.
     on_chip = loop.without_swaps()._replace(style=loop.style._replace(saves="carries"))
     reference = functools.partial(_pull_back_flat, on_chip, [g is not None for g in gradients], needed)
-    return derived.unflatten_gradients(differentiated_as(reference, [*call.inputs, *present(gradients)], flat), kinds)
+    return residuals.unflatten_gradients(differentiated_as(reference, [*call.inputs, *present(gradients)], flat), kinds)
 
 
 def _pull_back_flat(loop: Loop, seeded: Mask, needed: Mask, tensors: Sequence[Tensor]) -> list[Tensor]:
     inputs, gradients = split(tensors, len(needed))
-    return derived.flatten_gradients(_pull_back(loop, inputs, None, spread(gradients, seeded), needed))[0]
+    return residuals.flatten_gradients(_pull_back(loop, inputs, None, spread(gradients, seeded), needed))[0]
 
 
 def _pull_back(
@@ -172,7 +172,7 @@ def _pull_back(
     seeded = _seeded(loop, tracked, gradients)
     per_step = loop.body.outputs[loop.carries + loop.sums :]
     known = [place >= loop.carries + loop.sums for place in range(len(seeded))]
-    reversal = derived.reverse_of(loop.body, tracked, seeded, known)
+    reversal = residuals.reverse_of(loop.body, tracked, seeded, known)
     if not any(kind for kind, need in zip(reversal.kinds, needed) if need):
         return [None] * len(inputs)
 
@@ -219,7 +219,7 @@ def _backward_loop(
     def step(carries: list[Tensor], rows: list[Tensor]) -> Results:
         saved, row_gradients = split(rows, len(sources))
         parts: list[Any] = reversal.run([*fetch(saved), *carries, *present(given.sums), *row_gradients])
-        ys = [derived.densified(parts[place], loop.body.inputs[place]) for place in stacked]
+        ys = [residuals.densified(parts[place], loop.body.inputs[place]) for place in stacked]
         terms = [_on_own_ipu(widen, parts[place]) for place in summed]
         return Results(_filled(parts, init, carried), terms, ys + [x for place in sparse for x in parts[place]])
 

@@ -10,8 +10,8 @@ from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.lookup import take
 from pag_ipu.ops.replicas import per_replica
 from pag_ipu.runtime.layouts import Layout
-from pag_ipu.train.divided import ChunkLayout, own_chunk
-from pag_ipu.train.pieces import EMA, Piece
+from pag_ipu.train.update.dense import EMA, Piece
+from pag_ipu.train.update.sharded_optimizer import ChunkLayout, own_chunk
 
 
 def _joined(x: Tensor, layout: Any) -> Tensor:

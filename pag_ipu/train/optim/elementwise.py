@@ -1,4 +1,4 @@
-"""Optimisers with PyTorch's names, arguments and defaults, and schedules for their learning rate."""
+"""The optimisers that work element by element, as fused PopXL updates: SGD, Adam and their kin."""
 
 from __future__ import annotations
 
@@ -9,30 +9,10 @@ import numpy as np
 
 from pag_ipu import ops
 from pag_ipu.core.tensor import Tensor
-from pag_ipu.train.fused import add_, add_square_, average_square_, blend, blend_, over_root
-from pag_ipu.train.matrices import Adafactor, Muon
-from pag_ipu.train.optimizer import Optimizer
-from pag_ipu.train.own_rules import from_rule
-from pag_ipu.train.pieces import Slots
-from pag_ipu.train.scaling import LossScale
-from pag_ipu.train.schedules import Schedule, cosine_schedule, linear_schedule
-
-__all__ = [
-    "LAMB",
-    "SGD",
-    "Adafactor",
-    "Adagrad",
-    "Adam",
-    "AdamW",
-    "Lion",
-    "LossScale",
-    "Muon",
-    "Optimizer",
-    "RMSprop",
-    "cosine_schedule",
-    "from_rule",
-    "linear_schedule",
-]
+from pag_ipu.train.optim.optimizer import Optimizer
+from pag_ipu.train.optim.schedules import Schedule
+from pag_ipu.train.update.dense import Slots
+from pag_ipu.train.update.fused import add_, add_square_, average_square_, blend, blend_, over_root
 
 
 def _descent(settings: Mapping[str, Any], stretch: float = 1.0) -> dict[str, float]:

@@ -17,7 +17,7 @@ from pag_ipu.ops.lookup import NO_ROW, index_add, take
 from pag_ipu.ops.operands import as_tensor, convert, widen
 from pag_ipu.ops.placement import ipu_holding
 from pag_ipu.runtime.remote import RemoteTable
-from pag_ipu.train.pieces import EMA, Piece, Slots
+from pag_ipu.train.update.dense import EMA, Piece, Slots
 
 _sort = Primitive("sort", lambda x: popxl.ops.topk(x, x.shape[0], 0, False, True))
 _add_rows = Primitive(

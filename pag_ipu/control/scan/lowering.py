@@ -16,7 +16,7 @@ from pag_ipu.core.origin import placed
 from pag_ipu.core.primitive import nbytes
 from pag_ipu.core.program import Program
 from pag_ipu.core.record import Node
-from pag_ipu.ops.codelets import in_int32, recast, sliceable_dtype
+from pag_ipu.ops.narrow_ints import in_int32, recast, sliceable_dtype
 from pag_ipu.ops.placement import current_ipu
 from pag_ipu.ops.rearrange import write_flip
 

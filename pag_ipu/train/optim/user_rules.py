@@ -11,10 +11,10 @@ import numpy as np
 
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.operands import as_tensor, is_tensor
-from pag_ipu.train.optimizer import Optimizer
-from pag_ipu.train.pieces import EMA, Slots
-from pag_ipu.train.schedules import Schedule
-from pag_ipu.train.settings import COMMON, checked_setting
+from pag_ipu.train.optim.optimizer import Optimizer
+from pag_ipu.train.optim.schedules import Schedule
+from pag_ipu.train.optim.settings import COMMON, checked_setting
+from pag_ipu.train.update.dense import EMA, Slots
 
 
 def from_rule(
