@@ -6,6 +6,7 @@ transposes are the other two, so three primitives give every order.
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, NamedTuple, Sequence, Tuple
 
@@ -49,23 +50,30 @@ def spans(kernel: Ints, dilation: Ints) -> list[int]:
     return [(k - 1) * step + 1 for k, step in zip(kernel, dilation)]
 
 
-def _window(t: Any, axis: int, start: int, length: int) -> Any:
-    """`length` elements from `start`, with zeros past the end."""
-    held = max(min(length, t.shape[axis] - start), 0)
-    if held == length == t.shape[axis]:
+def _window(t: Any, axis: int, start: int, length: int, copies: bool = True) -> Any:
+    """`length` elements from `start`, with zeros outside the tensor."""
+    if start == 0 and length == t.shape[axis]:
         return t
-    parts = [raw.slice(t, start, start + held, axis=axis)] if held else []
-    if held < length:
-        parts.append(raw.init(resized(t.shape, axis, length - held), t.dtype))
-    return parts[0] if len(parts) == 1 else raw.concat(parts, axis)
+    cut, join = (raw.slice, raw.concat) if copies else (raw.slice_, raw.concat_)
+    low, high = max(start, 0), min(start + length, t.shape[axis])
+    if high <= low:
+        return raw.init(resized(t.shape, axis, length), t.dtype)
+    held = t if high - low == t.shape[axis] else cut(t, low, high, axis=axis)
+    before, after = (
+        [raw.init(resized(t.shape, axis, gap), t.dtype)] if gap else [] for gap in (low - start, start + length - high)
+    )
+    return join([*before, held, *after], axis) if before or after else held
+
+
+_view = functools.partial(_window, copies=False)
 
 
 def _dilate(t: Any, axis: int, step: int) -> Any:
     if step == 1:
         return t
     length = t.shape[axis]
-    spaced = _window(raw.reshape(t, (*t.shape[: axis + 1], 1, *t.shape[axis + 1 :])), axis + 1, 0, step)
-    return _window(raw.reshape(spaced, resized(t.shape, axis, length * step)), axis, 0, (length - 1) * step + 1)
+    spaced = _view(raw.reshape_(t, (*t.shape[: axis + 1], 1, *t.shape[axis + 1 :])), axis + 1, 0, step)
+    return _view(raw.reshape_(spaced, resized(t.shape, axis, length * step)), axis, 0, (length - 1) * step + 1)
 
 
 def _emit_conv(x: Any, weight: Any, geometry: Geometry) -> Any:
@@ -76,10 +84,61 @@ def _emit_conv(x: Any, weight: Any, geometry: Geometry) -> Any:
     return y
 
 
+def _on_axis(geometry: Geometry, place: int, **fields: int) -> Geometry:
+    changed: dict[str, Any] = {name: resized(getattr(geometry, name), place, n) for name, n in fields.items()}
+    return geometry._replace(**changed)
+
+
+def _view_polyphase(y: Any, weight: Any, geometry: Geometry, place: int) -> Any:
+    """A transposed convolution that is dilated on one axis of space, from one that is not.
+
+    PopXL's op takes no dilation, and zeros between the taps would spread a NaN to results that do not read it. Input
+    `i` and tap `k` meet at `i * stride + k * dilation`. So every `phases`-th input makes a plain transposed
+    convolution, whose results lie `dilation` apart, and the phases are examples of one batch.
+    """
+    axis, batch, count = place + 2, y.shape[0], y.shape[place + 2]
+    common = math.gcd(geometry.stride[place], geometry.dilation[place])
+    stride, phases = geometry.stride[place] // common, geometry.dilation[place] // common
+    rounds, longer = -(-count // phases), (count - 1) % phases + 1
+    folded = raw.reshape_(_view(y, axis, 0, rounds * phases), (*y.shape[:axis], rounds, phases, *y.shape[axis + 1 :]))
+    folded = raw.transpose_(folded, (axis + 1, *range(axis + 1), *range(axis + 2, len(y.shape) + 1)))
+    # Only the first phases have an input in the last round. A zero in its place would spread a NaN of the weight.
+    results = {}
+    for first, last, length in [(0, longer, rounds), (longer, phases, rounds - 1)]:
+        if last > first and length:
+            part = _view(_view(folded, 0, first, last - first), axis + 1, 0, length)
+            size = (length - 1) * stride + geometry.kernel[place]
+            plain = _on_axis(geometry, place, size=size, positions=length, stride=stride, before=0, dilation=1)
+            x = _view_transposed(raw.reshape_(part, ((last - first) * batch, *part.shape[2:])), weight, plain)
+            x = raw.reshape_(x, (*x.shape[: axis + 1], 1, *x.shape[axis + 1 :]))
+            results.update({phase: _view(x, 0, (phase - first) * batch, batch) for phase in range(first, last)})
+    length = -(-(geometry.before[place] + geometry.size[place]) // geometry.dilation[place])
+    shape = resized(results[0].shape, axis, length)
+    columns = {
+        phase * stride % phases: _view(results[phase], axis, -(phase * stride // phases), length)
+        if phase in results
+        else raw.init(shape, y.dtype)
+        for phase in range(phases)
+    }
+    x = raw.concat_([columns[column] for column in range(phases)], axis + 1) if phases > 1 else columns[0]
+    x = raw.reshape_(x, (*shape[:axis], length * phases, *shape[axis + 2 :]))
+    return _view(_dilate(x, axis, common), axis, geometry.before[place], geometry.size[place])
+
+
 def _emit_transposed(y: Any, weight: Any, geometry: Geometry) -> Any:
-    rank = len(geometry.size)
-    for axis, step in enumerate(geometry.dilation, 2):  # PopXL's op takes no dilation.
-        weight = _dilate(weight, axis, step)
+    x = _view_transposed(y, weight, geometry)
+    # What was pieced together from views is copied once, into a tensor of its own.
+    return raw.reshape(x, x.shape) if _dilated_axes(geometry) else x
+
+
+def _dilated_axes(geometry: Geometry) -> list[int]:
+    return [place for place, pair in enumerate(zip(geometry.kernel, geometry.dilation)) if min(pair) > 1]
+
+
+def _view_transposed(y: Any, weight: Any, geometry: Geometry) -> Any:
+    rank, dilated = len(geometry.size), _dilated_axes(geometry)
+    if dilated:
+        return _view_polyphase(y, weight, geometry, dilated[0])
     # The op crops what it can without a negative padding of its input, and so never computes that.
     lows = [min(pad, k - 1) for pad, k in zip(geometry.before, weight.shape[2:])]
     highs = [min(max(pad, 0), k - 1) for pad, k in zip(pads_after(geometry), weight.shape[2:])]
@@ -129,7 +188,7 @@ def transposed(y: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
     )
     if max(geometry.dilation) == 1 or max(geometry.stride) > 1 or min(before + after) < 0:
         return _transposed(y, weight, geometry=geometry)
-    # As a convolution with the mirrored weight, it is spared the zeros that would stand for the dilation.
+    # As a convolution with the mirrored weight, it is one op of PopXL's.
     outputs, inputs, *kernel = weight.shape
     swapped = swapaxes(reshape(weight, (geometry.groups, outputs // geometry.groups, inputs, *kernel)), 1, 2)
     mirrored = flip(reshape(swapped, (geometry.groups * inputs, -1, *kernel)), range(2, weight.ndim))
@@ -153,12 +212,7 @@ def _write_conv(g: Writer, node: Node, x: str, weight: str, geometry: Geometry) 
 
 
 def _write_transposed(g: Writer, node: Node, y: str, weight: str, geometry: Geometry) -> str:
-    # Dilated by zeros as for PopXL, since those carry a NaN further.
-    for axis, (length, step) in enumerate(zip(geometry.kernel, geometry.dilation), 2):
-        if step > 1:
-            places = [length if place % step else place // step for place in range((length - 1) * step + 1)]
-            weight = g.Gather(g.Pad(weight, [0, 1], "", [axis]), places, axis=axis)
-    x = g.ConvTranspose(y, weight, strides=geometry.stride, group=geometry.groups)
+    x = g.ConvTranspose(y, weight, strides=geometry.stride, dilations=geometry.dilation, group=geometry.groups)
     return _write_window(g, x, geometry.before, geometry.size)
 
 

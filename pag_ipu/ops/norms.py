@@ -16,20 +16,21 @@ from pag_ipu.ops.elementwise import chain
 from pag_ipu.ops.inplace import assign
 from pag_ipu.ops.kernels import fused, spell_wanted, spread
 from pag_ipu.ops.operands import as_float, convert, same_dtype, widen
-from pag_ipu.ops.powers import rsqrt
+from pag_ipu.ops.powers import rsqrt, sqrt
+from pag_ipu.ops.reductions import corrected_mean, plain_mean, sum_of_squares
 from pag_ipu.ops.shape import reshape, sum
 
 
 def _row_mean(x: Tensor) -> Tensor:
-    return sum(x, 1, keepdims=True) * (1 / x.shape[1])
+    return plain_mean(x, axes=(1,))
 
 
 def _normalise_rows(x: Tensor, *affine: Tensor, eps: float, centre: bool) -> tuple[Tensor, ...]:
     """The normalised rows, and as columns the inverse of their deviation and, with `centre`, their mean."""
     wide = widen(x)
-    means = [_row_mean(wide)] if centre else []
+    means = [corrected_mean(wide, (1,))] if centre else []
     centred = wide - means[0] if centre else wide
-    inverse = rsqrt(_row_mean(centred * centred) + eps)
+    inverse = math.sqrt(x.shape[1]) / sqrt(sum_of_squares(centred, axes=(1,)) + eps * x.shape[1])
     y = centred * inverse
     if affine:
         y = y * widen(affine[0]) + widen(affine[1])
@@ -74,13 +75,13 @@ def _channel_sum(x: Tensor) -> Tensor:
 
 def _normalise_channels(x: Tensor, weight: Tensor, bias: Tensor, *, eps: float) -> tuple[Tensor, ...]:
     """Batch norm's result, and each channel's inverse deviation, mean and variance."""
-    wide, share = widen(x), x.shape[1] / x.size
-    mean = _channel_sum(wide) * share
-    centred = wide - _along_channels(mean, x)
-    variance = _channel_sum(centred * centred) * share
+    wide, axes = widen(x), (0, *range(2, x.ndim))
+    mean = corrected_mean(wide, axes)
+    centred = wide - mean
+    variance = reshape(sum_of_squares(centred, axes=axes), -1) * (x.shape[1] / x.size)
     inverse = rsqrt(variance + eps)
     y = centred * _along_channels(inverse * widen(weight), x) + _along_channels(bias, x)
-    return convert(y, x.dtype), inverse, mean, variance
+    return convert(y, x.dtype), inverse, reshape(mean, -1), variance
 
 
 def _channels_grad(g: Tensor, x: Tensor, inverse: Tensor, mean: Tensor, weight: Tensor, *, wanted: str) -> list[Tensor]:

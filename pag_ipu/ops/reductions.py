@@ -9,12 +9,13 @@ from typing import Any, Callable, Sequence
 from pag_ipu.backend import popxl
 from pag_ipu.core.definition import Writer
 from pag_ipu.core.origin import op
-from pag_ipu.core.primitive import Call, Primitive, Tangent
+from pag_ipu.core.primitive import Call, Primitive, Tangent, linear
 from pag_ipu.core.record import Node
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.arithmetic import add, mul
 from pag_ipu.ops.batching import along
-from pag_ipu.ops.creation import cast, ones, stop_gradient, zeros
+from pag_ipu.ops.creation import broadcast_to, cast, ones, stop_gradient, zeros
+from pag_ipu.ops.elementwise import chain
 from pag_ipu.ops.float32_sums import keeps_totals
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.operands import Axes, as_axes, as_axis, as_float, as_tensor, convert, widen
@@ -161,12 +162,41 @@ def mean(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return convert(sum(widen(x), axis, keepdims) / _count(x, axis), x.dtype)
 
 
+def _over(reduce: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x, axes: reduce(x, list(axes), keepdims=True)
+
+
+# One fused PopXL op each, for float32 that is not empty. They keep the axes.
+plain_mean = linear(
+    "mean",
+    _over(popxl.ops.mean),
+    lambda g, x, axes: broadcast_to(g * (g.size / x.size), x.shape),
+    onnx=lambda g, node, x, axes: g.ReduceMean(x, axes),
+    batch=along("axes"),
+)
+sum_of_squares = Primitive(
+    "sum_of_squares",
+    _over(popxl.ops.sumsquare),
+    lambda call, gradients, needed: [chain(gradients[0] * 2, call.inputs[0])],
+    lambda call, tangents: [sum(chain(tangents[0], call.inputs[0]), call.params["axes"], keepdims=True) * 2],
+    onnx=lambda g, node, x, axes: g.ReduceSumSquare(x, axes),
+    batch=along("axes"),
+)
+
+
+def corrected_mean(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """`plain_mean`, less its own rounding, as in the corrected two-pass algorithm. That of equal elements is exact."""
+    rough = stop_gradient(plain_mean(x, axes=axes))
+    return rough + plain_mean(x - rough, axes=axes)
+
+
 @op
 def var(x: Any, axis: Axes = None, keepdims: bool = False, *, ddof: float = 0) -> Tensor:
     """The mean is taken off first, so a large offset costs no accuracy. The divisor is the count less `ddof`."""
     x = as_float(x)
-    wide, divisor = widen(x), _count(x, axis) - ddof
-    squares = sum(square(wide - mean(wide, axis, keepdims=True)), axis, keepdims)
+    wide, axes, divisor = widen(x), as_axes(axis, x.ndim), _count(x, axis) - ddof
+    squares = sum_of_squares(wide - corrected_mean(wide, axes), axes=axes) if x.size and axes else wide - wide
+    squares = sum(squares, axes, keepdims)
     return convert(squares / (divisor if divisor > 0 else 0), x.dtype)
 
 

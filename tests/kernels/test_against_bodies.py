@@ -12,7 +12,7 @@ import pag_ipu as pag
 from pag_ipu import ops
 from pag_ipu.emulator import inspect
 from pag_ipu.emulator.xla import workspace
-from pag_ipu.emulator.xla.kernels import distances, gelu, matrix_unit, products, rows
+from pag_ipu.emulator.xla.kernels import amx_gemm, distances, gelu, gemm, softmax
 from pag_ipu.emulator.xla.kernels.native import launch, machine
 from tests.graphs import executable_of, live_ops
 
@@ -77,7 +77,7 @@ def test_l1_gradients_at_ties_zeros_and_extremes():
     ],
 )
 def test_products(dtype, function, shapes, monkeypatch):
-    monkeypatch.setattr(matrix_unit, "suits", lambda *sizes: False)
+    monkeypatch.setattr(amx_gemm, "suits", lambda *sizes: False)
     assert_kernels_agree(monkeypatch, ["matmul"], function, *arrays(dtype, *shapes))
 
 
@@ -261,10 +261,10 @@ def test_narrower_cpus(cpu, features, monkeypatch):
     [
         (distances._distance, 3, {"shape": (9, 11, 13), "p": 1}),
         (distances._pull, 5, {"shape": (9, 11, 13), "p": 1}),
-        (rows._softmax, 2, {"rows": 9, "width": 11, "scale": 2.0, "queries": 3, "masked": True}),
-        (rows._softmax_loss, 5, {"rows": 9, "width": 11}),
+        (softmax._softmax, 2, {"rows": 9, "width": 11, "scale": 2.0, "queries": 3, "masked": True}),
+        (softmax._softmax_loss, 5, {"rows": 9, "width": 11}),
         (gelu._gelu, 3, {"size": 11, "approximate": "none"}),
-        (products._matmul, 3, {"shape": (9, 11, 13), "strides": ((13, 1), (1, 13), (11, 1))}),
+        (gemm._matmul, 3, {"shape": (9, 11, 13), "strides": ((13, 1), (1, 13), (11, 1))}),
     ],
 )
 def test_the_code_compiles_for_arm(write, buffers, params):

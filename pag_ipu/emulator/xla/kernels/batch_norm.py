@@ -15,13 +15,11 @@ from . import layouts, register
 from .layouts import Laid, channels_first, channels_last
 from .native.code import Code, Pointer, Value
 from .native.launch import launch
-from .native.vectors import chain, lane_counts
+from .native.vectors import accurate_sums, chain, lane_counts
 
 # Elements. Below the first, compiling a kernel takes longer than it could save; the second is one task's least share.
 _SMALLEST, _TASK = 1 << 12, 1 << 15
-_MOST_TASKS = 16
-# Rows are summed so many at a time, which loses less to rounding.
-_RUN = 128
+_MOST_TASKS, _SAMPLE = 16, 128
 
 Register = tuple[Any, int]
 
@@ -42,33 +40,27 @@ def _strips(code: Code, width: int) -> Iterator[list[Register]]:
         yield [(left + offset, count) for offset, count in lane_counts(columns, code.lanes)]
 
 
-def _summed(bounds: tuple[Value, Value], count: int, terms: Callable[[Value], Sequence[Value]]) -> list[Any]:
-    code = bounds[0].code
-    totals = [code.variable() for _ in range(count)]
-    for start in code.loop(*bounds, _RUN):
-        runs = [code.variable() for _ in totals]
-        for row in code.loop(start, code.least(start + _RUN, bounds[1])):
-            for run, term in zip(runs, terms(row)):
-                run.set(run + term)
-        for total, run in zip(totals, runs):
-            total.set(total + run)
-    return totals
+def _summed(bounds: tuple[Value, Value], number: int, terms: Callable[[Value], Sequence[Value]]) -> list[Any]:
+    return accurate_sums(bounds[0].code, *bounds, 1, number, terms)
 
 
 def _moments(code: Code, task: Value, x: Pointer, means: Pointer, squares: Pointer, rows: int, width: int) -> int:
-    bounds = _bounds(task, rows, width)
-    own = code.emit(code.floats, f"sitofp {code.splat(bounds[1] - bounds[0])} to {code.floats}")
+    start, stop = _bounds(task, rows, width)
     for strip in _strips(code, width):
+        centres = [code.lift(0) for _ in strip]
 
-        def values(row: Value, strip: list[Register] = strip) -> list[Value]:
-            return [(x + (row * width + at)).load(count) for at, count in strip]
+        def gaps(row: Value, strip: list[Register] = strip, centres: list[Value] = centres) -> list[Value]:
+            return [(x + (row * width + at)).load(count) - centre for (at, count), centre in zip(strip, centres)]
 
-        centres = [total / own for total in _summed(bounds, len(strip), values)]
+        # The mean is taken about that of the first rows, so that a constant channel's is that constant.
+        for end in (code.least(start + _SAMPLE, stop), stop):
+            own = code.emit(code.floats, f"sitofp {code.splat(end - start)} to {code.floats}")
+            centres[:] = [
+                centre + total / own for centre, total in zip(centres, _summed((start, end), len(strip), gaps))
+            ]
 
-        def spreads(row: Value, centres: list[Value] = centres) -> list[Value]:
-            return [gap * gap for gap in map(Value.__sub__, values(row), centres)]
-
-        for (at, count), centre, square in zip(strip, centres, _summed(bounds, len(strip), spreads)):
+        spreads = _summed((start, stop), len(strip), lambda row: [gap * gap for gap in gaps(row)])
+        for (at, count), centre, square in zip(strip, centres, spreads):
             (means + (task * width + at)).store(centre, count)
             (squares + (task * width + at)).store(square, count)
     return len(_parts(rows, width))

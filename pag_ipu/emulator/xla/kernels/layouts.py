@@ -15,7 +15,7 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from .native.turning import turned
+from .native.transposes import transpose_copy
 
 # A length, and the step in memory between its elements.
 Factor = tuple[int, int]
@@ -103,7 +103,7 @@ class Laid:
         merged = Laid(self.data, (tuple(_merged(self.factors)),))
         if len(merged.factors) < 2:
             return lax.reshape(self.data, self.shape)
-        moved = turned(self.data, merged.factors)
+        moved = transpose_copy(self.data, merged.factors)
         if moved is None:
             stored = lax.reshape(self.data, [self.factors[place][0] for place in self.order])
             moved = lax.transpose(stored, np.argsort(self.order).tolist())

@@ -11,12 +11,11 @@ from . import layouts
 from .layouts import Laid
 from .native.code import Code, Pointer, Value
 from .native.launch import launch
+from .native.vectors import RUN, carry
 
 # Elements. Below the first, XLA's own sum is as good; the second is one task's least share.
 _SMALLEST, _TASK = 1 << 14, 1 << 17
 _BAND, _MOST_PARTS = 2048, 16
-# Rows are summed so many at a time, which loses less to rounding.
-_RUN = 64
 
 
 def _column_sums(code: Code, task: Value, x: Pointer, sums: Pointer, sizes: Any) -> None:
@@ -28,13 +27,14 @@ def _column_sums(code: Code, task: Value, x: Pointer, sums: Pointer, sizes: Any)
     for at, count in code.pieces(columns, code.lanes):
         (total + at).store(0, count)
         (run + at).store(0)
-    for start in code.loop(part * rows // parts, stop, _RUN):
-        for row in code.loop(start, code.least(start + _RUN, stop)):
+    for start in code.loop(part * rows // parts, stop, RUN):
+        for row in code.loop(start, code.least(start + RUN, stop)):
             for at, count in code.pieces(columns, code.lanes):
                 (run + at).store((run + at).load() + (x + (row * width + left + at)).load(count))
         for at, count in code.pieces(columns, code.lanes):
-            (total + at).store((total + at).load(count) + (run + at).load(), count)
-            (run + at).store(0)
+            new, lost = carry((total + at).load(count), (run + at).load())
+            (total + at).store(new, count)
+            (run + at).store(lost)
 
 
 def over_rows(x: layouts.Value, axes: tuple[int, ...]) -> Laid | None:

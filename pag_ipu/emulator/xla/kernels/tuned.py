@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...popxl._program import Op
-from . import convolution, layouts, pools, products, scattering, sums
+from . import convolution, gemm, layouts, pools, scattering, sums
 
 _BY_KIND: dict[str, Callable[..., layouts.Value | None]] = {
     "sum": sums.over_rows,
@@ -40,7 +40,7 @@ class Tuned:
     def compute(self, op: Op, *arguments: Any, **attrs: Any) -> layouts.Value | None:
         """The op's result, or None to leave it to XLA."""
         if op.kind == "matmul":
-            return products.matmul(arguments[0], arguments[1], products.order_after(op))
+            return gemm.matmul(arguments[0], arguments[1], gemm.order_after(op))
         if op.kind == "scatter_reduce":
             return scattering.add_rows(self._gathers.get(id(arguments[1]), (None, None))[1], *arguments, **attrs)
         return _BY_KIND[op.kind](*arguments, **attrs) if op.kind in _BY_KIND else None

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from .code import Pointer, Value
+from .code import Code, Index, Pointer, Value, Variable
+
+# So many terms are added plainly, before their sum is carried into a total.
+RUN = 16
 
 
 def lane_counts(length: int, lanes: int) -> list[tuple[int, int]]:
@@ -33,6 +36,27 @@ def pack_columns(source: Pointer, stride: int, rows: int, length: int, target: P
             square = [(corner + j * stride).load(depth) if j < count else code.lift(0) for j in range(code.lanes)]
             for step, column in enumerate(transposed(square)[:depth]):
                 (into + step * width).store(column)
+
+
+def carry(total: Value, run: Value) -> tuple[Value, Value]:
+    """A step of Kahan summation: `total + run`, and what that lost to rounding, from which the next run starts."""
+    new = total + run
+    return new, total.code.select(abs(new) < math.inf, run - (new - total), 0)
+
+
+def accurate_sums(
+    code: Code, start: Index, stop: Index, step: int, number: int, terms: Callable[[Any], Sequence[Value]]
+) -> list[Variable]:
+    """`number` sums of `terms(i)` over a range, lane by lane. Their error does not grow with its length."""
+    totals, runs = ([code.variable() for _ in range(number)] for _ in range(2))
+    for first in code.loop(start, stop, RUN * step):
+        for i in code.loop(first, code.least(first + RUN * step, stop), step):
+            for run, term in zip(runs, terms(i)):
+                run.set(run + term)
+        for total, run in zip(totals, runs):
+            for variable, value in zip((total, run), carry(total, run)):
+                variable.set(value)
+    return totals
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:

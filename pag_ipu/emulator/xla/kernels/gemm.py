@@ -1,4 +1,4 @@
-"""Matrix products, which read transposed operands where they lie."""
+"""GEMM: matrix products on the vector units, which read transposed operands where they lie."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import jax
 from jax import lax
 
 from ...popxl._program import Op
-from . import layouts, matrix_unit
+from . import amx_gemm, layouts
 from .layouts import Laid
 from .native.code import Code, Pointer, Value
 from .native.launch import launch
@@ -118,6 +118,14 @@ def _matmul(code: Code, task: Value, a: Pointer, b: Pointer, c: Pointer, shape: 
     return math.ceil(blocks / share)
 
 
+def _matmul_if(code: Code, task: Value, wanted: Pointer, old: Pointer, *buffers: Pointer, **params: Any) -> int:
+    """The result takes the memory of `old`, which is left as it is unless the product is `wanted`."""
+    a, b, c = buffers
+    with code.when(wanted.index() > 0):
+        tasks = _matmul(code, task, a, b, c, **params)
+    return tasks
+
+
 def _operand(x: Laid, rank: int) -> tuple[jax.Array, Ints]:
     """Memory in which its rows or its columns are contiguous, and its strides, which are 0 where it is broadcast."""
     if any(len(axis) > 1 for axis in x.axes) or not any(step == 1 for axis in x.axes[-2:] for _, step in axis):
@@ -150,8 +158,10 @@ def matmul(a: layouts.Value, b: layouts.Value, order: Sequence[int] | None = Non
     stored, places = [shape[axis] for axis in order], [order.index(axis) for axis in range(rank)]
     own = tuple(math.prod(stored[place + 1 :]) for place in places)
     sizes, strides = (*shape, a.shape[-1]), (*strides, own)
-    if matrix_unit.suits(*sizes[-3:]):
-        data = matrix_unit.multiply(operands, tuple(stored), sizes, strides)
+    if amx_gemm.suits(*sizes[-3:]):
+        data, is_extreme = amx_gemm.multiply(operands, tuple(stored), sizes, strides)
+        inputs = [is_extreme.astype("int32"), data, *operands]
+        (data,) = launch(_matmul_if, inputs, [tuple(stored)], {1: 0}, shape=sizes, strides=strides)
     else:
         (data,) = launch(_matmul, operands, [tuple(stored)], shape=sizes, strides=strides)
     return Laid.of(data).transpose(*places)

@@ -33,7 +33,7 @@ def _square(corner: Pointer, into: Pointer, step: Value, pace: Value, rows: Any,
             (into + k * pace).store(row, columns)
 
 
-def _turn(code: Code, task: Value, source: Pointer, target: Pointer, sizes: Any, keeps_rows: bool) -> None:
+def _transpose(code: Code, task: Value, source: Pointer, target: Pointer, sizes: Any, keeps_rows: bool) -> None:
     """A block is a band of the target's innermost axis, by a strip of the axis `across`."""
     others, across, inner, band, strip, share, blocks = sizes
     bands, strips = (inner.length + band - 1) // band, (across.length + strip - 1) // strip
@@ -57,7 +57,7 @@ def _turn(code: Code, task: Value, source: Pointer, target: Pointer, sizes: Any,
                             _square(corner, into, inner.step, across.pace, *lengths)
 
 
-def turned(x: jax.Array, factors: Sequence[tuple[int, int]]) -> jax.Array | None:
+def transpose_copy(x: jax.Array, factors: Sequence[tuple[int, int]]) -> jax.Array | None:
     """The array whose axes have these lengths, and these steps in the memory of `x`. None if XLA suits it better."""
     if x.dtype != np.float32 or not _SMALLEST <= x.size < 2**31:
         return None
@@ -72,4 +72,4 @@ def turned(x: jax.Array, factors: Sequence[tuple[int, int]]) -> jax.Array | None
     )
     share = _TASK // (band * strip)
     sizes = (others + [_Axis(1, 0, 0)] * (2 - len(others)), across, inner, band, strip, share, blocks)
-    return launch(_turn, [x], [shape], sizes=sizes, tasks=math.ceil(blocks / share), keeps_rows=keeps_rows)[0]
+    return launch(_transpose, [x], [shape], sizes=sizes, tasks=math.ceil(blocks / share), keeps_rows=keeps_rows)[0]
