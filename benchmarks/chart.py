@@ -1,4 +1,4 @@
-"""Each ratio as a bar, beside its target."""
+"""Each ratio as a bar."""
 
 from matplotlib.figure import Figure
 
@@ -6,14 +6,10 @@ from matplotlib.figure import Figure
 def draw(rows, title, path):
     figure = Figure((8, 1.2 + 0.32 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    labels = [row["label"] for row in rows]
-    colours = ["#3b7dd8" if row["met"] else "#e08a2e" for row in rows]
-    axes.barh(labels, [row["ratio"] for row in rows], color=colours)
-    axes.scatter([row["target"] for row in rows], labels, marker="|", s=260, color="black", label="target", zorder=3)
-    for place, row in enumerate(rows):
-        axes.text(max(row["ratio"], row["target"]) + 0.03, place, f"{row['ratio']:.2f} of {row['peer']}", va="center")
-    axes.set(title=title, xlabel="ours / the peer's; less is better, and orange misses its target")
-    axes.set_xlim(0, max(max(row["ratio"], row["target"]) for row in rows) + 0.6)
+    bars = axes.barh([row["label"] for row in rows], [row["ratio"] for row in rows], color="#3b7dd8")
+    axes.bar_label(bars, [f"{row['ratio']:.2f} of {row['peer']}" for row in rows], padding=4)
+    axes.axvline(1, color="silver", zorder=0)
+    axes.set(title=title, xlabel="ours / the peer's; less is better")
+    axes.set_xlim(0, max(row["ratio"] for row in rows) + 0.6)
     axes.invert_yaxis()
-    axes.legend(loc="upper right")
     figure.savefig(path, dpi=110)

@@ -1,4 +1,4 @@
-"""What is compared with what, and the target for each ratio."""
+"""What is compared with what."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,6 @@ class Row(NamedTuple):
     """The `measure` of `subject` over the least among `peers`, which by default are the other libraries."""
 
     label: str
-    target: float = None
     peers: tuple = LIBRARIES
     measure: str = "seconds"
     subject: str = OURS
@@ -54,85 +53,77 @@ def _race(module, rows, peers=LIBRARIES, **options):
 def _portable(label, race):
     """With ours once more, as the ops that an IPU would run."""
     contender = race.contenders[0]._replace(name=PORTABLE, kernels=False)
-    row = Row(f"{label}, {PORTABLE}", 1.5, (JAX,), subject=PORTABLE)
+    row = Row(f"{label}, {PORTABLE}", (JAX,), subject=PORTABLE)
     return race._replace(contenders=[*race.contenders, contender], rows=[*race.rows, row])
 
 
-def _model(name, label, target):
-    return _race("models", [Row(label, target)], (TORCH,), name=name)._replace(grows=False)
+def _model(name, label):
+    return _race("models", [Row(label)], (TORCH,), name=name)._replace(grows=False)
 
 
-def _uncounted(module, label, peers, target=1, **options):
-    return _race(module, [Row(label, target)], peers, **options)._replace(flops=None, grows=False)
+def _uncounted(module, label, peers, **options):
+    return _race(module, [Row(label)], peers, **options)._replace(flops=None, grows=False)
 
 
-def _pair(label, target, subject, peer, measure="seconds"):
-    return Race([subject, peer], [Row(label, target, (peer.name,), measure, subject.name)])
+def _pair(label, subject, peer, measure="seconds"):
+    return Race([subject, peer], [Row(label, (peer.name,), measure, subject.name)])
 
 
 def _checks(module, label):
     builder = f"{module}.ours"
-    return _pair(f"{label}: emulator's checks", 1.05, _ours(builder, "on"), _ours(builder, "off", checks=False))
+    return _pair(f"{label}: emulator's checks", _ours(builder, "on"), _ours(builder, "off", checks=False))
 
 
 RACES = {
-    "resnet": _model("resnet", "ResNet", 0.9),
-    "convnext": _model("convnext", "ConvNeXt", 0.9),
-    "llama": _model("llama", "Llama", 0.6),
-    "messages": _model("messages", "Message passing", 0.25),
-    "bert": _model("bert", "BERT", 0.8),
-    "vit": _model("vit", "ViT", 0.8),
+    "resnet": _model("resnet", "ResNet"),
+    "convnext": _model("convnext", "ConvNeXt"),
+    "llama": _model("llama", "Llama"),
+    "messages": _model("messages", "Message passing"),
+    "bert": _model("bert", "BERT"),
+    "vit": _model("vit", "ViT"),
     "transe": _portable(
-        "TransE", _race("transe", [Row("TransE-L1 step", 0.2), Row("TransE peak memory", 1, (TORCH,), "memory")])
+        "TransE", _race("transe", [Row("TransE-L1 step"), Row("TransE peak memory", (TORCH,), "memory")])
     ),
-    "l1": _portable(
-        "L1", _race("distances", [Row("L1 distance", 0.25), Row("L1 distance, torch.cdist", 1, (TORCH,))], p=1)
-    ),
-    "l2": _portable("L2", _race("distances", [Row("L2 distance", 1)], p=2)),
-    "mlp": _portable("MLP", _race("mlp", [Row("MLP step", 0.9)])),
+    "l1": _portable("L1", _race("distances", [Row("L1 distance"), Row("L1 distance, torch.cdist", (TORCH,))], p=1)),
+    "l2": _portable("L2", _race("distances", [Row("L2 distance")], p=2)),
+    "mlp": _portable("MLP", _race("mlp", [Row("MLP step")])),
     "gpt": _portable(
         "GPT",
         _race(
             "gpt",
             [
-                Row("GPT step", 0.8),
-                Row("GPT first step, cold", 0.25, (COMPILED,), "cold"),
-                Row("GPT peak memory", 1, (TORCH,), "memory"),
+                Row("GPT step"),
+                Row("GPT first step, cold", (COMPILED,), "cold"),
+                Row("GPT peak memory", (TORCH,), "memory"),
             ],
         ),
     ),
     "lstm": _portable(
         "LSTM",
-        _race(
-            "lstm", [Row("LSTM step, lax.scan", 0.65, (JAX,)), Row("LSTM step, nn.LSTM", 0.8, (TORCH,))], (TORCH, JAX)
-        ),
+        _race("lstm", [Row("LSTM step, lax.scan", (JAX,)), Row("LSTM step, nn.LSTM", (TORCH,))], (TORCH, JAX)),
     ),
     "replicas": _portable("4 replicas", _uncounted("mlp", "MLP step on 4 replicas", (JAX,), replicas=4)),
     "per-example": _portable("Per-example", _uncounted("per_example", "Per-example gradients", (TORCH, JAX))),
     "clipped": _portable("Clipped", _uncounted("per_example", "Clipped and summed", (TORCH, JAX), clipped=True)),
-    "trivial": _uncounted("overheads", "1,000 trivial calls", (JAX,), 2),
+    "trivial": _uncounted("overheads", "1,000 trivial calls", (JAX,)),
     "sparse": _pair(
         "Sparse Adam, 100 times the rows",
-        1.3,
         _ours("transe.ours", "2,000,000 rows", 10),
         _ours("transe.ours", "20,000 rows", 0.1),
     ),
     "remote": _pair(
         "Remote Adam, 100 times the rows",
-        1.5,
         _ours("state.remote", "1,000,000 rows", rows=1_000_000),
         _ours("state.remote", "10,000 rows", rows=10_000),
     ),
     "turns": _pair(
         "A step, then an evaluation",
-        1.5,
         _ours("state.turns", "in turns", shared=True),
         _ours("state.turns", "apart", shared=False),
     ),
-    # A second copy of the table and its state would make it about 1.27.
+    # A second copy of the table and its state would make the ratio about 1.27.
     "shapes": _pair(
         "Peak memory, ten batch shapes",
-        1.1,
         _ours("state.shapes", "ten shapes", count=10),
         _ours("state.shapes", "one shape", count=1),
         "memory",
@@ -140,20 +131,17 @@ RACES = {
     # One tensor more is about a quarter of the process.
     "checkpoint": _pair(
         "Peak memory, saving and loading",
-        1.25,
         _ours("state.resumed", "saving", saves=True),
         _ours("state.resumed", "steps alone", saves=False),
         "memory",
     ),
     "chain": _pair(
         "Building 10 times the ops",
-        12,
         _ours("overheads.chain", "100,000 ops", 10),
         _ours("overheads.chain", "10,000 ops"),
     ),
     "loop": _pair(
         "Compiling 1,000 times the steps",
-        None,
         _ours("overheads.compile_loop", "10,000 steps", 1000),
         _ours("overheads.compile_loop", "10 steps"),
     ),

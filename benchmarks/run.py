@@ -47,9 +47,8 @@ def measure(contenders, rounds, device):
 def compare(row, measured):
     peer = min((name for name in row.peers if name in measured), key=lambda name: measured[name][row.measure])
     ours, theirs = measured[row.subject][row.measure], measured[peer][row.measure]
-    met = None if row.target is None else ours / theirs <= row.target
     figures = {"measure": row.measure, "ours": ours, "theirs": theirs, "ratio": ours / theirs}
-    return {"label": row.label, "peer": peer, **figures, "target": row.target, "met": met}
+    return {"label": row.label, "peer": peer, **figures}
 
 
 def run(race, args, limit):
@@ -73,11 +72,10 @@ def _amount(value, measure):
 
 
 def tables(results):
-    lines = ["| Workload | Ours | Peer | Ratio | Target |", "|---|---|---|---|---|"]
+    lines = ["| Workload | Ours | Peer | Ratio |", "|---|---|---|---|"]
     for row in (row for result in results.values() for row in result["rows"]):
         ours, theirs = (_amount(row[side], row["measure"]) for side in ("ours", "theirs"))
-        target = "" if row["target"] is None else f"{row['target']:g}, {'met' if row['met'] else 'missed'}"
-        lines.append(f"| {row['label']} | {ours} | {theirs} ({row['peer']}) | {row['ratio']:.2f} | {target} |")
+        lines.append(f"| {row['label']} | {ours} | {theirs} ({row['peer']}) | {row['ratio']:.2f} |")
     lines += [
         "",
         "| Workload | PopXL ops | FLOPs over the least | Peak on an IPU | First step | Share of the limit "

@@ -17,6 +17,8 @@ from typing import Any, Callable
 
 import numpy as np
 import torch
+import torch.fx
+from torch._tensor import _rebuild_from_type_v2
 
 _CONTAINERS = (dict, list, tuple, set, frozenset, slice, range, int, float, complex, types.SimpleNamespace)
 _COLLECTIONS = (collections.OrderedDict, collections.defaultdict, collections.Counter, collections.deque)
@@ -31,6 +33,7 @@ _HOMES = {
 _NAMESPACES = (type(torch._C._VariableFunctions), torch.Tensor.__base__)
 # These modules hold source code or bytecode.
 _PROGRAMS = (torch.fx.GraphModule, torch.jit.ScriptModule)
+_INSTRUCTIONS: dict[int, Callable[[Any], None]] = pickle._Unpickler.dispatch
 
 
 class Refused(pickle.UnpicklingError):
@@ -81,7 +84,7 @@ def _attribute(owner: Any, name: str) -> Any:
 def _tensor_of_class(rebuild: Any, *arguments: Any) -> Any:
     if not _among(rebuild, _REBUILDERS):
         raise Refused(f"a call of {rebuild}")
-    return torch._tensor._rebuild_from_type_v2(rebuild, *arguments)
+    return _rebuild_from_type_v2(rebuild, *arguments)
 
 
 def _numeric_dtype(name: str, *_: Any) -> np.dtype:
@@ -155,13 +158,13 @@ class Unpickler(pickle._Unpickler):
         is_shared = isinstance(target, (type, enum.Enum)) or inspect.isroutine(target)
         if is_shared or (isinstance(target, np.dtype) and tuple(state[2:]) != (None, None, None, -1, -1, 0)):
             raise Refused(f"a change to {target}")
-        pickle._Unpickler.dispatch[pickle.BUILD[0]](self)
+        _INSTRUCTIONS[pickle.BUILD[0]](self)
 
     def _obsolete(self) -> None:
         raise Refused("an instruction that torch.save does not write")
 
-    dispatch: dict[int, Callable[[Any], None]] = {
-        **pickle._Unpickler.dispatch,
+    dispatch = {
+        **_INSTRUCTIONS,
         **dict.fromkeys(pickle.INST + pickle.OBJ + pickle.EXT1 + pickle.EXT2 + pickle.EXT4, _obsolete),
         pickle.REDUCE[0]: _call,
         pickle.BUILD[0]: _set_state,

@@ -9,6 +9,7 @@ from torch import nn
 import pag_ipu as pag
 from pag_ipu import ops, poptorch
 from pag_ipu.emulator import inspect
+from pag_ipu.poptorch import saving
 from tests.graphs import executable_of
 from tests.poptorch.oracle import Model
 
@@ -50,3 +51,13 @@ def test_an_export_is_valid_onnx(tmp_path):
 
     pag.export_onnx(pag.grad(loss), (np.ones((2, 2)), np.ones((3, 2))), tmp_path / "model.onnx")
     onnx.checker.check_model(str(tmp_path / "model.onnx"), full_check=True)
+
+
+def test_a_model_file_is_read_without_running_its_code(tmp_path):
+    layers = nn.Sequential(NETWORKS["convolutions"](), NETWORKS["transformer"](), nn.LSTM(2, 2))
+    contents = {"model": layers, "optimizer": poptorch.optim.Adam(layers.parameters()), "options": poptorch.Options()}
+    saving.write(tmp_path / "model", {**contents, "values": [torch.tanh, np.float32(2), np.arange(2)]})
+    torch.testing.assert_close(saving.read(tmp_path / "model")["model"].state_dict(), layers.state_dict())
+    saving.write(tmp_path / "model", {"model": print})
+    with pytest.raises(poptorch.Error, match="builtins.print.*trusted=True"):
+        poptorch.load(tmp_path / "model")

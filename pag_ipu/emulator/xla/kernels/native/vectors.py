@@ -9,7 +9,7 @@ from typing import Any
 from .code import Code, Index, Pointer, Value, Variable
 
 # So many terms are added plainly, before their sum is carried into a total.
-RUN = 16
+RUN = 32
 
 
 def lane_counts(length: int, lanes: int) -> list[tuple[int, int]]:
@@ -53,6 +53,8 @@ def accurate_sums(
         for i in code.loop(first, code.least(first + RUN * step, stop), step):
             for run, term in zip(runs, terms(i)):
                 run.set(run + term)
+        if isinstance(first, int):  # There is just one run.
+            return runs
         for total, run in zip(totals, runs):
             for variable, value in zip((total, run), carry(total, run)):
                 variable.set(value)
