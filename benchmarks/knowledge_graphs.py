@@ -1,10 +1,8 @@
-"""Knowledge graphs: the time to load a large file, a step on a large table, and an epoch beside PyKEEN's."""
+"""Knowledge graphs: a step on a large table, and an epoch beside PyKEEN's."""
 
 import argparse
 import itertools
-import resource
 import statistics
-import sys
 import time
 
 import numpy as np
@@ -44,22 +42,6 @@ def stepping(training, steps=None):
             training.trainer.step(batch, (False, False))
 
     return run
-
-
-def write(args):
-    """Write ten million triples over five million entities."""
-    with open(args.path, "w") as file:
-        for part in np.array_split(synthetic(5_000_000, 10_000_000), 100):
-            file.writelines(f"entity/Q{h}\tproperty/P{r}\tentity/Q{t}\n" for h, r, t in part.tolist())
-
-
-def load(args):
-    """Read a file of triples, and divide it."""
-    start = time.perf_counter(), time.process_time()
-    graph = kge.read_graph(args.path)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    wall, cpu = time.perf_counter() - start[0], time.process_time() - start[1]
-    print(f"{graph}\nwall {wall:.1f} s, CPU {cpu:.1f} s, peak {peak / 1e9:.2f} GB")
 
 
 def scale(args):
@@ -109,16 +91,15 @@ def pykeen(args):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for run in (write, load, scale, pykeen):
+    for run in (scale, pykeen):
         command = commands.add_parser(run.__name__, help=run.__doc__)
         command.set_defaults(run=run)
         if run is scale:
             command.add_argument("--remote", action="store_true")
         else:
             command.add_argument("path")
-        if run in (scale, pykeen):
-            command.add_argument("--replicas", type=int, default=2)
-            command.add_argument("--rounds", type=int, default=9 if run is scale else 3)
+        command.add_argument("--replicas", type=int, default=2)
+        command.add_argument("--rounds", type=int, default=9 if run is scale else 3)
     args = parser.parse_args()
     args.run(args)
 

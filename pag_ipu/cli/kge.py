@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import io
 import json
 import signal
 import sys
@@ -12,6 +13,7 @@ from typing import Any, Callable
 from pag_ipu import backend, kge
 from pag_ipu.runtime.executable import DEVICES
 
+_READING = ("columns", "header", "split", "encoding")
 _SETTINGS = {setting.name: setting for setting in dataclasses.fields(kge.Recipe)}
 
 
@@ -31,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         return added
 
     each = command(train)
-    each.add_argument("data", metavar="DATA", help="a folder of train, valid and test files, or one file")
+    each.add_argument("data", metavar="DATA", help="one file, or a folder or archive of train, valid and test files")
     each.add_argument("--out", metavar="DIR", required=True, help="the folder to write; a run that it has goes on")
     _add_reading(each)
     _add_recipe(each)
@@ -53,6 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     each.add_argument("--relation")
     each.add_argument("--top", type=int, default=10, metavar="K", help="how many answers; by default 10")
     each.add_argument("--filter", action="store_true", help="leave out the answers that the data already has")
+    _add_reading(each, "--queries")
 
     command(export, loads=True).add_argument("--out", metavar="FILE", required=True)
 
@@ -63,16 +66,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _add_recipe(each)
 
 
-def _add_reading(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("reading DATA")
+def _add_reading(parser: argparse.ArgumentParser, what: str = "DATA") -> None:
+    group = parser.add_argument_group(f"reading {what}")
     group.add_argument("--columns", metavar="h,t,r", help="the columns in order, with _ for one to pass over")
-    group.add_argument("--split", metavar="0.9,0.05,0.05", help="divide the triples into train, valid and test")
+    group.add_argument("--encoding", help="of text with no byte-order mark, such as cp1252; by default UTF-8")
+    if what == "DATA":
+        group.add_argument("--split", metavar="0.9,0.05,0.05", help="divide the triples into train, valid and test")
     group.add_argument("--header", action="store_const", const=True, help="the first row is not a triple")
     group.add_argument("--no-header", dest="header", action="store_const", const=False, help="the first row is one")
 
 
 def _add_recipe(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("the recipe", "What is left out is chosen from the size of the graph.")
+    group = parser.add_argument_group("the recipe", "What is left out is chosen from the graph's statistics.")
     for name, setting in _SETTINGS.items():
         kinds: dict[Any, Any] = {"bool": {"action": "store_const", "const": True}, "int": {"type": int}}
         options = {**kinds, "float": {"type": float}}.get(setting.type, {"choices": setting.metadata["choices"]})
@@ -94,22 +99,22 @@ def train(args: argparse.Namespace) -> dict[str, Any]:
     settings = kge.Recipe(**_take(args, *_SETTINGS)).given()
     print(f"backend: {backend.describe(args.device)}")
     options = _take(args, "replicas", "features", "remote", "validate_every", "patience", "checkpoint", "device")
-    model = kge.train(
-        kge.read_graph(args.data, **_take(args, "columns", "header", "split")), args.out, **options, **settings
-    )
+    model = kge.train(args.data, args.out, **_take(args, *_READING), **options, **settings)
     return model.evaluate(splits=["valid"] if args.no_test else ["valid", "test"])
 
 
 def evaluate(args: argparse.Namespace) -> dict[str, Any]:
     """Give a model's filtered MRR and Hits@k."""
-    return _load(args).evaluate(args.data, **_take(args, "columns", "header", "split"))
+    return _load(args).evaluate(args.data, **_take(args, *_READING))
 
 
 def predict(args: argparse.Namespace) -> dict[str, Any]:
     """Find the likeliest tails for a head and a relation, or heads for a relation and a tail."""
     if (args.queries is None) == (args.relation is None):
         raise ValueError("--head and --tail need --relation, and --queries has its own relations")
-    queries = [(args.head, args.relation, args.tail)] if args.queries is None else kge.read_queries(args.queries)
+    queries = [(args.head, args.relation, args.tail)]
+    if args.queries is not None:
+        queries = kge.read_queries(args.queries, **_take(args, "columns", "header", "encoding"))
     answers = _load(args).predict_many(queries, top=args.top, filter=args.filter)
     for query, found in zip(queries, answers):
         print("\t".join("?" if name is None else name for name in query))
@@ -134,6 +139,8 @@ def plan(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def main(args: argparse.Namespace) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Names may hold what the terminal cannot show.
     try:
         print(json.dumps(args.kge_command(args)))
     except (OSError, ValueError, FloatingPointError, MemoryError) as error:

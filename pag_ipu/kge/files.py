@@ -1,196 +1,216 @@
-"""Reads the rows of one text file, as people save them: any usual delimiter, a header, N-Triples, gzip."""
+"""Files, archives, data frames and rows, as blocks of Arrow columns. Libraries parse them all."""
 
 from __future__ import annotations
 
+import bz2
+import collections
+import contextlib
 import csv
 import gzip
+import io
 import itertools
-import operator
-import re
+import json
+import lzma
+import tarfile
 import unicodedata
+import zipfile
 import zlib
+from functools import partial
 from pathlib import Path
-from typing import Iterable, Iterator, NamedTuple, Sequence
+from typing import Any, Callable, Iterable, Iterator, Sequence
 
-_ROLES = (
-    {"head", "subject", "subj", "source", "from", "h", "s", "e1", "entity1", "node1", "lhs", "src"},
-    {"relation", "relationship", "predicate", "pred", "property", "rel", "type", "edge", "r", "p"},
-    {"tail", "object", "obj", "target", "to", "t", "o", "e2", "entity2", "node2", "rhs", "dst"},
-)
-# Beside a column of relations these would mean something else.
-_LESSER_RELATION = re.compile(r"label|(relation|relationship|rel|edge)[ _-]?type", re.IGNORECASE)
-_TERM = r'(?:<([^<>\s]*)>\s*|([^\s"<][^\s"]*)\s+)'
-_STATEMENT = re.compile(rf'\s*{_TERM}{_TERM}(?:{_TERM}|("(?:[^"\\]|\\.)*"\S*?\s*))\.\s*(?:#.*)?')
-_CHUNK = 1 << 20
-_BLANK = ' \t,;"\n'
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet
+import pyoxigraph as ox
+
+COMPRESSIONS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+# N-Quads includes N-Triples, and TriG includes Turtle.
+RDF = {".nt": ox.RdfFormat.N_QUADS, ".nq": ox.RdfFormat.N_QUADS, ".ttl": ox.RdfFormat.TRIG, ".trig": ox.RdfFormat.TRIG}
+_OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".json", ".jsonl", ".jsonld", ".xml", ".rdf", ".owl", ".npz", ".pt")
+_FORMATS = "delimited text, Parquet, N-Triples, N-Quads and Turtle are read, alone or in a whole zip or tar archive"
+_BASE = "pag-ipu:/"  # Turtle needs one for relative IRIs, which are then given without it.
+_CHUNK, _MOST_COLUMNS = 1 << 20, 1000
 
 
 class DataError(ValueError):
     """A file that cannot be read as it is. The message names the cause, and the flag that mends it if one does."""
 
 
-def role_of(word: str) -> int | None:
-    """0 for a word that heads the column of heads, 1 for relations and 2 for tails."""
-    word = re.sub(r"[ _-]?(id|name|entity|label)$|[ _#-]", "", word.lower())
-    return next((role for role, words in enumerate(_ROLES) if word in words), None)
-
-
-def header_order(fields: Sequence[str]) -> list[int] | None:
-    """If a row is a header, its columns for the head, the relation and the tail."""
-    roles = list(map(role_of, fields))
-    if 1 not in roles:
-        roles = [1 if _LESSER_RELATION.fullmatch(field) else role for field, role in zip(fields, roles)]
-    return [roles.index(role) for role in range(3)] if all(roles.count(role) == 1 for role in range(3)) else None
-
-
-class Columns(NamedTuple):
-    """Where the head, the relation and the tail are, in rows of `width` fields."""
-
-    order: Sequence[int]
-    width: int
-
-    @classmethod
-    def parse(cls, text: str | Sequence[str]) -> Columns:
-        words = [word.strip() for word in (text.split(",") if isinstance(text, str) else text)]
-        order = header_order(words)
-        if order is None:
-            raise DataError(f"--columns must name h, r and t once each, with _ for any other column; got {text!r}")
-        return cls(order, len(words))
-
-
 def normalised(text: str) -> str:
     return unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")
 
 
-def chunks(path: Path) -> Iterator[list[str]]:
-    """The lines, some thousands at a time."""
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
-    number = 1
+@contextlib.contextmanager
+def _naming_damage(name: object) -> Iterator[None]:
     try:
-        with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
-            while text := file.read(_CHUNK) + file.readline():
-                bad = re.search("[\0\udc80-\udcff]", text) if "\0" in text or not text.isascii() else None
-                if bad:
-                    line = number + text.count("\n", 0, bad.start())
-                    raise DataError(f"{path}:{line}: this is not UTF-8 text; save the file as UTF-8")
-                lines = normalised(text[:-1] if text[-1] == "\n" else text).split("\n")
-                number += len(lines)
-                yield lines
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise DataError(f"{path} is not a whole gzip file: {error}") from None
+        yield
+    except (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile) as error:
+        raise DataError(f"{name} is damaged, or is not a whole file: {error}") from None
+    except (pa.ArrowException, RuntimeError) as error:  # zipfile raises the second for want of a password.
+        raise DataError(f"{name} cannot be read: {error}") from None
 
 
-def fields_of(line: str, delimiter: str) -> list[str]:
-    try:
-        fields = next(csv.reader([line.rstrip()], delimiter=delimiter, skipinitialspace=True, strict=True))
-    except csv.Error:
-        # Tab-separated files are often written with no quoting, and then a quote is part of a name.
-        if delimiter != "\t":
-            return [line]
-        fields = line.split(delimiter)
-    fields = list(map(str.strip, fields))
-    while fields and not fields[-1]:
-        fields.pop()
-    return fields
+@contextlib.contextmanager
+def listed(path: Path) -> Iterator[dict[Path, Callable[[], Any]]]:
+    """What opens each file of a folder or an archive, or else the one file."""
+    if path.is_file() and path.suffix.lower() in _OTHER_FORMATS:
+        raise DataError(f"{path} is a {path.suffix} file, and only {_FORMATS}; save it as CSV or N-Triples")
+    with _naming_damage(path):
+        if path.is_file() and tarfile.is_tarfile(path):
+            with tarfile.open(path) as tar:
+                yield {Path(f"{path}/{x.name}"): partial(tar.extractfile, x) for x in tar if x.isfile()}
+        elif path.is_file() and zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                yield {Path(f"{path}/{x}"): partial(archive.open, x) for x in archive.namelist()}
+        else:
+            yield {x: partial(open, x, "rb") for x in (sorted(path.iterdir()) if path.is_dir() else [path])}
 
 
-def is_blank(line: str) -> bool:
-    return not line.strip(_BLANK)
+class Source:
+    """`blocks` gives lists of columns. Text has a row for each line, and a table has its `header` apart.
 
-
-def delimiter_of(sample: Sequence[str], widths: Sequence[int]) -> str:
-    def fit(mark: str) -> tuple[bool, bool, int]:
-        rows = [fields_of(line, mark) for line in sample]
-        # Names have spaces and commas in them, but no tabs.
-        tabbed = mark == "\t" and sum(len(row) > 1 for row in rows) > len(rows) / 2
-        fitting = sum(len(row) in widths for row in rows)
-        return header_order(rows[0]) is not None, tabbed, fitting
-
-    return max("\t,;| ", key=fit)
-
-
-class TripleFile:
-    """Iterate for lists of heads, relations and tails, a chunk at a time. What follows is known after that.
-
-    Attributes:
-        guessed: whether nothing said which column is which, so that the order is that of the file.
-        first: the number and text of the first row, if it was taken for a triple only for want of a known header.
-        literals: how many N-Triples were left out because their object is a value and not an entity.
+    `kind`, which is "text", "rdf", "table" or "rows", is known once the first block has been taken.
     """
 
-    def __init__(self, path: Path, columns: Columns | None = None, header: bool | None = None) -> None:
-        self.path, self._columns, self._header = path, columns, header
-        self.guessed, self.literals = False, 0
-        self.first: tuple[int, str] | None = None
+    def __init__(self, data: Any, opener: Callable[[], Any] | None = None, encoding: str | None = None) -> None:
+        self.name, self.kind, self.literals = str(data) if opener else "the data", "rows", 0
+        self.header: list[str] = []
+        self.blocks = self._file(data, opener, encoding) if opener else self._python(data)
 
-    def __iter__(self) -> Iterator[Sequence[list[str]]]:
-        pending = chunks(self.path)
-        lines = next(pending, [])
-        sample = list(itertools.islice(itertools.filterfalse(is_blank, lines), 20))
-        statements = [line for line in sample if not line.lstrip().startswith("#")]
-        is_rdf = ".nt" in self.path.suffixes or bool(statements) and all(map(_STATEMENT.fullmatch, statements))
-        if sample and not is_rdf:
-            self._read_layout(lines, sample)
-        number = 1
-        for chunk in itertools.chain([lines], pending) if sample or is_rdf else ():
-            numbered = enumerate(chunk, number)
-            yield self._statements(numbered) if is_rdf else self._plain(chunk) or self._rows(numbered)
-            number += len(chunk)
+    def place(self, row: int) -> str:
+        return f"{self.name}:{row + 1}" if self.kind == "text" else f"{self.name}, row {row}"
 
-    def _read_layout(self, lines: list[str], sample: list[str]) -> None:
-        """Sets the delimiter and the columns, and blanks the header and any comments above it."""
-        self._delimiter = delimiter_of(sample, [self._columns.width if self._columns else 3])
-        # A name may start with # too, so a line that could be a row is one.
-        while len(sample) > 1 and sample[0].startswith("#") and len(fields_of(sample[0], self._delimiter)) < 3:
-            lines[lines.index(sample.pop(0))] = ""
-        place, fields = lines.index(sample[0]), fields_of(sample[0], self._delimiter)
-        order = None if self._header is False else header_order(fields)
-        self.guessed = not (order or self._columns)
-        # Only a header or --columns can say that a further column is none of the three.
-        self._layout = self._columns or (Columns(order, len(fields)) if order else Columns(range(3), 3))
-        if order or self._header:
-            lines[place] = ""
-        elif self._header is None:
-            self.first = place + 1, sample[0]
+    def _python(self, data: Any) -> Iterator[list[Any]]:
+        if hasattr(data, "iloc") or hasattr(data, "__arrow_c_stream__"):
+            with _naming_damage(self.name):
+                yield from self._table(pa.table(data))
+            return
+        # NaN is not equal to itself, and pandas' NA is neither.
+        rows = [list(x) if isinstance(x, Iterable) and not isinstance(x, (str, dict)) else [x] for x in data]
+        yield _padded([[None if x is None or str(x == x) != "True" else str(x) for x in row] for row in rows])
 
-    def _plain(self, lines: list[str]) -> list[list[str]] | None:
-        """All the lines at once, if none needs more than splitting."""
-        delimiter, (order, width) = self._delimiter, self._layout
-        text = delimiter.join(lines)
-        if '"' in text or set(map(operator.methodcaller("count", delimiter), lines)) != {width - 1}:
-            return None
-        fields = text.split(delimiter)
-        columns = [list(map(str.strip, fields[column::width])) for column in order]
-        return columns if all(map(all, columns)) else None
+    def _table(self, table: pa.Table) -> Iterator[list[Any]]:
+        """Pandas stores its index as a column, and numbers the columns that have no names."""
+        table = table.select([k for k, name in enumerate(table.column_names) if not name.startswith("__index_level_")])
+        self.kind, self.header = "table", [] if all(map(str.isdecimal, table.column_names)) else table.column_names
+        return (batch.columns for batch in table.to_batches(_CHUNK) if len(batch))
 
-    def _rows(self, lines: Iterable[tuple[int, str]]) -> list[list[str]]:
-        (order, width), names = self._layout, []
-        pick, last = operator.itemgetter(*order), max(order)
-        for number, line in lines:
-            if is_blank(line):
-                continue
-            fields = fields_of(line, self._delimiter)
-            if not last < len(fields) <= width or not all(pick(fields)):
-                hint = "; name its columns, as in --columns h,r,t,_" if len(fields) > width else ""
-                if self.first and number == self.first[0]:
-                    hint += "; if it is a header or a title, give --header"
-                raise DataError(
-                    f"{self.path}:{number}: a row must have a head, a relation and a tail, but is {line[:100]!r}{hint}"
+    def _file(self, path: Path, opener: Callable[[], Any], encoding: str | None) -> Iterator[list[Any]]:
+        unpack = COMPRESSIONS.get(path.suffix.lower())
+        with _naming_damage(path), opener() as raw, unpack(raw) if unpack else raw as stream:
+            if stream.peek(5)[:5] == b"PAR1\x15":
+                yield from self._table(pyarrow.parquet.ParquetFile(stream).read())
+                return
+            first = next(chunks := _decoded(path, stream, encoding), "")
+            lines = (line for line in first.split("\n") if line.strip(' \t,;"') and not line.lstrip().startswith("#"))
+            sample, chunks = list(itertools.islice(lines, 50)), itertools.chain([first], chunks)
+            form = RDF.get(Path(path.stem if unpack else path.name).suffix.lower())
+            if _are_statements(sample):
+                # Escapes in N-Triples stay as they are written, as in the names that folders have stored.
+                chunks = (text.replace("\\u", "\\u005Cu").replace("\\U", "\\u005CU") for text in chunks)
+                form = form or RDF[".nq"]
+            elif _is_turtle(sample):
+                form = RDF[".ttl"]
+            self.kind, delimiter = "rdf" if form else "text", _delimiter_of(sample)
+            yield from self._rdf(chunks, form) if form else (_delimited(text, delimiter) for text in chunks if text)
+
+    def _rdf(self, chunks: Iterable[str], form: ox.RdfFormat) -> Iterator[list[Any]]:
+        line, is_turtle = 0, form == RDF[".ttl"]
+        anonymous: dict[Any, int] = collections.defaultdict(itertools.count().__next__)
+
+        def name(term: Any) -> str:
+            if isinstance(term, ox.NamedNode):
+                return term.value.replace(_BASE, "", 1) or "<>"
+            # The parser gives Turtle's [] a long random label, and a run that resumes needs the same names.
+            return f"_:{Path(self.name).name}#{anonymous[term]}" if is_turtle and len(term.value) > 20 else str(term)
+
+        for text in ["".join(chunks)] if is_turtle else chunks:
+            try:
+                quads = ox.parse(text, form, base_iri=_BASE, lenient=True)
+                while block := list(itertools.islice(quads, 50_000)):
+                    kept = [quad for quad in block if isinstance(quad.object, (ox.NamedNode, ox.BlankNode))]
+                    self.literals += len(block) - len(kept)
+                    if kept:
+                        yield _padded([(name(x.subject), name(x.predicate), name(x.object)) for x in kept])
+            except SyntaxError as error:
+                kind, cause = (
+                    "N-Triples or Turtle" if is_turtle else "N-Triples or N-Quads",
+                    error.msg.partition(": ")[2],
                 )
-            names += pick(fields)
-        return [names[column::3] for column in range(3)]
+                raise DataError(f"{self.name}:{line + (error.lineno or 1)}: this is not {kind}: {cause}") from None
+            line += text.count("\n")
 
-    def _statements(self, lines: Iterable[tuple[int, str]]) -> list[list[str]]:
-        names: list[str] = []
-        for number, line in lines:
-            if not line.strip() or line.lstrip().startswith("#"):
-                continue
-            found = _STATEMENT.fullmatch(line)
-            terms = list(filter(None, found.groups())) if found else []
-            if not found or len(terms) != 3:
-                raise DataError(f"{self.path}:{number}: this is not a line of N-Triples: {line[:100]!r}")
-            if found[7]:
-                self.literals += 1
-            else:
-                names += terms
-        return [names[column::3] for column in range(3)]
+
+def _are_statements(sample: Sequence[str]) -> bool:
+    with contextlib.suppress(SyntaxError):
+        return bool(list(ox.parse("\n".join(sample), RDF[".nq"], lenient=True)))
+    return False
+
+
+def _is_turtle(sample: Sequence[str]) -> bool:
+    """It begins with a directive, or most lines end in a full stop and some hold more than bare words."""
+    dotted = sum(line.split()[-1:] == ["."] for line in sample) > len(sample) / 2
+    directed = "".join(sample[:1]).lstrip().lower().startswith(("@prefix ", "@base ", "prefix ", "base <"))
+    return "<" in sample[0] if directed else dotted and any("<" in line or '"' in line for line in sample)
+
+
+def _decoded(path: Path, stream: Any, encoding: str | None) -> Iterator[str]:
+    """Whole lines, some thousands at a time. A byte-order mark outranks `encoding`."""
+    marked, line = json.detect_encoding(stream.peek(4)[:4]), 1
+    encoding = encoding if encoding and marked == "utf-8" else marked
+    try:
+        file = io.TextIOWrapper(stream, encoding, "surrogateescape")
+        while text := file.read(_CHUNK) + file.readline():
+            text.replace("\0", "\udc80").encode()  # Raises at the first byte that was no text.
+            yield normalised(text).replace("\n\ufeff", "\n")  # Files that were joined each bring a mark.
+            line += text.count("\n")
+    except (UnicodeError, LookupError) as error:
+        line += error.object.count("\n", 0, error.start) if isinstance(error, UnicodeEncodeError) else 0
+        advice = f"name its encoding, as in --encoding cp1252. If it is no text at all: {_FORMATS}"
+        raise DataError(f"{path}:{line}: this is not {encoding.upper()} text; {advice}") from None
+
+
+def _fields(line: str, delimiter: str) -> list[str]:
+    try:
+        return next(csv.reader([line.rstrip()], delimiter=delimiter, skipinitialspace=True, strict=True))
+    except csv.Error:
+        # Tab-separated files are often written with no quoting, and then a quote is part of a name.
+        return line.split("\t") if delimiter == "\t" else [line]
+
+
+def _delimiter_of(sample: Sequence[str]) -> str:
+    """The one that gives most lines one width. Names often hold spaces, less often commas, and never tabs."""
+
+    def fit(mark: str) -> tuple[bool, bool, int]:
+        widths = [len(_fields(line.rstrip(mark), mark)) for line in sample]
+        even = max(collections.Counter(width for width in widths if width > 2).values(), default=0)
+        tabbed = mark == "\t" and sum(width > 1 for width in widths) > len(sample) / 2
+        return tabbed, mark != " " and even > 0.8 * len(sample), even or -widths.count(1)
+
+    return max("\t|;, ", key=fit)
+
+
+def _delimited(text: str, delimiter: str) -> list[Any]:
+    """Arrow reads lines of one width whose quotes enclose whole fields, and `csv` reads any others."""
+    lines = "\n" + text if text.endswith("\n") else f"\n{text}\n"
+    edged = lines.replace("\n", delimiter) if '"' in text or delimiter == " " else ""
+    whole = edged.count('"') == 2 * edged.count(delimiter + '"') == 2 * edged.count('"' + delimiter)
+    if whole and not (delimiter == " " and "  " in edged):
+        names = list(
+            map(str, range(min(len(_fields(lines[1 : lines.index("\n", 1)] + "_", delimiter)), _MOST_COLUMNS)))
+        )
+        with contextlib.suppress(pa.ArrowInvalid):
+            table = pyarrow.csv.read_csv(
+                pa.py_buffer(text.encode()),
+                pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=8 * _CHUNK),
+                pyarrow.csv.ParseOptions(delimiter=delimiter, ignore_empty_lines=False),
+                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+            )
+            if len(table) == lines.count("\n") - 1:
+                return [column.combine_chunks() for column in table.columns]
+    return _padded([_fields(line, delimiter)[:_MOST_COLUMNS] or [""] for line in lines[1:-1].split("\n")])
+
+
+def _padded(rows: Sequence[Sequence[str | None]]) -> list[Any]:
+    return [pa.array(column, pa.string()) for column in itertools.zip_longest(*rows, fillvalue="")]

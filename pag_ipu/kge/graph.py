@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import difflib
 import functools
 import heapq
@@ -21,7 +20,7 @@ SPLITS = ("train", "valid", "test")
 class Graph:
     """Names in row order, and for "train", "valid" and "test" an array of (head, relation, tail) rows.
 
-    `notes` says what `read_graph` decided that the files did not spell out.
+    `notes` says how `read_graph` read each file, and what it left out.
     """
 
     entities: Sequence[str]
@@ -57,10 +56,13 @@ class Graph:
         entities, relations = self._degrees
         return (entities[triples[:, ::2]] > 0).all(1) & (relations[triples[:, 1]] > 0)
 
-    def without_unseen(self) -> Graph:
-        """Without the entities and relations that training never names, or their triples."""
-        kept = dataclasses.replace(self, splits={split: x[self.seen(x)] for split, x in self.splits.items()})
-        return _reordered(kept, *map(np.flatnonzero, self._degrees))
+    def examples(self) -> list[str]:
+        """Three triples of the training split, by name."""
+        train = self.splits["train"]
+        return [
+            f"head {self.entities[h]!r}, relation {self.relations[r]!r}, tail {self.entities[t]!r}"
+            for h, r, t in train[:: max(len(train) // 3, 1)][:3]
+        ]
 
     def balanced(self) -> Graph:
         """With the entities in an order in which any equal blocks of rows have nearly equal numbers of triples."""
@@ -69,10 +71,10 @@ class Graph:
         busiest = shuffled[np.argsort(-degrees[shuffled], kind="stable")]
         # Multiples of the golden ratio fall evenly into any number of blocks, so this deals the entities out in turn.
         places = np.arange(len(degrees)) * (5**0.5 - 1) / 2 % 1
-        return _reordered(self, busiest[np.argsort(places)], np.arange(len(self.relations)))
+        return reordered(self, busiest[np.argsort(places)], np.arange(len(self.relations)))
 
 
-def _reordered(graph: Graph, entities: np.ndarray, relations: np.ndarray) -> Graph:
+def reordered(graph: Graph, entities: np.ndarray, relations: np.ndarray) -> Graph:
     entity, relation = np.zeros(len(graph.entities), np.int32), np.zeros(len(graph.relations), np.int32)
     entity[entities], relation[relations] = np.arange(len(entities)), np.arange(len(relations))
     return Graph(

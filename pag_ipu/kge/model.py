@@ -6,19 +6,20 @@ import functools
 import json
 import os
 from pathlib import Path
-from typing import Any, Iterable, NamedTuple, Sequence
+from typing import Any, Iterable, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
 import pag_ipu as pag
 from pag_ipu.kge import tables
 from pag_ipu.kge.files import DataError
-from pag_ipu.kge.folder import CHECKPOINT, NAMES, RUN, TRIPLES, WEIGHTS, Folder, write_arrays, write_json
+from pag_ipu.kge.folder import CHECKPOINT, LOCK, NAMES, RUN, TRIPLES, WEIGHTS, Folder, write_json
 from pag_ipu.kge.graph import SPLITS, Graph, Names, renumbered, with_inverses
 from pag_ipu.kge.queries import Known, Search
-from pag_ipu.kge.reading import distinct, read_graph
-from pag_ipu.kge.recipe import Recipe, check_number
+from pag_ipu.kge.reading import read_as_given, read_graph
+from pag_ipu.kge.recipe import Recipe, check_number, check_replicas
 from pag_ipu.kge.scorers import CUSTOM
+from pag_ipu.kge.splits import distinct
 
 # safetensors refuses a header of 100 MB.
 _MOST_NAME_BYTES = 90_000_000
@@ -41,7 +42,6 @@ class Model:
         self.graph, self.recipe, self._trainer = graph, recipe, trainer
         width = recipe.rank * recipe.scorer.entity_parts
         self._search = Search(trainer.compile, recipe.scorer, len(graph.entities), width, replicas)
-        self._folder: Path | None = None
 
     @functools.cached_property
     def _entities(self) -> Names:
@@ -82,7 +82,7 @@ class Model:
         if not set(splits) <= set(SPLITS):
             raise ValueError(f"splits must be a list from {', '.join(SPLITS)}, not {splits!r}")
         if data is None and any(value is not None for value in reading.values()):
-            raise ValueError("--columns, --header and --split say how to read DATA, and none was given")
+            raise ValueError("--columns, --header, --encoding and --split say how to read DATA, and none was given")
         given = self.graph.splits if data is None else self._numbered(data, reading)
         usable = {split: triples[(triples >= 0).all(1)] for split, triples in given.items()}
         figures: dict[str, Any] = {"entities": len(self.graph.entities), "relations": len(self.graph.relations)}
@@ -96,10 +96,12 @@ class Model:
 
     def _numbered(self, data: Any, reading: dict[str, Any]) -> dict[str, np.ndarray]:
         """Other data in this model's numbers, with -1 for the names that it lacks."""
-        folder = isinstance(data, (str, os.PathLike)) and Path(data).is_dir()
-        undivided = not (isinstance(data, Graph) or folder or reading.get("split"))
+        undivided, split = False, reading.pop("split", None)
         if not isinstance(data, Graph):
-            data = read_graph(data, **{**reading, "split": (0, 0, 1)} if undivided else reading)
+            data = read_as_given(data, **reading) if split is None else read_graph(data, split=split, **reading)
+            undivided = split is None and not len(data.splits["test"])
+        if undivided:
+            data = Graph(data.entities, data.relations, {"test": distinct(data.splits["train"])})
         rows = self._entities.rows(data.entities), self._relations.rows(data.relations)
         splits = {split: renumbered(triples, *rows) for split, triples in data.splits.items()}
         if not any((triples >= 0).all(1).any() for triples in splits.values()):
@@ -147,15 +149,19 @@ class Model:
         that go to a JSON file beside it.
         """
         path, weights = Path(path), self.weights()
-        if path.resolve().parent == self._folder and path.name in (RUN, NAMES, TRIPLES, WEIGHTS, CHECKPOINT):
-            raise ValueError(f"{path} is part of the model itself; name another --out")
+        target = path.resolve()
+        if target.with_name(RUN).exists() and target.name in (RUN, NAMES, TRIPLES, WEIGHTS, CHECKPOINT, LOCK):
+            raise ValueError(f"{path} is part of the model in {target.parent}; name another --out")
         weights["relation"], weights["inverse_relation"] = np.split(weights["relation"], 2)
         names = {"entities": list(self.graph.entities), "relations": list(self.graph.relations)}
         metadata, holder = {kind: json.dumps(listed) for kind, listed in names.items()}, path
         if len(json.dumps(metadata)) > _MOST_NAME_BYTES:
-            metadata, holder = {}, path.with_name(path.name + ".names.json")
+            metadata, holder = (
+                {"names_crc32": pag.storage.json_checksum(names)},
+                path.with_name(path.name + ".names.json"),
+            )
             write_json(holder, names)
-        write_arrays(path, weights, model=self.recipe.as_json()["model"], **metadata)
+        pag.storage.write_arrays(path, weights, {"model": self.recipe.as_json()["model"], **metadata})
         return {"file": str(path), "names": str(holder), **{kind: len(listed) for kind, listed in names.items()}}
 
     def close(self) -> None:
@@ -183,16 +189,17 @@ def _figures(ranks: np.ndarray, seen: np.ndarray, count: int) -> dict[str, Any]:
     }
 
 
-def stored_recipe(folder: Folder, model: Any) -> Recipe:
-    settings = dict(folder.run()["recipe"])
+def stored_recipe(place: Any, stored: Mapping[str, Any], model: Any) -> Recipe:
+    """The recipe that the folder or checkpoint at `place` has as JSON."""
+    settings = dict(stored)
     if settings.get("model") == CUSTOM:
         if model is None or isinstance(model, str):
-            raise ValueError(f"{folder.path} was trained with a scorer of your own; pass it from Python, as model=")
+            raise ValueError(f"{place} was trained with a scorer of your own; pass it from Python, as model=")
         settings["model"] = model
     elif model not in (None, settings.get("model")):
-        raise ValueError(f"{folder.path} was trained with --model {settings.get('model')}; match it, or use another")
+        raise ValueError(f"{place} was trained with --model {settings.get('model')}; match it, or use another")
     if settings.keys() != vars(Recipe()).keys():
-        raise DataError(f"{folder.path / RUN} is damaged: its recipe has {', '.join(settings) or 'nothing'}")
+        raise DataError(f"{place} is damaged: its recipe has {', '.join(settings) or 'nothing'}")
     return Recipe(**settings)
 
 
@@ -219,13 +226,12 @@ def load(
         remote: keep the entity table off the chip.
         model: the scorer, if it was one of your own. Code is never stored.
     """
-    check_number("replicas", replicas, 1)
     folder = Folder(path)
-    recipe, weights, graph = stored_recipe(folder, model), folder.weights()[0], folder.graph()
+    recipe, graph = stored_recipe(path, folder.run()["recipe"], model), folder.graph()
+    check_replicas(replicas, len(graph.entities))
+    weights = folder.weights()[0]
     wanted = tables.shapes(recipe, len(graph.entities), len(graph.relations))
     found = {name: array.shape for name, array in weights.items()}
     if found != wanted:
         raise DataError(f"{folder.path / WEIGHTS} has the shapes {found}, but this model needs {wanted}")
-    loaded = from_weights(graph, recipe, weights, replicas, remote, device)
-    loaded._folder = folder.path.resolve()
-    return loaded
+    return from_weights(graph, recipe, weights, replicas, remote, device)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -81,16 +82,15 @@ def make_trainer(objective: Objective, params: Any, steps: int, remote: bool, de
     recipe, tables = objective.recipe, [name for name in SHARDED if name in params]
     if remote and not recipe.negatives:
         raise ValueError("a remote table is read a row at a time, so --remote needs --negatives above 0")
+    schedule = functools.partial(pag.optim.linear_schedule, steps=steps, warmup=int(recipe.warmup * steps))
     slower = {}
     if "projection" in params:
         # Adagrad first moves every element by the whole rate, and a row sums one for each feature.
-        slower["projection"] = {
-            "lr": pag.optim.linear_schedule(recipe.lr / params["projection"].shape[0] ** 0.5, steps)
-        }
+        slower["projection"] = {"lr": schedule(recipe.lr / params["projection"].shape[0] ** 0.5)}
     return pag.Trainer(
         lambda params, batch, flags: (objective.loss(params, batch), flags),
         params,
-        OPTIMIZERS[recipe.optimizer](pag.optim.linear_schedule(recipe.lr, steps), per_parameter=slower),
+        OPTIMIZERS[recipe.optimizer](schedule(recipe.lr), per_parameter=slower),
         replicas=objective.replicas,
         sharded=tables,
         sparse=tables if recipe.negatives else [],

@@ -31,7 +31,7 @@ def plan(
         check_number(name, value, least)
     if max(entities, 2 * relations) >= 2**31:
         raise ValueError("rows are numbered in int32, so there must be fewer than 2**31 entities and 2**30 relations")
-    recipe = Recipe(**settings).completed(entities, 10 * entities, replicas, remote)
+    recipe = Recipe(**settings).completed(entities, 10 * entities, replicas, remote, relations)
     shapes = tables.shapes(recipe, entities, relations, features)
     params = {name: pag.ArraySpec(shape, np.float32) for name, shape in shapes.items()}
     trainer = make_trainer(Objective(recipe, entities, replicas), params, 1, remote, None)

@@ -1,4 +1,4 @@
-"""Every setting that decides what is learned, and the defaults for a graph of a given size."""
+"""Every setting that decides what is learned, and the defaults for a graph of given statistics."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ OPTIMIZERS = {"adagrad": optim.Adagrad, "adam": optim.Adam, "sgd": optim.SGD}
 SAMPLINGS = ("shared", "unshared", "pooled")
 # Past this many entities, a softmax over them all costs more than it gains.
 MOST_FOR_FULL_SOFTMAX = 5_000
+MOST_REPLICAS = 1024
 
 
 def _setting(meaning: str, *, least: int = 0, choices: Any = None) -> Any:
@@ -33,13 +34,22 @@ def check_number(name: str, value: Any, least: int, whole: bool = True) -> None:
         raise ValueError(f"{flag(name)} must be at least {least}, not {value}")
 
 
+def check_replicas(replicas: Any, entities: int = MOST_REPLICAS) -> None:
+    """Batches and programs grow with the square of the replicas, so a slip must be caught before any is made."""
+    check_number("replicas", replicas, 1)
+    most = min(MOST_REPLICAS, max(entities, 64))
+    if replicas > most:
+        reason = "" if most == MOST_REPLICAS else f" for {entities:,} entities"
+        raise ValueError(f"--replicas can be at most {most:,}{reason}, not {replicas:,}")
+
+
 def rounded_up(count: int, unit: int) -> int:
     return -(-count // unit) * unit
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """The settings of a run. Those left as None are chosen from the size of the graph.
+    """The settings of a run. Those left as None are chosen from the counts of entities, relations and triples.
 
     `model` is a name, a function of (head, relation, tail), or a `Scorer`.
     """
@@ -52,13 +62,14 @@ class Recipe:
     negatives: int = _setting("drawn in a step over all the replicas, or for each triple if unshared; 0 scores all")
     sampling: str = _setting("who shares the negatives: a replica's triples, none, or all", choices=SAMPLINGS)
     optimizer: str = _setting("by default adagrad", choices=tuple(OPTIMIZERS))
-    lr: float = _setting("the first learning rate, which falls in a straight line to 0")
+    lr: float = _setting("the highest learning rate, which falls in a straight line to 0")
     penalty: float = _setting("the weight of N3 for complex and distmult, and of the squared L2 norm for the others")
     relation_weight: float = _setting("the weight of the loss of naming the relation between two entities")
     margin: float = _setting("of the margin and logsigmoid losses")
     adversarial: float = _setting("how much those two losses favour the negatives that score high; 0 for not at all")
     float16: bool = _setting("compute and exchange rows in float16; the weights stay float32")
     seed: int = _setting("decides the first weights and the batches")
+    warmup: float = _setting("the share of the steps over which the learning rate first rises from 0")
 
     def __post_init__(self) -> None:
         for setting in dataclasses.fields(self):
@@ -73,6 +84,8 @@ class Recipe:
                 if setting.type != "bool":
                     check_number(name, value, setting.metadata["least"], whole=setting.type == "int")
                 object.__setattr__(self, name, {"int": int, "float": float, "bool": bool}[str(setting.type)](value))
+        if self.warmup is not None and self.warmup >= 1:
+            raise ValueError(f"--warmup is a share of the steps, so it must be below 1, not {self.warmup}")
         if self.negatives == 0 and self.loss not in (None, "softmax"):
             raise ValueError(f"--negatives 0 scores all the entities by a softmax, so --loss {self.loss} needs some")
 
@@ -92,9 +105,9 @@ class Recipe:
         """A scorer of the user's own is code, so it is only noted."""
         return {name: CUSTOM if name == "model" and not isinstance(x, str) else x for name, x in self.given().items()}
 
-    def completed(self, entities: int, triples: int, replicas: int, remote: bool = False) -> Recipe:
+    def completed(self, entities: int, triples: int, replicas: int, remote: bool = False, relations: int = 1) -> Recipe:
         """With every setting chosen, and the batch and the negatives rounded up to what the replicas can share."""
-        check_number("replicas", replicas, 1)
+        check_replicas(replicas, entities)
         chosen = self.given()
         choose = chosen.setdefault
         scorer, loss = as_scorer(choose("model", "complex")), choose("loss", "softmax")
@@ -107,16 +120,22 @@ class Recipe:
         choose("batch", 500 if not chosen["negatives"] else 256 if small or slow else 1024)
         choose("rank", 64 if slow else 512 if small else 256 if entities <= 200_000 else 32 if entities > 1e6 else 64)
         # A small graph needs enough steps, and a large one must end.
-        steps = -(-2 * triples // chosen["batch"])
-        choose("epochs", min(max(15, 500 // steps), 100) if small else min(max(round(4e6 / triples), 1), 30))
-        choose("lr", {"adagrad": 0.1, "adam": 0.003, "sgd": 1.0}[optimizer])
+        steps, affordable = -(-2 * triples // chosen["batch"]), max(round(5.5e6 / triples), 1)
+        choose("epochs", min(max(15, 500 // steps), 100, -(-affordable // 4)) if small else min(affordable, 30))
 
-        product = chosen["model"] in ("complex", "distmult")
-        # With few triples for each entity there is more to overfit.
-        n3 = 0.1 if triples < 4 * entities else 0.01 if small else 0.02
-        choose("penalty", 0.0 if not product else n3 if loss == "softmax" else n3 / 10)
+        product, sparse = chosen["model"] in ("complex", "distmult"), triples < 4 * entities
+        tuned = product and loss == "softmax" and optimizer == "adagrad" and not small and entities <= 200_000
+        # Adagrad first moves every element by the whole rate. That noise sets apart entities with few triples, but it
+        # is slow to unlearn, so where there are many triples the rate starts low.
+        choose("warmup", 0.1 if tuned and not sparse else 0.0)
+        choose("lr", 0.3 if tuned else {"adagrad": 0.1, "adam": 0.003, "sgd": 1.0}[optimizer])
+        # Naming the relation teaches more where there are more to choose from.
+        naming = min(max(round((relations / 100) ** 2), 0.25), 4) if tuned else 0.125 if small and product else 0.25
         cheap = product or chosen["model"] in ("transe", "transe-l1")
-        choose("relation_weight", 0.0 if not cheap or loss != "softmax" else 0.125 if small and product else 0.25)
+        choose("relation_weight", naming if cheap and loss == "softmax" else 0.0)
+        # With few triples for each entity there is more to overfit, and a heavier loss needs a heavier penalty.
+        n3 = 0.1 if sparse else 0.01 if small else 0.05 if tuned and chosen["relation_weight"] >= 2 else 0.02
+        choose("penalty", 0.0 if not product else n3 if loss == "softmax" else n3 / 10)
         choose("margin", 1.0 if loss == "margin" else 6.0 if scorer.is_distance else 0.0)
         choose("adversarial", 1.0)
         choose("float16", False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import signal
 import sys
@@ -13,14 +14,15 @@ from typing import Any, Callable, Iterator
 import numpy as np
 from tqdm import tqdm
 
+from pag_ipu import storage
 from pag_ipu.kge import tables
 from pag_ipu.kge.batches import Batches, BucketedBatches
 from pag_ipu.kge.files import DataError
-from pag_ipu.kge.folder import names_checksum
+from pag_ipu.kge.folder import checksum, names_checksum
 from pag_ipu.kge.graph import Graph, with_inverses
 from pag_ipu.kge.model import Model
 from pag_ipu.kge.objective import Objective, make_trainer
-from pag_ipu.kge.recipe import Recipe, check_number
+from pag_ipu.kge.recipe import Recipe, check_number, flag
 
 _SECONDS_BETWEEN_SAVES = 600
 # Validation while training takes at most so many triples, and so many of them times the entities.
@@ -50,6 +52,13 @@ def _deferring_ctrl_c() -> Iterator[threading.Event]:
         signal.signal(signal.SIGINT, previous)
 
 
+def saved_with(checkpoint: str | os.PathLike[str]) -> dict[str, Any]:
+    """The metadata of a checkpoint, before there is a trainer to load it. The trainer then reports any damage."""
+    with open(checkpoint, "rb") as file, contextlib.suppress(ValueError, LookupError, TypeError):
+        return dict(json.loads(storage.Reader(checkpoint, file).metadata["pag_ipu"])["metadata"])
+    return {}
+
+
 class Training:
     """One run on a graph whose rows stay as they are numbered. `train` is this, with a folder around it.
 
@@ -77,7 +86,7 @@ class Training:
         entities, relations = len(graph.entities), len(graph.relations)
         if not len(graph.splits["train"]):
             raise DataError("there are no triples to train on")
-        self.recipe = recipe = recipe.completed(entities, len(graph.splits["train"]), replicas, remote)
+        self.recipe = recipe = recipe.completed(entities, len(graph.splits["train"]), replicas, remote, relations)
         triples = with_inverses(graph.splits["train"], relations)
         self.steps_per_epoch = steps = steps_per_epoch or -(-len(triples) // recipe.batch)
         self._batches = (
@@ -92,22 +101,36 @@ class Training:
         self.model = Model(graph, recipe, self.trainer, replicas)
         self._identity = {
             "entities and relations": names_checksum(graph),
+            "triples": checksum({"train": graph.splits["train"]}),
+            "features": None if features is None else checksum({"features": features}),
             "--model": recipe.as_json()["model"],
-            "--batch": recipe.batch,
+            # Other replicas may round the batch otherwise, and the steps still mean the same.
+            "--batch": f"1/{steps} of an epoch" if steps_per_epoch else recipe.batch,
             "--seed": recipe.seed,
         }
-        if steps_per_epoch:
-            # Other replicas may round the batch otherwise, and the steps still mean the same.
-            self._identity["--batch"] = f"1/{steps} of an epoch"
         self._best, self._stale = -1.0, 0
 
-    def resume(self, checkpoint: str | os.PathLike[str]) -> None:
-        """Go on from a file that `run` saved, on any number of replicas."""
-        metadata = self.trainer.load(checkpoint)
-        for name, value in self._identity.items():
-            if not isinstance(metadata, dict) or metadata.get(name) != value:
-                raise ValueError(f"{checkpoint} was trained with other {name}; match it, or name a new file")
-        self._best, self._stale = metadata.get("best", -1.0), metadata.get("stale", 0)
+    def resume(self, checkpoint: str | os.PathLike[str], *, afresh: bool = False) -> None:
+        """Go on from a file that `run` saved, on any number of replicas. If it is refused, nothing changes.
+
+        With `afresh`, forget how well it had validated, as when the weights that did best are not at hand.
+        """
+        saved, settings = saved_with(checkpoint), self.recipe.as_json()
+        if not saved:
+            with open(checkpoint, "rb") as file:
+                storage.Reader(checkpoint, file)
+            raise ValueError(f"{checkpoint} is damaged, or is not the checkpoint of a knowledge graph")
+        # Earlier releases saved neither the recipe nor the data's checksums.
+        found = {"triples": self._identity["triples"], "features": self._identity["features"], **saved}
+        if found.get("--batch") == self.recipe.batch:
+            found["--batch"] = self._identity["--batch"]
+        others = [name for name, value in self._identity.items() if found.get(name) != value]
+        changed = [name for name, value in saved.get("recipe", {}).items() if settings.get(name) != value]
+        others += [flag(name) for name in changed if name not in ("epochs", "batch", "negatives")]
+        if others:
+            raise ValueError(f"{checkpoint} was trained with other {others[0]}; match it, or name a new file")
+        self.trainer.load(checkpoint)
+        self._best, self._stale = (-1.0, 0) if afresh else (saved.get("best", -1.0), saved.get("stale", 0))
 
     def run(
         self,
@@ -160,7 +183,8 @@ class Training:
                 elif not within and not validating and epoch == last:
                     keep(epoch)
                 if checkpoint and (stop or due or not within):
-                    trainer.save(checkpoint, {**self._identity, "best": self._best, "stale": self._stale})
+                    progress_made = {"recipe": self.recipe.as_json(), "best": self._best, "stale": self._stale}
+                    trainer.save(checkpoint, {**self._identity, **progress_made})
                     saved = time.monotonic()
                 if line:
                     say(line)

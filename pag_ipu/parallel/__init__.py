@@ -1,5 +1,6 @@
 """Model-parallel patterns, composed from the collectives. Each takes any replica grouping."""
 
+from pag_ipu.backend import is_writer, wait_for_writer
 from pag_ipu.parallel.experts import Routing, combine, dispatch
 from pag_ipu.parallel.layers import (
     column_parallel_linear,
@@ -16,10 +17,12 @@ __all__ = [
     "combine",
     "dispatch",
     "halo_exchange",
+    "is_writer",
     "local_block",
     "permute",
     "row_parallel_linear",
     "spatial_conv",
     "vocab_parallel_cross_entropy",
     "vocab_parallel_embedding",
+    "wait_for_writer",
 ]

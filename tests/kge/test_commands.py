@@ -11,22 +11,10 @@ import pytest
 from safetensors import safe_open
 
 from pag_ipu import kge, ops
-from pag_ipu.cli.main import main
 from pag_ipu.kge import model as model_module
 
-# Written by `pag-ipu kge train` from the ring: --rank 2 --batch 16 --negatives 16 --lr 0.3 --epochs 3 --replicas 2.
-FORMAT_1 = Path(__file__).with_name("format1")
+FORMAT_1 = Path(__file__).parents[1] / "releases" / "976eb1b" / "kge" / "folder"
 SMALL = ["--rank", "6", "--batch", "16", "--lr", "0.3"]
-
-
-@pytest.fixture
-def command(capsys):
-    def run(*args):
-        status, printed = main(["kge", *map(str, args)]), capsys.readouterr()
-        run.output = printed.out
-        return printed.err if status else json.loads(printed.out.splitlines()[-1])
-
-    return run
 
 
 @pytest.fixture
@@ -40,6 +28,8 @@ def test_from_triples_to_answers(folder, tmp_path, command):
     )
     assert (trained["entities"], trained["relations"], trained["test_triples"]) == (102, 3, 17)
     assert trained["test_mrr_seen"] > 0.2
+    assert "train.tsv: 271 triples, read as --columns h,r,t" in command.output
+    assert command.output.count(", relation 'plus ") == 3
     assert command("evaluate", tmp_path / "out", folder) == pytest.approx(trained)
     found = command("predict", tmp_path / "out", "--tail", "e50", "--relation", "plus 2", "--top", 3)["predictions"]
     assert len(found) == 3 and found[0]["entity"] == "e48" and found[0]["score"] > found[1]["score"]
@@ -55,7 +45,7 @@ def test_format_1_is_read_and_exported(tmp_path, command, monkeypatch):
     answers = command("predict", FORMAT_1, "--queries", tmp_path / "queries.csv", "--top", 2)
     best = [{"entity": entities[row], "score": pytest.approx(scores[row], 1e-5)} for row in np.argsort(-scores)[:2]]
     assert answers["predictions"][0] == best and answers["queries"][1]["tail"] == "e2"
-    assert best[0]["score"] == pytest.approx(2.04118, 1e-5)
+    assert best[0]["score"] == pytest.approx(2.335445, 1e-5)
 
     monkeypatch.setattr(model_module, "_MOST_NAME_BYTES", 100)
     beside = command("export", FORMAT_1, "--out", tmp_path / "e.safetensors")["names"]
@@ -65,7 +55,7 @@ def test_format_1_is_read_and_exported(tmp_path, command, monkeypatch):
 @pytest.mark.parametrize(
     "name, change, words",
     [
-        ("kge.json", lambda x: x.replace(b'"format": 1', b'"format": 2'), "upgrade pag_ipu"),
+        ("kge.json", lambda x: x.replace(b'"format": 1', b'"format": 3'), "upgrade pag_ipu"),
         ("kge.json", lambda x: x.replace(b'"rank": 2', b'"rank": 3'), "this model needs"),
         ("kge.json", lambda x: x[:50], "kge.json is damaged"),
         ("names.json", lambda x: x.replace(b"e17", b"x17"), "names.json is damaged"),
@@ -84,7 +74,7 @@ def test_a_run_is_never_overwritten(folder, stored, command):
     assert "already past epoch 1" in command("train", folder, "--out", stored, "--epochs", 1)
     assert "has a run on other" in command("train", folder / "train.tsv", "--out", stored)
     assert "part of the model" in command("export", stored, "--out", stored / "weights.safetensors")
-    assert {path.name: path.read_bytes() for path in stored.iterdir()} == before
+    assert {name: (stored / name).read_bytes() for name in before} == before
     (stored / "checkpoint.safetensors").unlink()
     assert "to go on from" in command("train", folder, "--out", stored)
 
@@ -95,6 +85,9 @@ def test_a_run_is_never_overwritten(folder, stored, command):
         (["--rank", "0"], "--rank must be at least 1"),
         (["--lr", "nan"], "--lr must be at least 0"),
         (["--replicas", "0"], "--replicas must be at least 1"),
+        (["--replicas", "1000000"], "--replicas can be at most 1,024"),
+        (["--replicas", "500"], "--replicas can be at most 102 for 102 entities"),
+        (["--warmup", "1"], "must be below 1"),
         (["--patience", "-1"], "--patience must be at least 0"),
         (["--negatives", "0", "--loss", "margin"], "--loss margin needs some"),
         (["--negatives", "0", "--remote"], "--remote needs --negatives"),

@@ -1,7 +1,10 @@
+"""A run gives one result on any replicas and processes, and however it is interrupted."""
+
 import contextlib
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,23 +12,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import train_kge
 
-from tests.kge.reference import write_ring
 from tests.marks import in_ci
 
-SMALL = ["--rank", "6", "--batch", "16", "--lr", "0.3"]
-
-
-@pytest.fixture
-def folder(tmp_path):
-    return write_ring(tmp_path)
-
-
-def test_a_missing_file_says_what_was_expected(folder, capsys):
-    (folder / "valid.txt").unlink()
-    assert train_kge.main([str(folder)]) == 2
-    assert "expected one of valid.txt, valid.tsv, valid.csv" in capsys.readouterr().err
+SMALL = ["--rank", "6", "--batch", "16", "--lr", "0.3", "--patience", "0"]
 
 
 def figures(output):
@@ -33,21 +23,21 @@ def figures(output):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [["--model", "complex"], ["--model", "transe", "--negatives", "32"]])
-def test_one_replica_and_four_give_the_same_run(options, folder, capsys):
+@pytest.mark.parametrize("options", [[], ["--model", "transe", "--negatives", "32", "--sampling", "pooled"]])
+def test_one_replica_and_four_give_the_same_run(options, folder, command):
     outputs = []
     for replicas in "14":
-        assert train_kge.main([str(folder), *SMALL, *options, "--epochs", "4", "--replicas", replicas]) == 0
-        outputs.append(capsys.readouterr().out)
-    assert "1 test triples name something unseen" in outputs[0]
+        flags = [*SMALL, *options, "--epochs", "4", "--validate-every", "0", "--replicas", replicas]
+        assert command("train", folder, "--out", folder / replicas, *flags)["test_unseen"] == 1
+        outputs.append(command.output)
     alone, sharded = map(figures, outputs)
     assert alone[3] < 0.8 * alone[0]
     np.testing.assert_allclose(sharded, alone, rtol=2e-3)
 
 
 def start(folder, *launcher):
-    options = [*SMALL, "--epochs", "40", "--replicas", "4", "--checkpoint", folder / "run.safetensors"]
-    command = [*(launcher or [sys.executable]), train_kge.__file__, folder, *options]
+    options = [*SMALL, "--epochs", "40", "--replicas", "4", "--out", folder / "run"]
+    command = [*(launcher or [sys.executable]), "-m", "pag_ipu", "kge", "train", folder, *options]
     return subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env={**os.environ, "TQDM_DISABLE": "1"}
     )
@@ -59,7 +49,7 @@ def first_epoch(process):
 
 def unbroken_result(folder):
     result = start(folder).communicate()[0].splitlines()[-1]
-    (folder / "run.safetensors").unlink()
+    shutil.rmtree(folder / "run")
     return json.loads(result)
 
 
