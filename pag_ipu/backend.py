@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import importlib
 import importlib.util
 import os
 import sys
 import threading
 import warnings
-from typing import Any, Callable, Iterable
+import zlib
+from typing import Any, Callable, Iterable, Iterator
+
+import numpy as np
+
+from pag_ipu import poprun
 
 _EMULATOR = "pag_ipu.emulator.popxl"
 
@@ -24,6 +30,8 @@ def _choose() -> Any:
     if wanted not in ("", "sdk", "emulator"):
         raise ImportError(f"PAG_IPU_BACKEND is {wanted!r}; it must be 'sdk' or 'emulator'")
     if wanted != "emulator" and ("popxl" in sys.modules or importlib.util.find_spec("popxl")):
+        # On a Pod, the RDMA driver otherwise hangs when the process forks, as a DataLoader's workers do.
+        os.environ.setdefault("RDMAV_FORK_SAFE", "1")
         try:
             found = _import_with_ops("popxl")
         except Exception as error:  # The SDK reports a missing dependency as a RuntimeError.
@@ -67,6 +75,15 @@ def default_device() -> str:
         stacklevel=1,
     )
     return "ipu_model"
+
+
+def ipu_version(count: int = 1) -> int:
+    """The architecture of the IPUs, as 2 or 21, if the machine has a device of `count` of them, and otherwise 0."""
+    if NAME == "emulator":
+        most = popxl._settings.count_ipus()
+        return 2 * (popxl._settings.emulate_hardware and (most is None or count <= most))
+    devices = importlib.import_module("popart").DeviceManager().enumerateDevices(numIpus=count)
+    return int(devices[0].ipuVersion[len("ipu") :]) if devices else 0
 
 
 def warn_if_seed_is_ignored(device: Any) -> None:
@@ -137,18 +154,85 @@ def release(session: Any) -> None:
     session._executable.release()
 
 
-def is_writer() -> bool:
-    """Whether this process writes the files of a run. Under `pag-ipu run --processes`, only the first does."""
-    return NAME == "sdk" or popxl._settings.rank == 0
+def process_index() -> int:
+    """Among those of `pag-ipu run --processes`, or on the SDK of `poprun`."""
+    if NAME == "emulator":
+        return popxl._settings.rank
+    return poprun.popdist().getInstanceIndex() if poprun.popdist() else 0
 
 
 def count_processes() -> int:
-    return 1 if NAME == "sdk" else popxl._settings.processes
+    if NAME == "emulator":
+        return popxl._settings.processes
+    return poprun.popdist().getNumInstances() if poprun.popdist() else 1
+
+
+def knows_instances() -> bool:
+    """Whether the program is written for PopDist, and so expects each process to have its own share of the data."""
+    return _spreading.get() != "alone" and (NAME == "sdk" or popxl._settings.knows_instances)
+
+
+def is_writer() -> bool:
+    """Whether this process writes the files of a run. Of several, only the first does."""
+    return process_index() == 0
+
+
+def from_each(array: np.ndarray) -> np.ndarray:
+    """Every process's array, on a new first axis. All must call it, with one shape and dtype."""
+    if count_processes() == 1:
+        return array[np.newaxis]
+    if NAME == "sdk":
+        return np.stack(poprun.world().allgather(array))
+    from pag_ipu.emulator.xla import hosts
+
+    return hosts.from_each(array)
+
+
+def from_first(array: np.ndarray) -> np.ndarray:
+    """The first process's array. It travels only if another's differs."""
+    checksums = from_each(np.array(zlib.crc32(array.tobytes()), np.uint32))
+    return array if len(set(checksums)) == 1 else from_each(array)[0, ...]
 
 
 def wait_for_writer() -> None:
     """Return once every process of the run has called this, so that all see what the writer wrote before."""
-    if count_processes() > 1:
-        from pag_ipu.emulator.xla import hosts
+    from_each(np.zeros(()))
 
-        hosts.barrier()
+
+_spreading = contextvars.ContextVar("spreading", default="alike")
+
+
+@contextlib.contextmanager
+def spreading(how: str) -> Iterator[None]:
+    """How the programs that are made in this block use several processes.
+
+    By default, "alike", the replicas are spread over them, and all have the same batch. With "own", each feeds its
+    replicas from its own arrays. With "alone", all the replicas are this process's.
+    """
+    token = _spreading.set(how)
+    try:
+        yield
+    finally:
+        _spreading.reset(token)
+
+
+def new_ir(replicas: int) -> Any:
+    """A `popxl.Ir` of that many replicas in all, over the processes of the run. Give it to `new_session`."""
+    how = _spreading.get() if replicas > 1 and count_processes() > 1 else "alone"
+    is_popdist = NAME == "sdk" and how != "alone"
+    if is_popdist and replicas != poprun.popdist().getNumTotalReplicas():
+        raise ValueError(
+            f"this program has {replicas} replicas, but poprun was given --num-replicas "
+            f"{poprun.popdist().getNumTotalReplicas()}; they must be equal"
+        )
+    ir = popxl.Ir(replication="popdist" if is_popdist else replicas)
+    ir._spreading = how
+    return ir
+
+
+def new_session(ir: Any, device: Any) -> Any:
+    """A session whose streams and variables are those of all the replicas. Leaving it downloads nothing."""
+    if NAME == "emulator" or ir._spreading == "alone":
+        return popxl.Session(ir, device, weights_to_host_on_exit=False)
+    poprun.world()
+    return poprun.Session(popxl.Session(ir, device, weights_to_host_on_exit=False), ir._spreading == "alike")

@@ -19,6 +19,8 @@ TESTS = ["tests/core", "tests/control", "tests/ops", "tests/parallel", "tests/ru
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--processes", type=int, help="run the script in REST as that many instances of PopDist")
+    parser.add_argument("--replicas", default="4", help="with --processes: how many in all")
     parser.add_argument("checkout", type=Path, help="of graphcore/popart at sdk-release-3.4; its Python is imported")
     parser.add_argument("rest", nargs=argparse.REMAINDER, help="arguments for pytest, or `selftest` and its own")
     args = parser.parse_args()
@@ -38,7 +40,12 @@ def main() -> int:
 
     backend.describe = lambda device: NOTICE
     print(f"Running on {NOTICE}.", flush=True)
-    if args.rest[:1] == ["selftest"]:
+    if args.processes:
+        from pag_ipu.emulator import launcher
+        from pag_ipu.emulator.popxl import _settings
+
+        status = launcher.run_locally(args.processes, args.rest, {**os.environ, _settings.REPLICAS: args.replicas})
+    elif args.rest[:1] == ["selftest"]:
         status = pag_ipu(args.rest)
     else:
         status = pytest.main(args.rest or ["-q", *[str(ROOT / folder) for folder in TESTS]])

@@ -100,11 +100,12 @@ class Backward:
         callee = info.forward_graph
         results = list(zip(callee.outputs, op.outputs))
         outer = dict([*results, *zip(callee.inputs, inputs)])
-        seeds = []
-        for inner in info._provided:
+
+        def seed(inner: popxl.Tensor) -> Tensor:
             first, *others = (self.gradient(t) for output, t in results if output is inner)
-            seeds.append(sum(others, first))
-        return [*seeds, *[self._value(outer[t]) for t in info.inputs[len(seeds) :]]]
+            return sum(others, first)
+
+        return [self._value(outer[x.fwd_tensor]) if x._is_value else seed(x.fwd_tensor) for x in info.expected_inputs]
 
     def _call(self, op: Op) -> None:
         info = self._infos[op.called_graphs[0]]

@@ -9,6 +9,7 @@ import threading
 import traceback
 
 from .launcher import LIFELINE
+from .popxl import _settings
 
 
 def _end_with_launcher(lifeline: int) -> None:
@@ -36,6 +37,7 @@ def _run(program: list[str]) -> int:
 
 
 def main(coordinator: str, processes: str, rank: str, *program: str) -> None:
+    _settings.shares_host = LIFELINE in os.environ
     if LIFELINE in os.environ:
         threading.Thread(target=_end_with_launcher, args=[int(os.environ.pop(LIFELINE))], daemon=True).start()
     try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pag_ipu import backend as _backend
 from pag_ipu.poptorch import enums, optim, profiling, testing
+from pag_ipu.poptorch import torch_ops as _torch_ops
 from pag_ipu.poptorch.addons.collectives import (
     all_gather_cross_replica,
     all_gather_cross_replica_identical_grads_in,
@@ -60,6 +61,7 @@ from pag_ipu.poptorch.ops import (
     set_overlap_for_output,
 )
 from pag_ipu.poptorch.options import Options, TensorLocationSettings
+from pag_ipu.poptorch.options import wants_ipu_model as _wants_ipu_model
 from pag_ipu.poptorch.points import fps, nearest
 from pag_ipu.poptorch.printing import ipu_print_tensor
 from pag_ipu.poptorch.rules import register_rule
@@ -76,16 +78,23 @@ from pag_ipu.poptorch.training import load, trainingModel
 
 # The release of PopTorch whose names these are.
 __version__ = "3.4.0"
+_torch_ops.install()
+
+
+def _hardware_version(num_ipus: int) -> int:
+    return 0 if _wants_ipu_model() else _backend.ipu_version(num_ipus)
 
 
 def ipuHardwareIsAvailable(num_ipus: int = 1) -> bool:
-    """Whether models will be sent to hardware, which they are on the SDK. PopXL cannot look for IPUs."""
-    return _backend.NAME == "sdk"
+    """Whether the machine has a device of that many IPUs, free or not. `pag-ipu run --emulate-hardware` says so too."""
+    return _hardware_version(num_ipus) != 0
 
 
 def ipuHardwareVersion() -> int:
-    """PopXL cannot look for IPUs, so this always raises."""
-    raise Error("PopXL cannot say which IPUs there are; `gc-inventory` does")
+    """2 for a Mk2, and 21 for one with float8."""
+    if not ipuHardwareIsAvailable():
+        raise Error("No IPU hardware available on this system; `pag-ipu run --emulate-hardware` stands in for some")
+    return _hardware_version(1)
 
 
 def setLogLevel(level: str | int) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from dataclasses import dataclass
 from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
@@ -69,6 +70,15 @@ class Capture:
             )
         results = [next(values) for _ in self.symbols.results]
         return Outcome(results, *[{key: next(values) for key in part} for part in self.symbols[1:]])
+
+
+def cut_evenly(recording: Recording) -> None:
+    """Where the model marks nothing to recompute, keep only what crosses about sqrt(n) cuts among its n steps."""
+    steps = recording.steps
+    if len({step.place.stretch for step in steps}) == 1:
+        length = math.isqrt(len(steps)) + 1
+        steps[:] = [step._replace(place=step.place._replace(stretch=k // length)) for k, step in enumerate(steps)]
+        recording.recomputed = set(range(steps[-1].place.stretch))
 
 
 def modes_of(module: torch.nn.Module) -> dict[torch.nn.Module, bool]:

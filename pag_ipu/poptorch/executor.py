@@ -22,16 +22,17 @@ from pag_ipu.core.origin import entry_point, placed
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.placement import ipu_holding, on_ipu
 from pag_ipu.ops.replicas import as_grouping
-from pag_ipu.poptorch import saving, staleness
+from pag_ipu.poptorch import popart_options, saving, staleness
 from pag_ipu.poptorch.advice import TERMS
 from pag_ipu.poptorch.anchors import UPDATED, anchored, forward_tensors, tensor_names
 from pag_ipu.poptorch.batching import Mismatch, Signature, across_groups, check_periods, divided, returned
 from pag_ipu.poptorch.blocks import module_repr
-from pag_ipu.poptorch.capture import Outcome, capture, modes_of, weights_of
+from pag_ipu.poptorch.capture import Outcome, capture, cut_evenly, modes_of, weights_of
 from pag_ipu.poptorch.enums import CommGroupType, OutputMode, VariableRetrievalMode
 from pag_ipu.poptorch.errors import Error
 from pag_ipu.poptorch.guards import ALWAYS_BROKEN, Reads, mode_guards
 from pag_ipu.poptorch.hooks import around_tracing, registerGeometricCustomArgParsers
+from pag_ipu.poptorch.instances import Instance
 from pag_ipu.poptorch.loader import pieces_per_call
 from pag_ipu.poptorch.options import Options, TensorLocationSettings
 from pag_ipu.poptorch.recording import Symbol, dtype_of, to_numpy
@@ -47,6 +48,8 @@ from pag_ipu.runtime.parameters import State
 from pag_ipu.runtime.report import Report
 from pag_ipu.runtime.store import Store
 
+# Of PopART's `RecomputationType`, those that need no pipeline and no checkpoint.
+_RECOMPUTES_ANYWHERE = (1, 2, 4)
 _OWN_NAMES, _MANY_RETRACES = ("model", "options", "per_replica_params"), 8
 
 
@@ -63,7 +66,9 @@ class PoplarExecutor:
             raise Error(f"Invalid type: options must be a poptorch.Options, not a {type(options).__name__}")
         (options or Options())._freeze()
         self.options: Any = (options or Options()).clone()
+        popart_options.apply(self.options)
         self.options._freeze()
+        self._instance = Instance(self.options)
         self.per_replica_params: dict[str, tuple[CommGroupType, int, VariableRetrievalMode]] = {}
         self._signature: Signature | None = None
         self._program: Any = None
@@ -107,7 +112,9 @@ class PoplarExecutor:
         (tensors, arguments), start = self._prepare(args, kwargs), time.perf_counter()
         token = shows_progress.set(self.options.shows_progress)
         try:
-            results, overwritten, anchors = self._run(self._sent(divided(tensors, self.options)))
+            with self._instance.running():
+                outputs = self._run(self._sent(self._divided(tensors)))
+            results, overwritten, anchors = self._instance.own(outputs)
         finally:
             shows_progress.reset(token)
         self._seconds["call"], self._detached = time.perf_counter() - start, False
@@ -129,10 +136,13 @@ class PoplarExecutor:
         values = [returned(x, s.dtype, mode, period) for x, s in zip(results[:count], symbols)]
         return rebuilt(self._capture.result, values, copies_all=bool(changes))
 
+    def _divided(self, tensors: list[torch.Tensor]) -> list[np.ndarray]:
+        return list(map(self._instance.for_all, divided(tensors, self.options)))
+
     def _write_arguments(self, tensors: list[torch.Tensor], overwritten: dict[int, np.ndarray]) -> None:
         """What `forward` writes in place shows in the caller's tensor, as the first replica of each group has it."""
         for place, stacked in overwritten.items():
-            ranks = as_grouping(self._data_group, self.options.replication_factor).ranks
+            ranks = as_grouping(self._data_group, self._instance.replicas).ranks[: self._instance.local]
             pieces = stacked[:, np.unique(ranks, return_index=True)[1]]
             with torch.inference_mode(tensors[place].is_inference()):
                 tensors[place].data.copy_(torch.tensor(pieces).reshape(tensors[place].shape))
@@ -192,7 +202,7 @@ class PoplarExecutor:
             self.copyWeightsToHostIfNeeded()
             before, progress = dict(vars(self)), self._progress()
         try:
-            with reads.listening([leaf for _, leaf in contents(arguments) if callable(leaf)]):
+            with reads.listening([leaf for _, leaf in contents(arguments) if callable(leaf)]), self._instance.running():
                 self._trace(arguments)
             self._guards, self._advanced = reads.guards(vars(self).pop("_tracer"))
             self._mode_guards, self._outdated = mode_guards(self.model), None
@@ -218,7 +228,7 @@ class PoplarExecutor:
         self.rng_state = progress
 
     def _trace(self, arguments: Any) -> None:
-        options, replicas = self.options, self.options.replication_factor
+        options, replicas = self.options, self._instance.replicas
         self._data_group = across_groups(options.input_cgt, options.input_group_size, replicas)
         self._shards = {
             name: Shard(0, across_groups(kind, size, replicas))
@@ -234,7 +244,7 @@ class PoplarExecutor:
             if weights[name].shape[:1] != (shard.group.size,):
                 shape = tuple(weights[name].shape)
                 raise Error(f"{name} has shape {shape}, but must lead with its {shard.group.size} groups")
-        self._examples = [np.broadcast_to(np.zeros((), x.dtype), x.shape) for x in divided(tensors, options)]
+        self._examples = [np.broadcast_to(np.zeros((), x.dtype), x.shape) for x in self._divided(tensors)]
         self._updatable = options._Popart.options.get("updatableNamedBuffers")
         for name in set(self._updatable or ()) - dict(self.model.named_buffers()).keys():
             raise Error(f"updatableNamedBuffers names {name!r}, which is not a buffer of the model")
@@ -258,6 +268,11 @@ class PoplarExecutor:
                 "your model is able to tolerate buffers becoming out of sync between replicas, you can disable buffer "
                 "broadcasting using poptorch.Options.broadcastBuffers(False)."
             )
+        # Instances that started from weights of their own would never agree.
+        for t in weights.values() if self._instance.count > 1 else ():
+            t.data.copy_(torch.tensor(self._instance.from_first(to_numpy(t))))
+        if options._Popart.options.get("autoRecomputation") in _RECOMPUTES_ANYWHERE:
+            cut_evenly(self._capture.recording)
         self._build()
 
     def _modes(self) -> dict[torch.nn.Module, bool]:
@@ -277,6 +292,7 @@ class PoplarExecutor:
         self._tracer = tracer
         tracer.placement.strategy = self.options.execution_strategy
         tracer.placement.recomputes = bool(self.options._Popart.options.get("autoRecomputation"))
+        tracer.strides_groups = bool(self.options._Popart.options.get("groupNormStridedChannelGrouping"))
         tracer.names = tracer.names if self.options.names_modules else {}
 
     def _extras(self, tracer: Tracer, weights: Mapping[str, Symbol]) -> dict[Any, Symbol]:
@@ -288,7 +304,8 @@ class PoplarExecutor:
 
     @property
     def _overlaps(self) -> bool:
-        return self.options.execution_strategy._overlaps and self._capture.spans_ipus
+        is_on = self.options._Popart.options.get("enablePipelining", True)
+        return is_on and self.options.execution_strategy._overlaps and self._capture.spans_ipus
 
     @property
     def _is_synthetic(self) -> bool:
@@ -305,11 +322,15 @@ class PoplarExecutor:
                 own[name] = weights[name][0]
         if self._is_synthetic:
             symbols = self._capture.recording.inputs[len(self._capture.weights) :]
+            draw: Any = (ops.zeros, random.normal, random.uniform)[
+                self.options._Popart.options["syntheticDataMode"] - 1
+            ]
             inputs = [
-                (random.normal if each.dtype.is_floating_point else ops.zeros)(each.shape, dtype=dtype_of(each.dtype))
+                (draw if each.dtype.is_floating_point else ops.zeros)(each.shape, dtype=dtype_of(each.dtype))
                 for each in symbols
             ]
-        outcome = self._capture.emit({**own, **state}, inputs, shares_code=True)
+        shares_code = self.options._Popart.options.get("enableOutlining", True)
+        outcome = self._capture.emit({**own, **state}, inputs, shares_code)
         return outcome, {name: on_ipu(ipu_holding(old), outcome.changed[name]) for name, old in state.items()}
 
     def _host_tensors(self) -> dict[str, torch.Tensor]:
@@ -329,9 +350,10 @@ class PoplarExecutor:
     def _device_options(self) -> dict[str, Any]:
         # PopTorch runs on hardware unless it is told not to. The emulator has none to offer.
         hardware = backend.NAME == "sdk" and not self.options.use_model
+        seed = getattr(self.options, "random_seed", torch.initial_seed()) % 2**64
         return {
-            "replicas": self.options.replication_factor,
-            "seed": getattr(self.options, "random_seed", torch.initial_seed()) % 2**64,
+            "replicas": self._instance.replicas,
+            "seed": int(self._instance.from_first(np.array(seed, np.uint64))),
             "device": "ipu_hw" if hardware else "ipu_model" if self.options.use_model else None,
             "stochastic_rounding": bool(self.options._Popart.options.get("enableStochasticRounding")),
             "debug_nans": self.options.Precision.floating_point_exceptions,
@@ -379,7 +401,7 @@ class PoplarExecutor:
         self._generation = staleness.generation(self._host_tensors().values())
 
     def _dealt(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
-        grouping = as_grouping(self._data_group, self.options.replication_factor)
+        grouping = as_grouping(self._data_group, self._instance.replicas)
         by_rank = [x.reshape(len(x) // grouping.size, grouping.size, *x.shape[1:]).swapaxes(0, 1) for x in arrays]
         return [x if list(grouping.ranks) == list(range(len(x))) else x[grouping.ranks] for x in by_rank]
 

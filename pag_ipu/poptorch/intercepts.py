@@ -15,10 +15,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 
 from pag_ipu import ops
-from pag_ipu.poptorch import gradients, views
+from pag_ipu.poptorch import gradients, transforms, views
 from pag_ipu.poptorch.bindings import View, with_history
 from pag_ipu.poptorch.ctc import ctc_loss
 from pag_ipu.poptorch.errors import Error, data_dependence, module_line
+from pag_ipu.poptorch.higher_order import on_our_control_flow
 from pag_ipu.poptorch.recording import Symbol
 from pag_ipu.poptorch.recurrent import CELLS, recurrent, recurrent_shapes
 from pag_ipu.poptorch.rules.indexing import bincount, one_hot
@@ -51,7 +52,8 @@ def _intercepting() -> Iterator[None]:
             hook = lambda frame: (_Recomputed if running() else theirs)(frame)  # noqa: E731
             stack.enter_context(mock.patch.object(checkpoint, "_checkpoint_hook", hook))
         stack.enter_context(torch.random.fork_rng(devices=[]))
-        stack.enter_context(making_subclasses())
+        for manager in (making_subclasses, on_our_control_flow, transforms.on_our_transforms):
+            stack.enter_context(manager())
         stack.enter_context(_Calls())
         yield
 
@@ -90,6 +92,8 @@ class _Calls(TorchFunctionMode):
         tracer, name, kwargs = running(), getattr(func, "__name__", ""), kwargs or {}
         if tracer is None:
             return func(*args, **kwargs)
+        if torch._C._are_functorch_transforms_active():
+            transforms.refuse()
         for kind in set(types) - {torch.Tensor}:
             require_plain(kind, f"a tensor used at {module_line()}")
         if name in ("__get__", "__set__"):
@@ -143,6 +147,12 @@ def _special(tracer: Tracer, func: Any, name: str, args: Any, kwargs: Any) -> An
             raise data_dependence("a PackedSequence")
         args = _widened(args) if len({t.dtype for t in tensors_in(args)}) > 1 else args
         return tracer.substitute(name, functools.partial(recurrent, CELLS[name]), recurrent_shapes(*args), *args)
+    if name == "__getitem__" and tracer.is_mapping:
+        return transforms.indexed_by_element(tracer, *args)
+    if name in ("_make_dual", "_unpack_dual"):
+        transforms.refuse(what="torch.autograd.forward_ad, unlike torch.func.jvp,")
+    if name == "group_norm" and tracer.strides_groups:
+        return _strided_group_norm(*args, **kwargs)
     if name == "one_hot" and is_traced(args[0]):
         classes = [*args[1:], *kwargs.values(), -1][0]
         if classes < 0:
@@ -163,6 +173,19 @@ def _special(tracer: Tracer, func: Any, name: str, args: Any, kwargs: Any) -> An
     if func is torch.nn.functional.cross_entropy and is_traced(args[0]):
         return _cross_entropy(tracer, *args, **kwargs)
     return NotImplemented
+
+
+def _strided_group_norm(
+    x: torch.Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *cudnn: Any
+) -> torch.Tensor:
+    """PopLibs's fast form, in which channel c belongs to the group c % num_groups."""
+
+    def dealt(t: torch.Tensor, axis: int, rows: int) -> torch.Tensor:
+        return t.unflatten(axis, (rows, -1)).transpose(axis, axis + 1).flatten(axis, axis + 1)
+
+    size = x.shape[1] // num_groups
+    weight, bias = (None if t is None else dealt(t, 0, size) for t in (weight, bias))
+    return dealt(torch.nn.functional.group_norm(dealt(x, 1, size), num_groups, weight, bias, eps), 1, num_groups)
 
 
 def _cross_entropy(tracer: Tracer, logits: torch.Tensor, labels: torch.Tensor, **options: Any) -> Any:

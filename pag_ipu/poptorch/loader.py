@@ -12,6 +12,7 @@ import torch
 
 from pag_ipu.poptorch.enums import DataLoaderMode, SharingStrategy
 from pag_ipu.poptorch.errors import Error
+from pag_ipu.poptorch.instances import Share
 from pag_ipu.poptorch.options import Options
 from pag_ipu.poptorch.structures import joined, rebuilt, tensors_of
 
@@ -169,6 +170,10 @@ class DataLoader(torch.utils.data.DataLoader):
         # A batch sampler's batches are collated one by one, and then joined.
         self._joins = 1 if batch_sampler is None else pieces
         self._rebatches = mode == DataLoaderMode.AsyncRebatched and batch_sampler is None and size is not None
+        if auto_distributed_partitioning and options.Distributed.numProcesses > 1:
+            if batch_sampler is not None or kwargs.get("sampler") is not None:
+                raise Error("a sampler of your own needs auto_distributed_partitioning=False")
+            kwargs["sampler"], shuffle = Share(dataset, options, self.combinedBatchSize, bool(shuffle), drop_last), None
         if batch_sampler is not None:
             kwargs["batch_sampler"] = batch_sampler
         elif self._rebatches:
@@ -192,7 +197,8 @@ class DataLoader(torch.utils.data.DataLoader):
     def __len__(self) -> int:
         count, size = super().__len__(), self._joins
         if self._rebatches:
-            count, size = len(self.dataset), self.combinedBatchSize or 1  # type: ignore[arg-type]
+            own: Any = self.sampler if isinstance(self.sampler, Share) else self.dataset
+            count, size = len(own), self.combinedBatchSize or 1
         return count // size if self._drops_last else -(-count // size)
 
     def terminate(self) -> None:

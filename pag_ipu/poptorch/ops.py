@@ -10,11 +10,12 @@ import torch
 from pag_ipu.control import cond as branches
 from pag_ipu.control.scan import api as scans
 from pag_ipu.core.tensor import Tensor
+from pag_ipu.poptorch.bodies import Body, results_of
 from pag_ipu.poptorch.errors import Error, module_line
-from pag_ipu.poptorch.recording import EMISSION, Emission, Recording
+from pag_ipu.poptorch.recording import Emission
 from pag_ipu.poptorch.rules import RULES
-from pag_ipu.poptorch.stand_ins import blank, map_tensors, tensors_in
-from pag_ipu.poptorch.tracer import Tracer, running
+from pag_ipu.poptorch.stand_ins import blank, tensors_in
+from pag_ipu.poptorch.tracer import running
 
 
 def isRunningOnIpu() -> bool:
@@ -48,26 +49,6 @@ def _check_inputs(inputs: Any) -> None:
             raise ValueError(f"{_WANTS_TENSORS} (Object contained in list at index {place} is not torch.tensor)")
 
 
-def _body(tracer: Tracer, body: Callable[..., Any], examples: Sequence[Any]) -> tuple[Recording, list[torch.Tensor]]:
-    """The recording of `body`, whose inputs are the tensors among `examples`, and its results."""
-    outer, home = tracer.recording, tracer.placement.place
-    inner = tracer.recording = Recording(outer)
-    try:
-        results = _listed(body(*map_tensors(lambda t: tracer.tensor_for(inner.new_input(t), True), list(examples))))
-        if tracer.placement.place.ipu != home.ipu:
-            tracer.placement.place = home if home.ipu is not None else home._replace(ipu=0)
-            results = [t.clone() for t in results]
-        inner.finish(list(map(tracer.read, results)))
-    finally:
-        tracer.recording = outer
-    return inner, results
-
-
-def _as_results(tracer: Tracer, name: str, emit: Callable[..., Any], likes: Any, *arguments: Any) -> list[torch.Tensor]:
-    symbols = tracer.record(tracer.origin(name), emit, (EMISSION, *arguments), likes)
-    return [tracer.tensor_for(symbol, torch.is_grad_enabled()) for symbol in symbols]
-
-
 def for_loop(count: int, body: Callable[..., Any], inputs: list[torch.Tensor]) -> list[torch.Tensor]:
     """Feed `body`'s results back to it `count` times, in a device loop. Unlike PopTorch's, it trains."""
     _check_inputs(inputs)
@@ -77,12 +58,12 @@ def for_loop(count: int, body: Callable[..., Any], inputs: list[torch.Tensor]) -
         for _ in range(count):
             results = _listed(body(*results))
         return results
-    step, results = _body(tracer, body, inputs)
+    step = Body(tracer, None, body, inputs)
 
     def emit(emission: Emission, first: list[Tensor], *captured: Any) -> list[Tensor]:
-        return scans.scan(lambda carry, _: (emission.call(step, carry), None), first, length=count)[0]
+        return scans.scan(lambda carry, _: (step.function(emission)(*carry), None), first, length=count)[0]
 
-    return _as_results(tracer, "for_loop", emit, results, inputs, step.captured())
+    return results_of(tracer, "for_loop", emit, step.results, inputs, step.captured)
 
 
 def cond(
@@ -96,14 +77,14 @@ def cond(
     tracer = running()
     if tracer is None:
         return _listed(then_body(*then_inps) if condition else else_body(*else_inps))
-    (first, results), (second, _) = _body(tracer, then_body, then_inps), _body(tracer, else_body, else_inps)
+    first, second = Body(tracer, None, then_body, then_inps), Body(tracer, None, else_body, else_inps)
 
     def emit(emission: Emission, chosen: Any, operands: Any, *captured: Any) -> list[Tensor]:
-        bodies = lambda a, b: emission.call(first, a), lambda a, b: emission.call(second, b)
+        bodies = lambda a, b: first.function(emission)(*a), lambda a, b: second.function(emission)(*b)
         return branches.cond(chosen, *bodies, *operands)
 
     operands = [tensors_in(list(each)) for each in (then_inps, else_inps)]
-    return _as_results(tracer, "cond", emit, results, condition, operands, first.captured(), second.captured())
+    return results_of(tracer, "cond", emit, first.results, condition, operands, first.captured, second.captured)
 
 
 def custom_op(

@@ -54,7 +54,7 @@ class Group:
     def __setattr__(self, name: str, value: Any) -> None:
         if self._frozen:
             raise AttributeError(f"Can't modify frozen Options: {name} is in use; change a clone() instead")
-        if name not in vars(self) and name != "random_seed":
+        if name not in vars(self) and not hasattr(type(self), name) and name != "random_seed" and name[0] != "_":
             raise AttributeError(f"there is no option {name!r}")
         vars(self)[name] = value
 
@@ -69,6 +69,12 @@ class Group:
 
     def _values(self) -> dict[str, Any]:
         return {name: x for name, x in vars(self).items() if not name.startswith("_") and not isinstance(x, Group)}
+
+    def set(self, **values: Any) -> None:
+        for name, value in values.items():
+            setattr(self, name, value)
+
+    createOrSet = set
 
     def exists(self, name: str) -> bool:
         return name in vars(self)

@@ -11,6 +11,7 @@ from typing import Any, Sequence
 
 import torch
 
+from pag_ipu import backend
 from pag_ipu.poptorch import enums
 from pag_ipu.poptorch.enums import CommGroupType, MeanReductionStrategy, OutputMode, ReductionType
 from pag_ipu.poptorch.errors import ConfigFileError, Error
@@ -20,13 +21,21 @@ from pag_ipu.poptorch.strategies import PipelinedExecution
 _MOST_REPLICAS = 1024
 
 
+def wants_ipu_model() -> bool:
+    """As PopTorch's environment variables ask for."""
+    return any(os.environ.get(f"POPTORCH_{size}IPU_MODEL", "0") not in ("", "0") for size in ("", "SMALL_"))
+
+
 class _Popart(Group):
-    """PopART's own options. Only those that `options` is asked for have an effect."""
+    """PopART's own options. `popart_options` has what becomes of each when a model is wrapped."""
 
     options: dict[str, Any]
-    setEngineOptions, setPatterns = no_effect("engine_options"), no_effect("patterns", level=2)
+    setPatterns = no_effect("patterns", level=2)
 
-    def set(self, key: str, value: Any) -> _Popart:
+    def setEngineOptions(self, engine_options: dict[str, str]) -> _Popart:
+        return self.set("engineOptions", engine_options)
+
+    def set(self, key: str, value: Any) -> _Popart:  # type: ignore[override]
         self.options = {**self.options, key: value}
         return self
 
@@ -68,13 +77,30 @@ class _Jit(Group):
 
 
 class _Distributed(Group):
-    processId, numProcesses = 0, 1
-    disable, setEnvVarNames = no_effect(), no_effect("var_num_processes", "var_process_id")
+    # Here too, since a saved model's options may lack them.
+    processId, numProcesses, is_disabled = 0, 1, False
+
+    def __init__(self) -> None:
+        super().__init__(processId=0, numProcesses=1, is_disabled=False)
+        if backend.knows_instances():
+            self.configureProcessId(backend.process_index(), backend.count_processes())
 
     def configureProcessId(self, process_id: int, num_processes: int) -> _Distributed:
-        if num_processes != 1:
-            raise Error("PopDist is not supported; start the script with `pag-ipu run --processes N` instead")
+        """This process has that share of the data, and `replicationFactor` replicas of its own."""
+        if not 0 <= process_id < count(num_processes):
+            raise Error(f"process {process_id} is not one of {num_processes}")
+        self.processId, self.numProcesses = process_id, num_processes
         return self
+
+    def setEnvVarNames(self, var_num_processes: str, var_process_id: str) -> _Distributed:
+        if var_num_processes not in os.environ:
+            return self
+        return self.configureProcessId(int(os.environ.get(var_process_id, 0)), int(os.environ[var_num_processes]))
+
+    def disable(self) -> _Distributed:
+        """The model and the loader are this process's alone."""
+        self.is_disabled = True
+        return self.configureProcessId(0, 1)
 
 
 class TensorLocationSettings(Group):
@@ -110,6 +136,7 @@ class _TensorLocations(Group):
 
 class Options(Group):
     Training: _Training
+    Distributed: _Distributed
     _Popart: _Popart
     anchored_tensors: dict[str, tuple[str, OutputMode | None, int]]
     replication_factor: int
@@ -140,7 +167,7 @@ class Options(Group):
             broadcast_buffers=True,
             output_mode=int(OutputMode.Default),
             output_return_period=1,
-            use_model=False,
+            use_model=wants_ipu_model(),
             offline=False,
             execution_strategy=PipelinedExecution(),
             anchored_tensors={},

@@ -23,7 +23,7 @@ class Draws:
     """
 
     def __init__(self) -> None:
-        self._last, self._seed = "", 0
+        self._last, self._seed, self.count = "", 0, 0
 
     def start(self) -> None:
         self._seed = next(_unused_seeds)
@@ -35,7 +35,7 @@ class Draws:
             raise Error(f"{draw} is given a torch.Generator, {_ADVICE}")
         if torch.initial_seed() != self._seed:
             raise Error(f"{draw} follows a call of manual_seed, set_rng_state or fork_rng, {_ADVICE}")
-        self._last = draw
+        self._last, self.count = draw, self.count + 1
         self.start()
 
     def finish(self) -> None:

@@ -86,6 +86,7 @@ class Tracer(TorchDispatchMode):
         self.name_scopes: list[str] = []
         self.overwritten: list[tuple[torch.Tensor, torch.Tensor]] = []
         self.writes = 0
+        self.strides_groups = self.is_mapping = False
         self.draws = Draws()
         self.is_suspended = False
         self._calls: dict[Any, Any] = {}

@@ -163,7 +163,7 @@ class TrainingExecutor(PoplarExecutor):
         return {**super()._exported(), "optimizer": self._optimizer, "optimizer_state": state}
 
     def _build(self) -> None:
-        training, replicas = self.options.Training, self.options.replication_factor
+        training, replicas = self.options.Training, self._instance.replicas
         sums = training.accumulation_and_replication_reduction_type == ReductionType.Sum
         running = not sums and training.meanAccumulationAndReplicationReductionStrategy == MeanReductionStrategy.Running
 
@@ -202,7 +202,8 @@ class TrainingExecutor(PoplarExecutor):
             stack_aux=True,
             accumulate=training.gradient_accumulation,
             pipeline=self._overlaps and training.gradient_accumulation > 1,
-            shard_optimizer=locations.optimizer.sharded,
+            # Programs save the optimiser from one instance, which could not reach the shards of the others.
+            shard_optimizer=locations.optimizer.sharded and self._instance.count == 1,
             offload=[path[name] for name in self._offloaded(weights)],
             offload_optimizer=self._is_off_chip(locations.optimizer),
             data_group=self._data_group,

@@ -89,7 +89,7 @@ class Executable:
         if self.device is None:
             self.device = default_device or backend.default_device()
         self.leading = tuple(size for size in (repeats, replicas) if size > 1)
-        self.ir = popxl.Ir(replication=replicas)
+        self.ir = backend.new_ir(replicas)
         self.ir.num_host_transfers = repeats
         self.record = record_of(self.ir.main_graph if repeats == 1 else self.ir.create_empty_graph("repeated"))
         self.inputs: list[Port] = []
@@ -102,7 +102,7 @@ class Executable:
         self.ipus: dict[Value, int | None] = {}
         self._seed_stream: Any = None
         self._fault_stream: Any = None
-        self._session = interrupts.Background(popxl.Session, self.ir, self.device, weights_to_host_on_exit=False)
+        self._session = interrupts.Background(backend.new_session, self.ir, self.device)
 
     @contextlib.contextmanager
     def building(self, training: bool = True) -> Iterator[None]:

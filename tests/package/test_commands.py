@@ -60,7 +60,7 @@ def test_run_serves_popxl_and_hardware_only_when_asked(tmp_path):
     assert "needs the Poplar SDK" in python("-m", "pag_ipu", "run", tmp_path / "program.py", "21").stderr
     result = python("-m", "pag_ipu", "run", "--emulate-hardware", "-m", "program", "21", PYTHONPATH=str(tmp_path))
     assert result.stdout == "42 emulator popart_exception\n"
-    assert "Nothing runs on an IPU" in result.stderr and "popxl-addons" in result.stderr
+    assert "Nothing runs on an IPU" in result.stderr and "popart.SessionOptions is not available" in result.stderr
 
 
 def test_run_serves_poptorch():

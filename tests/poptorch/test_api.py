@@ -81,7 +81,7 @@ def test_anchors_buffers_reports_and_the_life_of_a_wrapper():
     wrapped = poptorch.trainingModel(model, poptorch.Options().updatableNamedBuffers(["shift"]))
     second = wrapped(x)
     wrapped.copyWeightsToDevice()
-    assert wrapped(x) == second != first
+    assert wrapped(x) < second != first
     model.shift += 1
     expected = model(x)
     model.linear.bias.data += 100

@@ -14,6 +14,16 @@ run_time_checks = True
 # Set by `pag-ipu run --processes`: this process's rank, and how many share the replicas.
 rank = 0
 processes = 1
+shares_host = True
+# Set once the program has imported `popdist`, and so may give each process other data.
+knows_instances = False
+# How `pag-ipu run` tells a program what `poprun` would.
+REPLICAS, IPUS_PER_REPLICA = "_PAG_IPU_RUN_REPLICAS", "_PAG_IPU_RUN_IPUS_PER_REPLICA"
+
+
+def count_replicas() -> int:
+    """Of all the processes, as PopDist has it."""
+    return int(os.environ.get(REPLICAS, processes))
 
 
 def count_ipus() -> int | None:

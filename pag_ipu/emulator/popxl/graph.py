@@ -26,6 +26,8 @@ class Graph(PublicOnly):
     _by_ref_inputs: set[Tensor]
     _hooks: _Hooks
     _made_by_autodiff = False
+    # Whether its gradient graph must be given to `autodiff`.
+    _needs_own_gradient = False
 
     def __init__(self) -> None:
         raise TypeError("A popxl.Graph cannot be constructed; use `ir.create_graph` or `ir.create_empty_graph`.")

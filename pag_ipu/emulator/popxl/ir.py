@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, List, Literal, Tuple
 
+from . import _settings
 from .errors import PublicOnly, left_out
 from .graph import Graph
 from .module import Module
@@ -27,8 +28,10 @@ class Ir(PublicOnly):
     """A program that runs on each of `replication` replicas."""
 
     def __init__(self, replication: int | Literal["popdist"] = 1) -> None:
-        if isinstance(replication, str):
-            left_out("popdist")
+        # With PopDist, a session's streams are those of this process's replicas only.
+        self._instances = _settings.processes if replication == "popdist" else 1
+        # As `backend.spreading` has it.
+        self._spreading = "own" if replication == "popdist" else "alike"
         self._id = next(_IR_NUMBERS)
         self._compiled = False
         self._cache_dir = os.environ.get("POPXL_CACHE_DIR")
@@ -40,7 +43,7 @@ class Ir(PublicOnly):
         self._subgraphs: list[Graph] = []
         self._remote_buffers: list[RemoteBuffer] = []
         self._num_host_transfers = 1
-        self.replication_factor = replication
+        self.replication_factor = _settings.count_replicas() if replication == "popdist" else replication
 
     @property
     def id(self) -> int:
@@ -69,7 +72,7 @@ class Ir(PublicOnly):
 
     @property
     def instance_replication_factor(self) -> int:
-        return self._replicas
+        return self._replicas // self._instances
 
     def _setting(self, name: str, value: int) -> int:
         if self._compiled:

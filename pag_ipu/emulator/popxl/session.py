@@ -54,7 +54,7 @@ class Session(PublicOnly):
         self._replica_values: dict[Variable, np.ndarray] = {}
         transfers = summaries[ir.main_graph].transfers
         self._short_streams = {s: moved for s, moved in transfers.items() if moved.most < ir.num_host_transfers}
-        self._leading = tuple(size for size in (ir.num_host_transfers, ir.replication_factor) if size > 1)
+        self._leading = tuple(size for size in (ir.num_host_transfers, ir.instance_replication_factor) if size > 1)
         self._inputs = [(s, self._leading + s.shape, s.dtype.as_numpy()) for s in self._executable.input_streams]
 
     @property
@@ -125,7 +125,16 @@ class Session(PublicOnly):
             arrays.append(array)
         if self._host_in_sync:
             self._mark_in_sync(False)
-        return self._executable.run(arrays)
+        return self._executable.run(arrays) if self.ir_._instances == 1 else self._run_own_replicas(arrays)
+
+    def _run_own_replicas(self, arrays: list[np.ndarray]) -> dict[DeviceToHostStream, np.ndarray]:
+        """The executable has places for all the replicas, and reads only this process's."""
+        ir = self.ir_
+        axis, local = int(ir.num_host_transfers > 1), ir.instance_replication_factor
+        join = np.stack if local == 1 else np.concatenate
+        own = _settings.rank if local == 1 else _settings.rank * local + np.arange(local)
+        results = self._executable.run([join([array] * ir._instances, axis) for array in arrays])
+        return {stream: np.asarray(array.take(own, axis)) for stream, array in results.items()}
 
     def run_with_outputs(
         self,

@@ -18,12 +18,12 @@ REPLICAS = "replicas"
 MAX_REPLICAS = 256
 
 
-def replica_devices(replicas: int) -> tuple[jax.Device, ...]:
+def replica_devices(replicas: int, alone: bool = False) -> tuple[jax.Device, ...]:
     """One device for each replica: GPUs if JAX has enough of them, and otherwise CPU devices."""
     if replicas > MAX_REPLICAS:
         raise ValueError(f"The emulator runs at most {MAX_REPLICAS} replicas, not {replicas}.")
     if _settings.processes > 1:
-        return hosts.spread(replicas) if replicas > 1 else _cpus(1)
+        return hosts.spread(replicas) if replicas > 1 and not alone else _cpus(replicas)
     gpus = _gpus()
     if 0 < len(gpus) < replicas:
         warnings.warn(

@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
+from ..popxl import _settings
 from ..popxl._analysis import Summary
 from ..popxl.graph import Graph
 from ..popxl.ir import Ir
@@ -41,10 +42,15 @@ class DeviceArray:
 
     joined: Array
     shape: tuple[int, ...]
+    # Whether another process's replicas hold what this one's do.
+    is_uniform: bool = False
 
     def __iter__(self) -> Iterator[np.ndarray]:
         if self.joined.is_fully_addressable:
             return (np.asarray(shard.data).reshape(self.shape) for shard in self.joined.addressable_shards)
+        if self.is_uniform:
+            own = [np.asarray(shard.data).reshape(self.shape) for shard in self.joined.addressable_shards]
+            return iter(own * _settings.processes)
         hosts.require_same("read a variable", self.joined.size % 2**32)
         (whole,) = hosts.whole([self.joined], [0])
         return (part.reshape(self.shape) for part in np.split(whole, self.joined.sharding.num_devices))
@@ -86,7 +92,12 @@ class Executable:
     def __init__(self, ir: Ir, summaries: dict[Graph, Summary], with_workspace: bool = True) -> None:
         main = summaries[ir.main_graph]
         self.replicas = ir.replication_factor
-        self._devices = replica_devices(self.replicas)
+        self._devices = replica_devices(self.replicas, ir._spreading == "alone")
+        self._is_alike = ir._spreading == "alike"
+        # What every replica holds alike can be read by one process alone.
+        self._ungrouped = {
+            v for v in ir.main_graph.variables if v.replica_grouping.num_groups == 1 and not self._is_alike
+        }
         self._local = [i for i, d in enumerate(self._devices) if d.process_index == d.client.process_index()]
         self._spread = len(self._local) < self.replicas
         self._connected = False
@@ -234,7 +245,10 @@ class Executable:
 
     def _run_spread(self, inputs: list[np.ndarray]) -> tuple[list[Any], list[Any]]:
         """Each process supplies its own replicas' inputs, and gets every replica's outputs."""
-        inputs = hosts.from_first("run a program", self._identity, inputs)
+        if self._is_alike:
+            inputs = hosts.from_first("run a program", self._identity, inputs, must_agree=_settings.knows_instances)
+        else:
+            hosts.require_same("run a program", self._identity)
         shared = [jax.make_array_from_callback(x.shape, self._sharding(self._streamed), x.__getitem__) for x in inputs]
         with nullcontext() if self._connected else hosts.connecting():
             outputs, faults = jax.block_until_ready(self._start(shared))
@@ -251,7 +265,7 @@ class Executable:
         """The array that it has now. The next run may take that over, and leave another."""
         kind, slot = self._slots.get(place, (None, 0))
         array = None if kind is None else self._arrays[kind][slot]
-        return None if array is None else DeviceArray(array, _shape(place))
+        return None if array is None else DeviceArray(array, _shape(place), place in self._ungrouped)
 
     def write(self, place: Place, values: Iterable[np.ndarray]) -> None:
         """Set each replica's value. Another program's array is taken as it is."""
@@ -260,7 +274,9 @@ class Executable:
         if isinstance(values, DeviceArray) and values.joined.shape == joined.shape:
             self._arrays[kind][slot] = values.joined
             return
-        blocks = hosts.from_first("write a variable", self._identity, list(values)) if self._spread else list(values)
+        blocks = list(values)
+        if self._spread and self._is_alike:
+            blocks = hosts.from_first("write a variable", self._identity, blocks)
         self._arrays[kind][slot] = None
         shards = [_on_device(blocks[i].reshape(_shape(place) or 1), self._devices[i]) for i in self._local]
         self._arrays[kind][slot] = jax.make_array_from_single_device_arrays(joined.shape, joined.sharding, shards)

@@ -25,7 +25,7 @@ from ..popxl import _settings
 _DEVICES_PER_PROCESS = 64
 _HEARTBEAT_TIMEOUT_S = 20
 _JOIN_TIMEOUT_S = 300
-_ACTIONS = ("exit", "compile a program", "run a program", "write a variable", "read a variable", "wait for a file")
+_ACTIONS = ("exit", "compile a program", "run a program", "write a variable", "read a variable", "meet the others")
 
 _service: Any = None
 _client: Any = None
@@ -55,7 +55,7 @@ def join(coordinator: str, processes: int, rank: int) -> None:
     _settings.rank, _settings.processes = rank, processes
     # The first exchange has a short time limit, so it happens now, while the processes are in step.
     with connecting():
-        barrier()
+        _meet("meet the others")
 
 
 @contextmanager
@@ -129,20 +129,28 @@ def _meet(action: str, subject: int = 0, checksum: int = 0) -> bool:
     return bool((rows[:, 2] == checksum).all())
 
 
-def barrier() -> None:
-    _meet("wait for a file")
+def from_each(array: np.ndarray) -> np.ndarray:
+    _meet("meet the others", zlib.crc32(repr((array.shape, array.dtype)).encode()))
+    return _gather([array])[0]
 
 
 def require_same(action: str, subject: int) -> None:
     _meet(action, subject)
 
 
-def from_first(action: str, subject: int, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+def from_first(action: str, subject: int, arrays: Sequence[np.ndarray], must_agree: bool = False) -> list[np.ndarray]:
     """Rank 0's arrays. They travel only if another process's differ, as with unseeded weights or shuffling."""
     checksum = 0
     for array in arrays:
         checksum = zlib.crc32(array.tobytes(), checksum)
-    return list(arrays) if _meet(action, subject, checksum) else [rows[0, ...] for rows in _gather(arrays)]
+    if _meet(action, subject, checksum):
+        return list(arrays)
+    if must_agree:
+        raise RuntimeError(
+            "The processes gave different inputs to a program that divides one batch among all the replicas. Give each "
+            "the whole batch. A share for each is taken by popdist.poptorch.Options() and by popxl.Ir('popdist')."
+        )
+    return [rows[0, ...] for rows in _gather(arrays)]
 
 
 def whole(arrays: Sequence[jax.Array], axes: Sequence[int]) -> list[np.ndarray]:

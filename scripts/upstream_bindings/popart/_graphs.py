@@ -151,6 +151,7 @@ for _kind in RULES:
 class Ir:
     def __init__(self) -> None:
         self.twin = emulator.Ir()
+        self.twin._spreading = "alone"
         self.numbers = itertools.count(100)
         self.graphs = {"": Graph(self, "", self.twin.main_graph)}
         self.streams: dict[str, dict[str, Any]] = {"h2d": {}, "d2h": {}}

@@ -137,6 +137,9 @@ class SessionOptions:
         vars(self)[name] = value
         if name == "replicatedGraphCount":
             self._twin.replication_factor = value
+        if name == "globalReplicationFactor":
+            self._twin.replication_factor = value
+            self._twin._instances, self._twin._spreading = value // self.replicatedGraphCount, "own"
 
     def getGlobalReplicationFactor(self) -> int:
-        return self.replicatedGraphCount
+        return self._twin.replication_factor

@@ -34,6 +34,10 @@ class ExpectedConnection(PublicOnly):
         return self
 
     @property
+    def _is_value(self) -> bool:
+        return self._type is ExpectedConnectionType.Fwd
+
+    @property
     def fwd_tensor(self) -> Tensor:
         return self._tensor
 
@@ -71,12 +75,24 @@ class GradGraphInfo(PublicOnly):
     ) -> GradGraphInfo:
         connect = ExpectedConnection._create
         value, gradient = ExpectedConnectionType.Fwd, ExpectedConnectionType.FwdGrad
+        inputs = (*[connect(t, gradient) for t in provided], *[connect(t, value) for t in saved])
+        self = cls._connected(graph, forward_graph, inputs, tuple(connect(t, gradient) for t in required))
+        self._roots = tuple(roots)
+        return self
+
+    @classmethod
+    def _connected(
+        cls,
+        graph: Graph,
+        forward_graph: Graph,
+        inputs: tuple[ExpectedConnection, ...],
+        outputs: tuple[ExpectedConnection, ...],
+    ) -> GradGraphInfo:
         graph._made_by_autodiff = True
         self = object.__new__(cls)
-        self._graph, self._forward_graph = graph, forward_graph
-        self._provided, self._roots = tuple(provided), tuple(roots)
-        self._expected_inputs = (*[connect(t, gradient) for t in provided], *[connect(t, value) for t in saved])
-        self._expected_outputs = tuple(connect(t, gradient) for t in required)
+        self._graph, self._forward_graph, self._roots = graph, forward_graph, ()
+        self._expected_inputs, self._expected_outputs = inputs, outputs
+        self._provided = tuple(each.fwd_tensor for each in inputs if not each._is_value)
         return self
 
     @property
@@ -109,8 +125,8 @@ class GradGraphInfo(PublicOnly):
         """Bind the saved tensors to those of one forward call. The gradients are left to the caller."""
         if fwd_call_info.called_graph != self._forward_graph:
             raise TypeError("The called graph does not match the graph that was differentiated.")
-        saved = list(zip(self._graph.inputs, self.inputs))[len(self._provided) :]
-        return {inner: fwd_call_info.graph_to_parent(t) for inner, t in saved}
+        pairs = zip(self._graph.inputs, self._expected_inputs)
+        return {inner: fwd_call_info.graph_to_parent(each.fwd_tensor) for inner, each in pairs if each._is_value}
 
     def fwd_graph_ins_to_grad_parent_outs(self, grad_call_info: CallSiteInfo) -> dict[Tensor, Tensor]:
         """The gradient that a call of the gradient graph gives for each tensor of the forward graph."""
@@ -145,6 +161,13 @@ def _tensors_of(graph: Graph, role: str, given: Iterable[Tensor]) -> list[Tensor
     return list(tensors)
 
 
+def _require_own_gradients(graph: Graph, infos: Mapping[Graph, GradGraphInfo]) -> None:
+    for callee in [each for each in graph.called_graphs if each not in infos]:
+        if callee._needs_own_gradient:
+            refuse("autodiff", f"{callee} has a gradient graph of its own; pass it in `called_graphs_grad_info`.")
+        _require_own_gradients(callee, infos)
+
+
 def autodiff(
     graph: Graph,
     grads_provided: Iterable[Tensor] | None = None,
@@ -171,5 +194,6 @@ def autodiff(
     for callee, info in infos.items():
         if info.forward_graph != callee:
             refuse("autodiff", f"`called_graphs_grad_info` gives {callee} the gradient graph of {info.forward_graph}.")
+    _require_own_gradients(graph, infos)
     _differentiators[-1](graph, provided, required, infos)
     return infos if return_all_grad_graphs else infos[graph]

@@ -1,0 +1,1 @@
+"""Of Horovod, only `horovod.torch` is served."""

@@ -1,0 +1,1 @@
+"""MPI's collectives of Python objects, over the emulator's connection between processes."""
