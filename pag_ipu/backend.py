@@ -226,7 +226,7 @@ def new_ir(replicas: int) -> Any:
             f"{poprun.popdist().getNumTotalReplicas()}; they must be equal"
         )
     ir = popxl.Ir(replication="popdist" if is_popdist else replicas)
-    ir._spreading = how
+    ir._spreading, ir._orders_all_calls = how, True
     return ir
 
 

@@ -111,7 +111,7 @@ class Backward:
         info = self._infos[op.called_graphs[0]]
         outer = dict(zip(bound_inputs(op), op.inputs))
         parts = _raw(lambda *xs: popxl.ops.call(info.graph, *xs), self._arguments(op, info, op.inputs))
-        for inner, part in zip(info.outputs, parts):
+        for inner, part in dict(zip(info.outputs, parts)).items():
             self.add(outer[inner], part)
 
     def _conditional(self, op: Op) -> None:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import importlib.machinery
-import sys
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any, Callable
 
 import numpy as np
@@ -55,7 +53,7 @@ def _sharded_cross_entropy(logits: Tensor, labels: Tensor, group: Any, **tuning:
 
 
 def _cross_entropy_across_ipus(*arguments: Any) -> Tensor:
-    """The same with a shard on each IPU of one replica. The loss is on the first."""
+    """The same with a shard on each IPU of one replica. Labels count from the first shard, which gets the loss."""
     *tensors, ipus = arguments
     pairs = list(zip(ipus, tensors, tensors[len(ipus) :]))
 
@@ -66,8 +64,8 @@ def _cross_entropy_across_ipus(*arguments: Any) -> Tensor:
                 results.append(function(logits, labels, *others))
         return results
 
-    def at_label(logits: Tensor, labels: Tensor, shifted: Tensor) -> Tensor:
-        classes = popxl.constant(np.arange(logits.shape[1]), popxl.int32)
+    def at_label(logits: Tensor, labels: Tensor, shifted: Tensor, first: int) -> Tensor:
+        classes = popxl.constant(first + np.arange(logits.shape[1]), popxl.int32)
         is_label = ops.equal(ops.cast(labels, popxl.int32).reshape((-1, 1)), classes).detach()
         return ops.sum(ops.where(is_label, shifted, popxl.constant(0.0)), 1)
 
@@ -77,7 +75,8 @@ def _cross_entropy_across_ipus(*arguments: Any) -> Tensor:
         peaks = [peak if ipu == ipus[0] else peak.copy_to_ipu(ipu) for ipu in ipus]
     shifted = each(lambda x, _, peak: ops.cast(x, popxl.float32) - peak.detach(), peaks)
     sums = each(lambda x, _, shifted: ops.sum(ops.exp(shifted), 1), shifted)
-    total, picked = (collectives.all_reduce(parts, ipus)[0] for parts in (sums, each(at_label, shifted)))
+    at_labels = each(at_label, shifted, np.cumsum([0, *[logits.shape[1] for _, logits, _ in pairs]]))
+    total, picked = (collectives.all_reduce(parts, ipus)[0] for parts in (sums, at_labels))
     with popxl.ipu(ipus[0]):
         return ops.cast(ops.log(total) - picked, tensors[0].dtype)
 
@@ -106,18 +105,25 @@ def _rotary_embedding(t: Tensor, sin: Tensor, cos: Tensor, width: int) -> Tensor
     return turned if width == t.shape[3] else ops.concat([turned, t[:, :, :, width:]], 3)
 
 
+_STRIDED = "replicated_strided_collectives"
 # By extension module, its class and what builds that op. The arguments are the tensors, and then the C++ op's own.
 _OPS: dict[str, tuple[str, Callable[..., Tensor]]] = {
-    "crossentropysharded_binding": ("CrossEntropyShardedOp", _sharded_cross_entropy),
-    "crossentropysharded_wr_binding": ("CrossEntropyShardedOp", _cross_entropy_across_ipus),
-    "grad_reduce_square_add_binding": ("GradReduceSquareAddOp", _scaled_square_sum),
-    "layer_norm_distributed_binding": ("LayerNormDistributedOp", _distributed_layer_norm),
-    "replicated_all_gather_strided_binding": ("ReplicatedAllGatherStridedOp", _strided_all_gather),
-    "replicated_all_reduce_TP_binding": ("ReplicatedAllReduceTPOp", _all_reduce),
-    "replicated_all_reduce_strided_binding": ("ReplicatedAllReduceStridedOp", _strided_all_reduce),
-    "replicated_reduce_scatter_strided_binding": ("ReplicatedReduceScatterStridedOp", _strided_reduce_scatter),
-    "rotary_pos_embed_binding": ("RotaryPosEmbedOp", _rotary_embedding),
+    "cross_entropy_sharded_loss.crossentropysharded": ("CrossEntropyShardedOp", _sharded_cross_entropy),
+    "cross_entropy_sharded_wr_loss.crossentropysharded_wr": ("CrossEntropyShardedOp", _cross_entropy_across_ipus),
+    "grad_reduce_square_add.grad_reduce_square_add": ("GradReduceSquareAddOp", _scaled_square_sum),
+    "layer_norm_distributed.layer_norm_distributed": ("LayerNormDistributedOp", _distributed_layer_norm),
+    "replicated_all_reduce_TP.replicated_all_reduce_TP": ("ReplicatedAllReduceTPOp", _all_reduce),
+    f"{_STRIDED}.replicated_all_gather_strided": ("ReplicatedAllGatherStridedOp", _strided_all_gather),
+    f"{_STRIDED}.replicated_all_reduce_strided": ("ReplicatedAllReduceStridedOp", _strided_all_reduce),
+    f"{_STRIDED}.replicated_reduce_scatter_strided": ("ReplicatedReduceScatterStridedOp", _strided_reduce_scatter),
+    "rotary_pos_embed.rotary_pos_embed": ("RotaryPosEmbedOp", _rotary_embedding),
 }
+_LEFT_OUT = (
+    "fp8_mse_scale.fp8_mse_scale_impl",
+    "group_quantize_decompress.group_quantize_decompress_binding",
+    "linear_layout.linear_layout_impl",
+    "static_sparse_ops.dense_sparse_matmul_impl",
+)
 
 
 def _op_class(build: Callable[..., Tensor]) -> Any:
@@ -130,22 +136,10 @@ def _op_class(build: Callable[..., Tensor]) -> Any:
     return SimpleNamespace(createOpInGraph=create)
 
 
-class _Extensions:
-    """Finds them before cppimport does. One with no version here imports, and raises when it is used."""
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        is_extension = name.startswith("popxl_addons.ops.") and name.endswith(("_binding", "_impl"))
-        return importlib.machinery.ModuleSpec(name, self) if is_extension else None  # type: ignore[arg-type]
-
-    def create_module(self, spec: Any) -> ModuleType:
-        return alias.Mentionable(spec.name)
-
-    def exec_module(self, module: ModuleType) -> None:
-        found = _OPS.get(module.__name__.rpartition(".")[2])
-        if found is not None:
-            setattr(module, found[0], _op_class(found[1]))
-
-
 def install() -> None:
+    """With the extension modules already imported, cppimport has nothing to build. The others raise when used."""
     TRANSPOSES[_ALL_REDUCE] = lambda op, g: [_all_reduce(g, *vars(op.outputs[0])["_transposed"])]
-    sys.meta_path.insert(0, _Extensions())
+    for path in _LEFT_OUT:
+        alias.serve(f"popxl_addons.ops.{path}", {}, alias.Mentionable)
+    for path, (name, build) in _OPS.items():
+        alias.serve(f"popxl_addons.ops.{path}_binding", {name: _op_class(build)})

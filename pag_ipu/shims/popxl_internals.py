@@ -19,12 +19,25 @@ from pag_ipu.emulator.popxl.ops import collectives, utils
 from pag_ipu.emulator.popxl.transforms.autodiff import ExpectedConnection, ExpectedConnectionType, GradGraphInfo
 from pag_ipu.shims import alias
 
+_TYPES = {"matmul": "MatMul", "group_norm": "GroupNormalization", "repeat": "Loop", "conditional": "If"}
+
 
 class Partial:
     """A class of PopART's, with only some of its members."""
 
     def __getattr__(self, name: str) -> NoReturn:
         raise alias.lacking(f"PopART's {type(self).__name__}.{name}")
+
+
+class Op(Partial):
+    """Enough to print a schedule. It has no memory proportion or planning hint, so the add-ons set none."""
+
+    def __init__(self, op: Any) -> None:
+        self.id, self.getInputTensors, self.getOutputTensors = op.index, lambda: op.inputs, lambda: op.outputs
+        self._name = op.name
+
+    def opType(self) -> str:
+        return _TYPES.get(self._name, self._name.title().replace("_", ""))
 
 
 class Graph(Partial):
@@ -56,14 +69,16 @@ class Graph(Partial):
         return self.graph.outputs[index]
 
     def removeOutput(self, index: int) -> None:
-        del self.graph._outputs[index]
+        """The add-ons give indices from before their earlier removals. Past the end, the SDK removes the last."""
+        del self.graph._outputs[min(index, len(self.graph._outputs) - 1)]
 
     def setCanBeRecursivelyAutodiffed(self, can_be: bool) -> None:
         self.graph._needs_own_gradient = not can_be
 
-    def getOps(self) -> list[Any]:
-        """The add-ons look through them to set memory proportions and planning hints, which have no effect here."""
-        return []
+    def getOps(self, *order: Any) -> list[Op]:
+        return list(map(Op, self.graph._ops))
+
+    getOpSchedule = getOps
 
 
 class SessionOptions(Partial):
@@ -156,6 +171,7 @@ def install() -> None:
         popxl.Ir: {"_pb_ir": property(_ir_behind)},
         popxl.Graph: {"_pb_graph": property(Graph), "_create_tensor_id": lambda graph, name=None: name},
         popxl.Tensor: {"_from_pb_tensor": staticmethod(lambda t: t)},
+        tensor.Variable: {"_memmap_arr": property(lambda t: t._data if isinstance(t._data, np.memmap) else None)},
         popxl.ReplicaGrouping: {"_pb_replica_grouping": property(lambda grouping: grouping)},
         popxl.Session: {
             "_pb_session": property(Session),

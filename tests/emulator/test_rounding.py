@@ -35,7 +35,10 @@ def test_an_unknown_overflow_mode_is_named(monkeypatch):
         run(ops.exp, f32(1))
 
 
-def test_stochastic_rounding_is_unbiased_and_follows_the_seed():
+@pytest.mark.parametrize("kernels", "01")
+def test_stochastic_rounding_is_unbiased_and_follows_the_seed(monkeypatch, kernels):
+    monkeypatch.setenv("PAG_IPU_KERNELS", kernels)
+
     def program(x, seed):
         _round_stochastically(seed)
         total = ops.init((2000,), popxl.float16) + 2048

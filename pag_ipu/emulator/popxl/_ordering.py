@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import Counter
 from typing import TYPE_CHECKING, Any, Iterator
 
@@ -86,11 +87,22 @@ def _check_pair(first: Op, second: Op, place: Any) -> None:
         raise popart_exception(
             f"{first} and {second} move the stream {place.tensor_id} in no fixed order. {_advice(first, second)}"
         )
+    elif all(_only_updates(op, place) for op in (first, second)) and not first.graph.ir._orders_all_calls:
+        # The SDK's check sees a write only through an output that aliases the input.
+        warnings.warn(
+            f"{first} and {second} overwrite {place} in no fixed order. They run here as they were built, and on the "
+            f"SDK in either order. {_advice(first, second)}",
+            stacklevel=1,
+        )
     elif _overlap(first, second, place) or _overlap(second, first, place):
         raise popart_exception(
             f"Inplacing ambiguity detected. {first} and {second} use the memory of {place} in no fixed order, "
             f"and at least one of them overwrites it. {_advice(first, second)}"
         )
+
+
+def _only_updates(op: Op, storage: Tensor) -> bool:
+    return op.kind == "call" and not op.outputs and any(storage in op.inputs[i]._storages for i in op.writes)
 
 
 def _advice(first: Op, second: Op) -> str:

@@ -32,6 +32,8 @@ class Ir(PublicOnly):
         self._instances = _settings.processes if replication == "popdist" else 1
         # As `backend.spreading` has it.
         self._spreading = "own" if replication == "popdist" else "alike"
+        # Set for the programs of pag_ipu, which may leave no two writes to the scheduler.
+        self._orders_all_calls = False
         self._id = next(_IR_NUMBERS)
         self._compiled = False
         self._cache_dir = os.environ.get("POPXL_CACHE_DIR")

@@ -61,7 +61,7 @@ class Lowering:
         self.platform = platform
         self.is_tuned = platform == "cpu" and kernels.enabled()
         self.faults = Faults()
-        self.rounding = Rounding(ir)
+        self.rounding = Rounding(ir, self.is_tuned)
         self.kernels_used: set[str] = set()
         self.checks_indices = _settings.run_time_checks
         self.recomputes = any(graph.name.startswith(_RECOMPUTED) for graph in summaries)

@@ -151,20 +151,21 @@ _differentiators: list[Callable[[Graph, list[Tensor], list[Tensor], dict[Graph, 
 
 
 def _tensors_of(graph: Graph, role: str, given: Iterable[Tensor]) -> list[Tensor]:
-    tensors: dict[Tensor, None] = {}
-    for t in given:
+    tensors = list(given)
+    for t in tensors:
         if t not in graph:
             refuse("autodiff", f"`{role}` holds {t}, which is not a tensor of {graph}. Pass the graph's own tensors.")
-        if t in tensors:
-            refuse("autodiff", f"`{role}` holds {t} twice.")
-        tensors[t] = None
-    return list(tensors)
+    # A gradient that is required twice is two outputs.
+    if role == "grads_provided" and len(set(tensors)) < len(tensors):
+        refuse("autodiff", f"`{role}` holds {next(t for t in tensors if tensors.count(t) > 1)} twice.")
+    return tensors
 
 
 def _require_own_gradients(graph: Graph, infos: Mapping[Graph, GradGraphInfo]) -> None:
     for callee in [each for each in graph.called_graphs if each not in infos]:
         if callee._needs_own_gradient:
-            refuse("autodiff", f"{callee} has a gradient graph of its own; pass it in `called_graphs_grad_info`.")
+            # Programs match the SDK's words.
+            refuse("autodiff", f"{callee} is marked as unsafe to autodiff; pass it in `called_graphs_grad_info`.")
         _require_own_gradients(callee, infos)
 
 
