@@ -167,7 +167,7 @@ def _with_graph_inputs(parameter: inspect.Parameter, value: Any) -> Any:
     elif isinstance(value, (tuple, list)):
         items = {f"{parameter.name}_{i}": item for i, item in enumerate(value)}
         if parameter.kind is not parameter.VAR_POSITIONAL:
-            by_ref = any(hint is sequence for sequence in _BY_REF_SEQUENCES)
+            by_ref = hint in _BY_REF_SEQUENCES
     else:
         return value
     are_tensors = [isinstance(item, (Tensor, TensorSpec)) for item in items.values()]
