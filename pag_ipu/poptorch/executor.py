@@ -30,6 +30,7 @@ from pag_ipu.poptorch.blocks import module_repr
 from pag_ipu.poptorch.capture import Outcome, capture, cut_evenly, modes_of, weights_of
 from pag_ipu.poptorch.enums import CommGroupType, OutputMode, VariableRetrievalMode
 from pag_ipu.poptorch.errors import Error
+from pag_ipu.poptorch.fingerprint import fingerprint
 from pag_ipu.poptorch.guards import ALWAYS_BROKEN, Reads, mode_guards
 from pag_ipu.poptorch.hooks import around_tracing, registerGeometricCustomArgParsers
 from pag_ipu.poptorch.instances import Instance
@@ -187,7 +188,7 @@ class PoplarExecutor:
             if self._modes() != self._traced_modes:
                 return "the train or eval mode"
             self._mode_guards = mode_guards(self.model)
-        return self._outdated or self._guards.broken()
+        return self._guards.broken() or self._outdated
 
     def _check_aliases(self, tensors: list[torch.Tensor]) -> None:
         for place in self._capture.symbols.overwritten:
@@ -198,12 +199,19 @@ class PoplarExecutor:
     def _trace_afresh(self, arguments: Any, reason: str | None) -> None:
         """If this fails, the earlier program stays. If not, the new one goes on from where that was."""
         start, before, reads = time.perf_counter(), dict(vars(self)), Reads(self.model)
+        # If only `forward` itself has changed anything, as when it fills in a default, the program may be the same.
+        is_own_change = reason is not None and reason is self._outdated and not self._guards.broken()
         if reason is not None:
             self.copyWeightsToHostIfNeeded()
             before, progress = dict(vars(self)), self._progress()
         try:
             with reads.listening([leaf for _, leaf in contents(arguments) if callable(leaf)]), self._instance.running():
                 self._trace(arguments)
+                self._fingerprint = fingerprint(self._tracer)
+                if is_own_change and self._fingerprint and self._fingerprint == before["_fingerprint"]:
+                    reason = None
+                else:
+                    self._build()
             self._guards, self._advanced = reads.guards(vars(self).pop("_tracer"))
             self._mode_guards, self._outdated = mode_guards(self.model), None
             if reason is not None:
@@ -273,7 +281,6 @@ class PoplarExecutor:
             t.data.copy_(torch.tensor(self._instance.from_first(to_numpy(t))))
         if options._Popart.options.get("autoRecomputation") in _RECOMPUTES_ANYWHERE:
             cut_evenly(self._capture.recording)
-        self._build()
 
     def _modes(self) -> dict[torch.nn.Module, bool]:
         """The modes as they are now, unless the whole model has since been switched for some other wrapper."""

@@ -185,14 +185,14 @@ class Reads:
         lines = self._lines.setdefault((id(owner), name), None)
         # `self.calls += 1` is no use of the value.
         if lines:
-            lines.discard((frame, frame.f_lineno))
+            lines.discard((frame.f_code, frame.f_lineno))
 
     def _read(self, owner: Any, name: str, frame: types.FrameType) -> None:
         key = id(owner), name
         lines = self._lines.setdefault(key, set())
         if lines is None or _only_appends(frame):
             return
-        lines.add((frame, frame.f_lineno))
+        lines.add((frame.f_code, frame.f_lineno))
         if key in self._of_attribute:
             return
         path, own = f"{self._known[id(owner)][1]}.{name}", getattr(owner, "__dict__", {})

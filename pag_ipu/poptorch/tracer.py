@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
+import inspect
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import optree
@@ -70,6 +71,7 @@ def _draws(func: Any, given: Mapping[str, Any]) -> bool:
 
 class Tracer(TorchDispatchMode):
     """Attributes:
+    enclosed: what the steps' functions hold besides their arguments; None where that is not known.
     losses: the symbols that have been marked as losses.
     names: the name of each part of the module, by its id.
     overwritten: each tensor from before the trace that was changed, with its earlier data.
@@ -86,6 +88,7 @@ class Tracer(TorchDispatchMode):
         self.name_scopes: list[str] = []
         self.overwritten: list[tuple[torch.Tensor, torch.Tensor]] = []
         self.writes = 0
+        self.enclosed: list[str | None] = []
         self.strides_groups = self.is_mapping = False
         self.draws = Draws()
         self.is_suspended = False
@@ -173,6 +176,8 @@ class Tracer(TorchDispatchMode):
 
     def substitute(self, name: str, ours: Callable[..., Any], likes: Any, *args: Any) -> Any:
         """Stand-ins, with the structure and shapes of `likes`, for what `ours` gives for our tensors."""
+        is_closure = getattr(inspect.unwrap(getattr(ours, "func", ours)), "__closure__", None)
+        self.enclosed.append(None if is_closure else repr(ours))
         symbols = iter(self.record(self.origin(name), ours, args, tensors_in(likes)))
         tracked = torch.is_grad_enabled() and any(t.requires_grad for t in tensors_in(args))
         return map_tensors(lambda like: self.tensor_for(next(symbols), tracked), likes)
@@ -345,6 +350,7 @@ class Tracer(TorchDispatchMode):
         if source.requires_grad and tracked:
             self.bindings.follow(source)
         parent, traced = self.bindings.entry(source), self.bindings.is_traced(source)
+        self.enclosed.append(repr((name, args[1:], kwargs)))
         origin, metas = self.origin(f"aten.{name}"), (meta_of(source), *args[1:])
         try:
             likes = func(meta_of(source), *args[1:], **kwargs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import sys
 import weakref
@@ -22,7 +23,7 @@ from pag_ipu.poptorch.errors import Error
 from pag_ipu.poptorch.executor import PoplarExecutor
 from pag_ipu.poptorch.options import Options
 from pag_ipu.poptorch.recording import Recording, Symbol
-from pag_ipu.poptorch.tracer import Tracer
+from pag_ipu.poptorch.tracer import Tracer, running
 from pag_ipu.runtime.report import Report
 from pag_ipu.train import checkpoint
 from pag_ipu.train.scaling import LossScale
@@ -110,12 +111,12 @@ class TrainingExecutor(PoplarExecutor):
 
     def _choose_mean_strategy(self, optimizer: Any) -> None:
         """In PopTorch a float16 accumulator forces the running mean, which scales a grouped weight's gradient."""
-        training, running = self.options.Training, MeanReductionStrategy.Running
+        training, strategy = self.options.Training, MeanReductionStrategy.Running
         forced = getattr(optimizer, "accum_type", None) == torch.float16
         if forced and not getattr(optimizer, "use_combined_accum", False):
-            if self.isCompiled() and training.meanAccumulationAndReplicationReductionStrategy != running:
+            if self.isCompiled() and training.meanAccumulationAndReplicationReductionStrategy != strategy:
                 raise ValueError("a float16 accum_type needs the Running strategy, but the model is already compiled")
-            vars(training)["meanAccumulationAndReplicationReductionStrategy"] = running
+            vars(training)["meanAccumulationAndReplicationReductionStrategy"] = strategy
 
     def _nested(self, weights: dict[str, Any]) -> dict[str, dict[str, Any]]:
         tree: dict[str, dict[str, Any]] = {}
@@ -165,13 +166,15 @@ class TrainingExecutor(PoplarExecutor):
     def _build(self) -> None:
         training, replicas = self.options.Training, self._instance.replicas
         sums = training.accumulation_and_replication_reduction_type == ReductionType.Sum
-        running = not sums and training.meanAccumulationAndReplicationReductionStrategy == MeanReductionStrategy.Running
+        is_running = (
+            not sums and training.meanAccumulationAndReplicationReductionStrategy == MeanReductionStrategy.Running
+        )
 
         owner = weakref.proxy(self)
 
         def loss(tree: Any, state: Any, inputs: list[Tensor]) -> Any:
             weights = {name: x for group in tree.values() for name, x in group.items()}
-            for name, shard in owner._shards.items() if running else ():
+            for name, shard in owner._shards.items() if is_running else ():
                 # This strategy divides by the size of the weight's group, and not by the number of replicas.
                 weights[name].register_hook(lambda g, groups=shard.group.size: g * groups)
             outcome, state = owner._forward(weights, state, [_only_piece(x) for x in inputs])
@@ -237,7 +240,10 @@ class TrainingExecutor(PoplarExecutor):
 
     def __del__(self) -> None:
         if vars(self).get("_stale") and not sys.is_finalizing():
-            self.copyWeightsToHost()
+            # The garbage collector may come in the middle of another model's trace.
+            tracer = running()
+            with contextlib.nullcontext() if tracer is None else tracer.suspended():
+                self.copyWeightsToHost()
 
     def copyWeightsToDevice(self) -> None:
         if self.isCompiled():

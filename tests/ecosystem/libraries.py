@@ -13,18 +13,33 @@ from torch.testing import assert_close
 
 def test_optimum_trains_a_pipelined_bert(tmp_path):
     torch.manual_seed(0)
-    sizes = {"vocab_size": 20, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes = {
+        "vocab_size": 20,
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+    }
     config = transformers.BertConfig(**sizes, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
     model = transformers.BertForSequenceClassification(config)
     reference, batch = copy.deepcopy(model), {"input_ids": torch.randint(1, 20, (4, 6)), "labels": torch.arange(4) % 2}
     rows = [{name: column[row] for name, column in batch.items()} for row in range(4)]
     settings = {"learning_rate": 0.01, "adam_epsilon": 1e-3, "lr_scheduler_type": "constant", "max_grad_norm": 1e6}
     arguments = IPUTrainingArguments(str(tmp_path), fp32=True, num_train_epochs=3, report_to="none", **settings)
-    layout = IPUConfig(layers_per_ipu=[1, 1], ipus_per_replica=2, gradient_accumulation_steps=4, executable_cache_dir="")
+    layout = IPUConfig(
+        layers_per_ipu=[1, 1],
+        ipus_per_replica=2,
+        gradient_accumulation_steps=4,
+        executable_cache_dir="",
+        output_mode="all",
+    )
     trainer = IPUTrainer(model, layout, arguments, train_dataset=rows)
     loss = trainer.train().training_loss
 
-    optimizer, losses = poptorch.optim.AdamW(reference.parameters(), 0.01, eps=1e-3, weight_decay=0, bias_correction=False), []
+    optimizer, losses = (
+        poptorch.optim.AdamW(reference.parameters(), 0.01, eps=1e-3, weight_decay=0, bias_correction=False),
+        [],
+    )
     for _ in range(3):
         optimizer.zero_grad()
         losses.append(reference(**batch).loss)

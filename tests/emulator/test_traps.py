@@ -1,5 +1,7 @@
 """What PopXL refuses or computes oddly is reproduced, and what an IPU gets silently wrong is refused."""
 
+import typing
+
 import numpy as np
 import pytest
 
@@ -228,3 +230,18 @@ def test_a_program_that_the_sdks_cache_would_mistake_for_another_is_noticed(tmp_
     assert not recwarn
     with pytest.warns(UserWarning, match="only in a constant's data"):
         np.testing.assert_array_equal(run(lambda x: x * 3, X), X * 3)
+
+
+def test_calls_by_reference_need_no_order_among_themselves():
+    # Another object than `List[TensorByRef]` gave earlier, as when typing's cache has been emptied.
+    def bump(totals: typing.List[popxl.TensorByRef].copy_with((popxl.TensorByRef,))):
+        ops.var_updates.accumulate_(totals[0], popxl.constant(1.0))
+
+    ir = popxl.Ir()
+    with ir.main_graph:
+        total = popxl.variable(0.0)
+        graph = ir.create_graph(bump, [total])
+        ops.call(graph, total), ops.call(graph, total)
+    with pytest.warns(UserWarning, match="in either order"), popxl.Session(ir) as session:
+        session.run()
+    assert session.get_tensor_data(total) == 2

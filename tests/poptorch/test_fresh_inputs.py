@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import random
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -324,3 +325,31 @@ def test_a_draw_on_the_host_is_made_for_each_call(function, rate, traces):
     with poptorch.registerPreCompileHook(lambda: seen.append(1)):
         assert_close(run(poptorch.inferenceModel), run(lambda model: model))
     assert len(seen) == traces
+
+
+def test_filling_in_a_default_costs_no_second_compile():
+    def forward(self, x):
+        if self.kind is None:
+            self.kind = "square"
+        self.start = min(self.start + 1, 2)
+        return poptorch.identity_loss(self.w * x.roll(1)[self.start :][:1], "sum")
+
+    for start, wanted, compiles in [(2, [1, 0, -1], 1), (0, [0, 1, 0], 2)]:
+        model = Model(forward, w=torch.ones(()))
+        model.kind, model.start, programs = None, start, []
+        wrapped = poptorch.trainingModel(model, optimizer=torch.optim.SGD(model.parameters(), 1))
+        for loss in wanted:
+            assert wrapped(torch.arange(4.0)) == loss
+            programs.append(wrapped._program)
+        assert len(set(programs)) == compiles
+
+
+def test_a_dropped_wrapper_is_freed_at_once():
+    model = Model(lambda self, x: poptorch.identity_loss(self.w * x * self.scale, "sum"), w=torch.ones(()))
+    model.scale, wrapped = 1, poptorch.trainingModel(model)
+    wrapped.compile(torch.ones(()))
+    model.scale = 2
+    wrapped.compile(torch.ones(()))
+    watched = weakref.ref(wrapped)
+    del wrapped
+    assert watched() is None

@@ -36,6 +36,7 @@ assert len(passes) == 2 and len(set(first)) == len(first) == 16 and first != sec
 torch.manual_seed(index)
 model = Regressor(2, 2)
 options = options.clone().outputMode(poptorch.OutputMode.All).deviceIterations(2)
+options.TensorLocations.setOptimizerLocation(poptorch.TensorLocationSettings().useOnChipStorage(False))
 optimizer = poptorch.optim.Adam(model.parameters(), 0.1)
 training = poptorch.trainingModel(model, options, optimizer)
 own = data[:16].reshape(2, count, -1, 2)[:, index].reshape(-1, 2)

@@ -16,8 +16,9 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
-from ..popxl import _settings
+from ..popxl import _settings, _weights
 from ..popxl._analysis import Summary
+from ..popxl._verify import count_shards
 from ..popxl.graph import Graph
 from ..popxl.ir import Ir
 from ..popxl.remote_buffer import RemoteBuffer
@@ -64,6 +65,15 @@ def _dtype(place: Place) -> np.dtype:
     return (place.tensor_dtype if isinstance(place, RemoteBuffer) else place.dtype).as_numpy()
 
 
+def _ungrouped(ir: Ir) -> set[Place]:
+    differs: dict[Place, bool] = {}
+    for variable in ir.main_graph.variables:
+        place = _weights.holder(variable)
+        is_sharded = variable._remote is not None and count_shards(variable) > 1
+        differs[place] = differs.get(place, False) or is_sharded or variable.replica_grouping.num_groups > 1
+    return {place for place in differs if not differs[place]}
+
+
 def _on_device(array: np.ndarray, device: jax.Device) -> Array:
     """A copy that XLA owns. It adopts an aligned array as it is, and could not then update it in place."""
     placed = jax.device_put(array, device)
@@ -95,9 +105,7 @@ class Executable:
         self._devices = replica_devices(self.replicas, ir._spreading == "alone")
         self._is_alike = ir._spreading == "alike"
         # What every replica holds alike can be read by one process alone.
-        self._ungrouped = {
-            v for v in ir.main_graph.variables if v.replica_grouping.num_groups == 1 and not self._is_alike
-        }
+        self._ungrouped = set() if self._is_alike else _ungrouped(ir)
         self._local = [i for i, d in enumerate(self._devices) if d.process_index == d.client.process_index()]
         self._spread = len(self._local) < self.replicas
         self._connected = False
