@@ -51,6 +51,8 @@ def _intercepting() -> Iterator[None]:
         if theirs is not None:
             hook = lambda frame: (_Recomputed if running() else theirs)(frame)  # noqa: E731
             stack.enter_context(mock.patch.object(checkpoint, "_checkpoint_hook", hook))
+        if hasattr(checkpoint, "_checkpoint_without_reentrant"):
+            stack.enter_context(mock.patch.object(checkpoint, "_checkpoint_without_reentrant", _checkpoint_of_2_0))
         stack.enter_context(torch.random.fork_rng(devices=[]))
         for manager in (making_subclasses, on_our_control_flow, transforms.on_our_transforms):
             stack.enter_context(manager())
@@ -75,6 +77,11 @@ class _Recomputed:
 
     def __exit__(self, *exception: Any) -> None:
         self._placement.end_recomputed()
+
+
+def _checkpoint_of_2_0(function: Callable[..., Any], preserve_rng_state: bool, *args: Any, **kwargs: Any) -> Any:
+    with _Recomputed() if running() else contextlib.nullcontext():
+        return function(*args, **kwargs)
 
 
 def _apply_function(cls: Any, *args: Any, **kwargs: Any) -> Any:
@@ -192,8 +199,11 @@ def _cross_entropy(tracer: Tracer, logits: torch.Tensor, labels: torch.Tensor, *
     """In one op, which keeps one tensor of the logits' size. What is unusual or wrong is left to torch's own two."""
     ignored, reduction = options.pop("ignore_index", -100), options.pop("reduction", "mean")
     axis = int(logits.ndim > 1)
+    # Torch 2.0 smooths with an op whose shape depends on the data.
+    smoothing = options.pop("label_smoothing", 0.0)
+    weight = options.pop("weight", None) if smoothing else None
     if (
-        any(x is not None for x in [options.pop("label_smoothing", 0) or None, *options.values()])
+        any(x is not None for x in options.values())
         or reduction not in ("mean", "sum", "none")
         or not (logits.is_floating_point() and logits.ndim and logits.numel())
         or labels.dtype not in (torch.int32, torch.int64)
@@ -201,8 +211,8 @@ def _cross_entropy(tracer: Tracer, logits: torch.Tensor, labels: torch.Tensor, *
     ):
         return NotImplemented
     like = blank(labels.shape if reduction == "none" else (), logits.dtype)
-    loss = functools.partial(ops.cross_entropy, ignore_index=ignored, reduction=reduction, axis=axis)
-    return tracer.substitute("cross_entropy", loss, like, logits, labels)
+    loss = functools.partial(ops.cross_entropy, axis=axis)
+    return tracer.substitute("cross_entropy", loss, like, logits, labels, weight, ignored, reduction, smoothing)
 
 
 def _widened(tree: Any) -> Any:

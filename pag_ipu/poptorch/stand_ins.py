@@ -6,6 +6,7 @@ from typing import Any, NoReturn, Sequence
 
 import optree
 import torch
+from torch._subclasses.fake_tensor import DynamicOutputShapeException
 from torch.utils._mode_utils import no_dispatch
 
 from pag_ipu.poptorch.errors import Error
@@ -98,5 +99,10 @@ def run_on_shapes(func: Any, args: Any, kwargs: Any) -> Any:
     except NotImplementedError:
         if torch.Tag.dynamic_output_shape in func.tags:
             raise
-    args, kwargs = map_tensors(lambda t: torch.zeros(t.shape, dtype=t.dtype) if t.is_meta else t, (args, kwargs))
+    except DynamicOutputShapeException:
+        # Torch 2.0 raises this for any mask, even one whose data is known.
+        if any(t.is_meta and t.dtype == torch.bool for t in tensors_in(args[1:])):
+            raise NotImplementedError from None
+    fill = int(func._schema.name == "aten::multinomial")
+    args, kwargs = map_tensors(lambda t: torch.full(t.shape, fill, dtype=t.dtype) if t.is_meta else t, (args, kwargs))
     return map_tensors(meta_of, func(*args, **kwargs))

@@ -1,5 +1,7 @@
 """What torch's own samples do not show: bad indices, masks, ties, the tails of functions and the size of programs."""
 
+import warnings
+
 import numpy as np
 import optree
 import pytest
@@ -200,6 +202,7 @@ def test_special_functions_far_out():
         np.testing.assert_allclose(ours, theirs, 2e-5, 2e-6 if place in (0, 1, 12, 13) else 1e-30, err_msg=str(place))
 
 
+@pytest.mark.skipif(not hasattr(torch, "_grouped_mm"), reason="this torch has no such op")
 def test_uneven_groups_of_experts():
     def function(w, x, ends):
         return torch._grouped_mm(x.sin() * w[0, 0, 0], w, ends)
@@ -274,7 +277,8 @@ def test_cross_entropy_matches_in_every_layout_and_is_one_op():
         ]
 
     w, labels = torch.randn(3, 4, 5), torch.randint(4, (3, 5))
-    with pytest.warns(UserWarning, match="deprecated"):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*deprecated")
         assert_gradients_match(losses, w, labels)
     with pytest.raises(Exception, match="label|out of range"):
         run(F.cross_entropy, w, labels + 2)
@@ -283,3 +287,11 @@ def test_cross_entropy_matches_in_every_layout_and_is_one_op():
     fn, _ = pag.from_torch(Model(lambda self, *args: F.cross_entropy(*args)), w, labels)
     program = executable_of(lambda *arrays: fn({}, *arrays), w.numpy(), labels.numpy())
     assert any("softmax_loss" in op.graph for op in live_ops(program))
+
+
+def test_what_torch_2_0_cannot_decompose():
+    def function(w):
+        normed = [torch._weight_norm(w, w.sum(others, True), dim) for dim, others in ((0, (1, 2)), (2, (0, 1)))]
+        return [*normed, F.pixel_shuffle(w, 2), F.pixel_unshuffle(w[None], 2)]
+
+    assert_gradients_match(function, torch.randn(8, 2, 4))

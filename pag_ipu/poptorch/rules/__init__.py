@@ -19,6 +19,7 @@ from pag_ipu.poptorch.rules import (  # noqa: F401
     shapes,
     sorting,
     special,
+    torch_2_0,
 )
 from pag_ipu.poptorch.rules.table import RULES, Rule, decompositions, refusal, register_rule, rule_for
 
