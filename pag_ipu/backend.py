@@ -11,7 +11,7 @@ import sys
 import threading
 import warnings
 import zlib
-from typing import Any, Callable, Iterable, Iterator
+from typing import Any, Iterable, Iterator
 
 import numpy as np
 
@@ -107,6 +107,11 @@ def ipu_of(tensor: Any) -> int | None:
         return None
 
 
+def current_ipu() -> int:
+    """The IPU on which the next op would be made."""
+    return popxl.context.get_current_context().ipu_id or 0
+
+
 def allow_conditionals(ir: Any) -> None:
     """Turn off the SDK option that every one of PopXL's own tests of `conditional` turns off."""
     if NAME == "sdk":
@@ -121,14 +126,17 @@ def nan_on_overflow(ir: Any) -> None:
         ir._nan_on_overflow = True
 
 
-def round_stochastically(ir: Any, seed: int, seed_of_run: Callable[[], Any]) -> None:
+def round_stochastically(ir: Any, seed: int) -> None:
     """Call it before any op. PopXL cannot seed an IPU's rounding in a run, so there `seed` starts it, once."""
     if NAME == "sdk":
         options = ir._pb_ir.getSessionOptions()
         options.enableStochasticRounding = True
         options.engineOptions["prng.seed"] = str(seed % 2**31)
-    else:
-        popxl.ops._random._round_stochastically(seed_of_run())
+
+
+def seed_rounding(seed: Any) -> None:
+    """On the emulator, round the ops that follow by a PopXL seed of the run."""
+    popxl.ops._random._round_stochastically(seed)
 
 
 # Whether sessions can hold the same device arrays, through the four functions below. The SDK's share nothing.

@@ -1,6 +1,7 @@
 import pytest
 
-from pag_ipu import backend
+from pag_ipu import backend, passes
+from pag_ipu.core.program import verify
 from pag_ipu.runtime import executable
 
 
@@ -9,7 +10,14 @@ def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="also try the models, seeds and samples that CI omits")
 
 
+def verified(program, settings):
+    verify(program)
+    return program
+
+
 def pytest_configure(config):
+    # The verifier runs on the trace, and after each pass.
+    passes.PASSES[:] = [verified, *[each for rewrite in passes.PASSES for each in (rewrite, verified)]]
     executable.default_device = config.getoption("--device")
     if backend.NAME == "emulator" and executable.default_device == "ipu_hw":
         raise pytest.UsageError("--device ipu_hw needs the Poplar SDK, and this is the emulator")

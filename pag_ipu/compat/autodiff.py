@@ -10,8 +10,9 @@ from typing import Iterable, Mapping, Sequence
 
 from pag_ipu.compat.backward import Backward
 from pag_ipu.compat.reach import Reach, Reaches
-from pag_ipu.control.tracing import Body, Spec, trace
+from pag_ipu.control.tracing import Body, trace
 from pag_ipu.core.origin import placed
+from pag_ipu.core.record import Spec
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.emulator import popxl
 from pag_ipu.emulator.popxl.errors import popart_exception, refuse
@@ -131,7 +132,7 @@ def _build(
         arguments = [*map(seeds.get, provided), *map(values.get, forward)]
         for t, gradient in zip(required, body.run([None if x is None else as_tensor(x) for x in arguments])):
             with placed(t._ipu):
-                popxl.graph_output(popxl.ops.identity(gradient._value.raw, f"Gradient___{t.name}"))
+                popxl.graph_output(popxl.ops.identity(gradient.unwrap(), f"Gradient___{t.name}"))
     ends = {*graph.inputs, *graph.outputs}
     _editing.append_outputs(graph, [t for t in saved if t not in ends])
     return GradGraphInfo._create(backward, graph, list(seeds), saved, required, provided if implicit else ())

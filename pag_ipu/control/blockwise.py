@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Callable, Sequence
 
-from pag_ipu.control.scan.lowering import Results, Style
+from pag_ipu.control.scan.loop import Results, Style
 from pag_ipu.control.scan.primitive import run_loop
 from pag_ipu.control.subgraphs import checkpoint
 from pag_ipu.core.origin import attributed, current_origin

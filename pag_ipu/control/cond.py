@@ -7,22 +7,22 @@ from typing import Any, Callable, Dict, Hashable, NamedTuple, Sequence
 import numpy as np
 
 from pag_ipu.control import residuals
-from pag_ipu.control.cond_lowering import emit_conditional
-from pag_ipu.control.emission import sketch_of
+from pag_ipu.control.cond_lowering import lower_cond
 from pag_ipu.control.residuals import Mask
-from pag_ipu.control.tracing import Body, Item, Spec, present, split, trace
+from pag_ipu.control.tracing import Body, Item, present, result_types, split, trace
 from pag_ipu.control.vmap_interpreter import batched, mapped_outputs, replay_batch
 from pag_ipu.core import trees
 from pag_ipu.core.definition import Writer
+from pag_ipu.core.interpreter import replay
 from pag_ipu.core.origin import attributed, current_origin, placed, restoring
 from pag_ipu.core.primitive import Call, Cotangent, Primitive, Tangent
 from pag_ipu.core.program import Program
-from pag_ipu.core.record import Node, Value, current_record
+from pag_ipu.core.record import Node, Spec, Value, current_record
 from pag_ipu.core.state import has_state, home_of, kind_of, read_state, write_state
 from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.ops.batching import Batch
 from pag_ipu.ops.collectives import all_reduce
-from pag_ipu.ops.creation import cast, full, stop_gradient
+from pag_ipu.ops.creation import cast, full, stop_gradient, zeros_of
 from pag_ipu.ops.faults import FAULT, flag_fault
 from pag_ipu.ops.float32_sums import Totals
 from pag_ipu.ops.logic import where
@@ -100,8 +100,6 @@ def branch(
         pred = _agreed(pred)
     keys = dict.fromkeys(bodies[0].state + bodies[1].state)
     state, seeds = [key for key in keys if kind_of(key) != SEED], [key for key in keys if kind_of(key) == SEED]
-    for body in bodies:
-        body.operands(arguments)  # Checks of either branch's operands come before the state that both start from.
     sides = [_bound(body, arguments, state) for body in bodies]
     for key in seeds:
         # The same whichever branch ran, since the hidden seed must stay equal on all replicas.
@@ -194,10 +192,6 @@ def _write(g: Writer, node: Node, *inputs: str, **programs: Program) -> list[str
     return g.node("If", inputs[:1], len(node.outputs), then_branch=then, else_branch=otherwise)
 
 
-def _emit(*inputs: Any, then: Program, otherwise: Program) -> Sequence[Any]:
-    return emit_conditional(inputs[0], (then, otherwise), [side.own(inputs) for side in sides_of(then, otherwise)])
-
-
 def _apply(*inputs: Tensor, then: Program, otherwise: Program) -> Sequence[Tensor]:
     """Emit the op. If a backward pass is expected, each branch also gives what it saves, and zeros for the other's."""
     count, awaiting = len(then.outputs), residuals.awaiting(inputs)
@@ -212,8 +206,8 @@ def _apply(*inputs: Tensor, then: Program, otherwise: Program) -> Sequence[Tenso
 
 def _with_zeros(program: Program, place: int, like: Sequence[Value]) -> Program:
     def padded(inputs: list[Tensor]) -> list[Tensor]:
-        before, after = split(program.run(inputs), place)
-        return [*before, *[Spec.of(value).zeros() for value in like], *after]
+        before, after = split(replay(program, inputs), place)
+        return [*before, *[zeros_of(value) for value in like], *after]
 
     return trace(padded, map(Spec.of, program.inputs)).program
 
@@ -247,7 +241,7 @@ def _merged(call: Call, function: Callable[[Side], Keyed]) -> Keyed:
 def _nothing(spec: Spec) -> Tensor:
     # The only integers in a derivative are the indices of rows.
     with placed(spec.ipu):
-        return spec.zeros() if spec.dtype.is_floating_point else full(spec.shape, NO_ROW, spec.dtype)
+        return zeros_of(spec) if spec.dtype.is_floating_point else full(spec.shape, NO_ROW, spec.dtype)
 
 
 def _jvp(call: Call, tangents: Sequence[Tangent]) -> list[Tangent]:
@@ -321,7 +315,7 @@ def _for_those_taking(batch: Batch, side: Side, taking: Tensor) -> list[Tensor]:
         return replay_batch(side.program, arguments, batch.size, taking)
 
     taken = trace(run, [])
-    skip = trace(lambda _: [Spec.of(result).zeros() for result in taken.results], [])
+    skip = trace(lambda _: [zeros_of(result) for result in taken.results], [])
     return branch(taking.any(), [taken, skip], agreed=True)
 
 
@@ -332,12 +326,13 @@ def _by_element(pred: Tensor, a: Tensor, b: Tensor, rank: int) -> Tensor:
 
 _cond = Primitive(
     "cond",
-    _emit,
+    None,
     _vjp,
     _jvp,
     costly=True,
     spans_ipus=True,
-    sketch=lambda *inputs, then, otherwise: sketch_of(then.outputs),
+    types=lambda pred, *inputs, then, otherwise: result_types(inputs, then, otherwise),
+    lower=lower_cond,
     rebind=_apply,
     onnx=_write,
     batch=_batch,

@@ -9,49 +9,45 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any, Sequence
 
-from pag_ipu.backend import allow_conditionals, ipu_of, popxl
-from pag_ipu.control.emission import distinct, inputs_like, new_graph, ordered, replay, set_outputs
-from pag_ipu.core.origin import beside_sequence, placed
-from pag_ipu.core.primitive import nbytes
-from pag_ipu.core.program import Program
-from pag_ipu.ops.placement import current_ipu
+from pag_ipu.backend import popxl
+from pag_ipu.control.tracing import split
+from pag_ipu.core import lowering
+from pag_ipu.core.analyses import nbytes
+from pag_ipu.core.origin import placed
+from pag_ipu.core.program import programs_of
+from pag_ipu.core.record import Node, Value
 
 
-def emit_conditional(pred: Any, programs: Sequence[Program], inputs: Sequence[Sequence[Any]]) -> list[Any]:
-    allow_conditionals(popxl.gir())
-    ipus = [a.ipu if a.ipu is not None else b.ipu for a, b in zip(*[program.outputs for program in programs])]
-    weights: Counter[int] = Counter()
-    for value, ipu in zip(programs[0].outputs, ipus):
-        weights[current_ipu() if ipu is None else ipu] += nbytes(value)
-    home = max(weights, key=weights.__getitem__, default=None)
+def lower_cond(outer: lowering.Lowering, node: Node, pred: Any, *inputs: Any) -> list[Any]:
+    lowering.allow_conditionals()
+    programs = programs_of(node)
+    weights: Counter[Any] = Counter()
+    for value in programs[0].outputs:
+        weights[value.ipu] += nbytes(value)
+    home = max(weights, key=weights.__getitem__)
 
-    graphs = []
-    for program in programs:
-        with new_graph("branch") as graph:
-            inner = [_held(x, value.ipu, home) for x, value in zip(inputs_like(program.inputs), program.inputs)]
-            results = [_copied(y, home) for y in replay(program, inner)]
-            with placed(home):
-                set_outputs(results)
-        graphs.append(graph)
-    with ordered(*programs):
-        operands = [
-            distinct([_held(x, value.ipu, home) for x, value in zip(own, program.inputs)])
-            for own, program in zip(inputs, programs)
-        ]
-        pred = _copied(pred, home)
-        with placed(home):
-            results = popxl.ops.conditional(pred, *graphs, *operands)
-        return [_copied(y, ipu) for y, ipu in zip(results, ipus)]
+    graphs, operands = [], []
+    for program, own in zip(programs, split(inputs, len(programs[0].inputs))):
+        with lowering.new_graph("branch") as inner:
+            results = inner.run(program, _held(lowering.inputs_like(own), program.inputs, home))
+            moved = [_copied(y, home, value.ipu) for y, value in zip(results, program.outputs)]
+            lowering.set_outputs(moved, [home] * len(moved))
+        graphs.append(inner.graph)
+        operands.append(lowering.distinct(_held(own, program.inputs, home), [value.ipu for value in program.inputs]))
+    pred = _copied(pred, home, node.inputs[0].ipu)
+    with placed(home):
+        results = popxl.ops.conditional(pred, *graphs, *operands)
+    return [_copied(y, value.ipu, home) for y, value in zip(results, programs[0].outputs)]
 
 
-def _copied(x: Any, ipu: int | None) -> Any:
-    source = ipu_of(x)
-    return x if source is None or ipu in (None, source) else popxl.ops.ipu_copy(x, ipu, source)
+def _copied(x: Any, destination: int | None, source: int | None) -> Any:
+    return x if destination == source else popxl.ops.ipu_copy(x, destination, source)
 
 
-def _held(x: Any, ipu: int | None, home: int | None) -> Any:
-    """A view that keeps `x` on `ipu`, since what an op produces is not moved by its readers."""
-    if ipu in (None, home) or not x.nelms:
-        return x
-    with placed(ipu), beside_sequence():
-        return popxl.ops.reshape_(x, x.shape)
+def _held(tensors: Sequence[Any], values: Sequence[Value], home: int) -> list[Any]:
+    """Views that keep tensors on their own IPUs, since what an op produces is not moved by its readers."""
+    held = []
+    for x, value in zip(tensors, values):
+        with placed(value.ipu), lowering.beside_sequence():
+            held.append(x if value.ipu == home or not x.nelms else popxl.ops.reshape_(x, x.shape))
+    return held

@@ -5,10 +5,10 @@ from __future__ import annotations
 import inspect
 from typing import Any, Callable, Mapping, Sequence
 
-from pag_ipu.backend import ipu_of, popxl
-from pag_ipu.control.emission import bridged
+from pag_ipu.backend import current_ipu, ipu_of, popxl
 from pag_ipu.control.tracing import split
 from pag_ipu.control.vmap_interpreter import with_mapped_rules
+from pag_ipu.core.lowering import bridged
 from pag_ipu.core.origin import attributed, current_origin, op, placed
 from pag_ipu.core.primitive import Call, Cotangent, Primitive, Tangent, or_zeros
 from pag_ipu.core.tensor import Rows, Tensor
@@ -130,8 +130,9 @@ def _named(function: Callable[..., Any], like: Callable[..., Any], name: str) ->
 def custom_op(forward: Callable[..., Any], vjps: Mapping[Any, Rule | None], jvp: Rule | None = None) -> Rule:
     """A differentiable op from `forward`, which takes and returns PopXL tensors. Rules take and return `Tensor`s.
 
-    Keyword arguments are static, and reach `forward` and every rule. In a loop, branch or subgraph, `forward` is called
-    again for each graph that holds it, so it must depend on its arguments alone. It gets copies of all but variables.
+    Keyword arguments are static, and reach `forward` and every rule. `forward` is called once to learn its results'
+    types, and again for each graph that holds it. In a loop, branch or subgraph it must depend on its arguments alone.
+    It gets copies of all but variables.
 
     Args:
         vjps: from an input's position to `rule(g, out, *inputs)`, or from a tuple of positions to a rule that returns
@@ -142,19 +143,26 @@ def custom_op(forward: Callable[..., Any], vjps: Mapping[Any, Rule | None], jvp:
     with attributed(current_origin("custom_op")):
         rules = _Rules(forward, vjps, jvp)
 
-    def emit(*inputs: Any, static: dict[str, Any], several: list[bool]) -> list[Any]:
-        with bridged():
+    def emit(*inputs: Any, static: dict[str, Any], several: list[bool], ipu: int) -> list[Any]:
+        with placed(ipu), bridged():
             result = forward(*map(_private_copy, inputs), **static)
         outputs, several[0] = _outputs(result, lambda x: isinstance(x, popxl.Tensor), "PopXL tensor")
-        return outputs
+        return [popxl.ops.identity(x) if isinstance(x, popxl.tensor.Variable) else x for x in outputs]
 
     primitive = Primitive(
-        rules.label, emit, rules.vjp, rules.jvp, constant_inputs=rules.constant, costly=True, users_rules=True
+        rules.label,
+        emit,
+        rules.vjp,
+        rules.jvp,
+        constant_inputs=rules.constant,
+        costly=True,
+        users_rules=True,
+        users_calls=True,
     )
 
     def apply(*arguments: Any, **static: Any) -> Any:
         several = [False]
-        outputs = primitive(*rules.inputs(arguments), static=static, several=several)
+        outputs = primitive(*rules.inputs(arguments), static=static, several=several, ipu=current_ipu())
         return outputs if several[0] else outputs[0]
 
     return _named(apply, forward, rules.name)
@@ -191,6 +199,7 @@ def custom_vjp(fn: Callable[..., Any], vjps: Mapping[Any, Rule | None], jvp: Rul
         refusing_outer(rules.jvp, lambda tangent: tangent is not None),
         constant_inputs=rules.constant,
         batch=with_mapped_rules,
+        forwards=True,
         users_rules=True,
     )
 

@@ -7,7 +7,7 @@ from typing import Any, Callable, Sequence
 
 from pag_ipu.control.residuals import densified
 from pag_ipu.control.scan.api import check_count
-from pag_ipu.control.scan.lowering import Results, Style
+from pag_ipu.control.scan.loop import Results, Style
 from pag_ipu.control.scan.primitive import run_loop
 from pag_ipu.control.vmap_interpreter import map_whole
 from pag_ipu.core.origin import attributed, current_origin, placed

@@ -1,4 +1,4 @@
-"""The derivatives of a program, as programs, and the choice of what its forward pass saves for them.
+"""The derivatives of a body, as programs, and the choice of its residuals: what its forward pass saves for them.
 
 The program is replayed and differentiated in one trace. That trace is then cut at the values which the forward op
 gives as outputs, so the backward program takes those as inputs, and recomputes whatever else it needs.
@@ -7,18 +7,23 @@ gives as outputs, so the backward program takes those as inputs, and recomputes 
 from __future__ import annotations
 
 import dataclasses
+import functools
+import itertools
 from collections import Counter
 from typing import Callable, NamedTuple, Sequence
 
-from pag_ipu.control.tracing import Body, Spec, split, spread, trace
+from pag_ipu.control.tracing import Body, split, spread, trace
+from pag_ipu.core.analyses import ancestors, descendants
 from pag_ipu.core.definition import Role
+from pag_ipu.core.interpreter import replay
 from pag_ipu.core.linearize import Linearisation
 from pag_ipu.core.primitive import Cotangent, Tangent
 from pag_ipu.core.program import Program
-from pag_ipu.core.record import Node, Value, current_record
+from pag_ipu.core.record import Node, Spec, Value, current_record
 from pag_ipu.core.reverse import Gradient
 from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.core.tracking import awaits_reverse
+from pag_ipu.ops.creation import zeros_of
 
 Mask = Sequence[bool]
 
@@ -30,21 +35,21 @@ def awaiting(inputs: Sequence[Tensor]) -> list[bool]:
     return [awaits_reverse(x._value) for x in inputs]
 
 
+def _carrying_derivatives(node: Node) -> list[Value]:
+    return [] if node.detached else [x for x in node.differentiable_inputs if x.dtype.is_floating_point]
+
+
 def tracked_outputs(program: Program, tracked: Mask) -> list[bool]:
     """Which outputs may have a derivative, if those inputs have one."""
-    reached = {value for value, track in zip(program.inputs, tracked) if track}
-    for node in program.nodes:
-        if not node.detached and not reached.isdisjoint(node.differentiable_inputs):
-            reached.update(output for output in node.outputs if output.dtype.is_floating_point)
-    return [output in reached for output in program.outputs]
+    reached = descendants(program.nodes, itertools.compress(program.inputs, tracked), _carrying_derivatives)
+    return [output in reached and output.dtype.is_floating_point for output in program.outputs]
 
 
 def reached_inputs(program: Program, seeded: Mask) -> list[bool]:
     """Which inputs may get a gradient, if those outputs have one."""
-    reached = {value for value, seed in zip(program.outputs, seeded) if seed}
-    for node in reversed(program.nodes):
-        if not node.detached and not reached.isdisjoint(node.outputs):
-            reached.update(value for value in node.differentiable_inputs if value.dtype.is_floating_point)
+    reached = set(itertools.compress(program.outputs, seeded))
+    for node in ancestors(program.nodes, reached, reads=_carrying_derivatives):
+        reached.update(_carrying_derivatives(node))
     return [value in reached for value in program.inputs]
 
 
@@ -52,7 +57,9 @@ def push_through(
     program: Program, inputs: Sequence[Tensor], tangents: Sequence[Tangent]
 ) -> tuple[list[Tensor], list[Tangent]]:
     """Emit the program's outputs and their tangents."""
-    linear = Linearisation(program.run, inputs, [tangent is not None for tangent in tangents], saves=False)
+    linear = Linearisation(
+        functools.partial(replay, program), inputs, [tangent is not None for tangent in tangents], saves=False
+    )
     return linear.outputs, linear.push_forward(tangents)
 
 
@@ -67,7 +74,7 @@ def unflatten_gradients(flat: Sequence[Tensor], kinds: Sequence[int]) -> list[Co
 
 def densified(gradient: Cotangent, like: Value) -> Tensor:
     if gradient is None:
-        return Spec.of(like).zeros()
+        return zeros_of(like)
     total = Gradient(like)
     total.add(gradient)
     return total.whole()
@@ -94,7 +101,7 @@ class _Joint:
             record = current_record()
             record.is_rehearsal = rehearsal
             inputs, seeds = split(arguments, len(program.inputs))
-            linear = Linearisation(program.run, inputs, tracked)
+            linear = Linearisation(functools.partial(replay, program), inputs, tracked)
             self.inputs = [x._value for x in inputs]
             self.outputs = [x._value for x in linear.outputs]
             self.forward_nodes = list(record.nodes)
@@ -131,21 +138,21 @@ def with_saves(
     That pass will have the inputs but for the first `carries`, and the outputs but for the first `unknown`.
     """
     key = (tuple(tracked), worth_saving, carries, unknown)
-    if key not in program.saving:
+    if key not in program.derived:
         seeded = tracked_outputs(program, tracked)
-        program.saving[key] = program
+        program.derived[key] = program
         if any(seeded):
             joint = _Joint(program, tracked, seeded, rehearsal=True)
             saved, read = _read_by_backward(joint, set(joint.outputs[unknown:]), worth_saving)
             kept = [place for place in range(carries) if joint.inputs[place] in read]
             if saved:
                 outputs = [*joint.outputs, *[joint.inputs[place] for place in kept], *saved]
-                program.saving[key] = Program(joint.inputs, joint.forward_nodes, outputs)
+                program.derived[key] = Program(joint.inputs, joint.forward_nodes, outputs)
             elif kept:
                 # From the original nodes, since the loops and calls in the replayed ones save values in vain.
-                program.saving[key] = also_giving(program, [program.inputs[place] for place in kept])
-            program.saving[key].saving.setdefault(key, program.saving[key])
-    return program.saving[key]
+                program.derived[key] = also_giving(program, [program.inputs[place] for place in kept])
+            program.derived[key].derived.setdefault(key, program.derived[key])
+    return program.derived[key]
 
 
 def also_giving(program: Program, values: Sequence[Value]) -> Program:
@@ -169,12 +176,7 @@ def _read_by_backward(
     joint: _Joint, known: set[Value], worth_saving: Callable[[Node], bool]
 ) -> tuple[list[Value], set[Value]]:
     """The forward results to save, and every value that is then read and not known."""
-    read, saved = set(joint.body.program.outputs) - known, []
-    candidates = _worth_saving(joint, worth_saving)
-    for node in reversed(joint.body.program.nodes):
-        wanted = [output for output in node.outputs if output in read]
-        if node in candidates:
-            saved += wanted
-        elif wanted:
-            read.update(value for value in node.inputs if value not in known)
-    return saved, read
+    candidates, whole = _worth_saving(joint, worth_saving), joint.body.program
+    needed = ancestors(whole.nodes, whole.outputs, known, lambda node: () if node in candidates else node.inputs)
+    read = {*whole.outputs, *[value for node in needed if node not in candidates for value in node.inputs]} - known
+    return [value for node in needed[::-1] if node in candidates for value in node.outputs if value in read], read

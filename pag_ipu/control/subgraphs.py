@@ -8,24 +8,24 @@ from typing import Any, Callable, Sequence
 import numpy as np
 import optree
 
-from pag_ipu.backend import popxl
 from pag_ipu.control import residuals
-from pag_ipu.control.emission import distinct, graph_of, ordered, sketch_of
 from pag_ipu.control.residuals import Mask, Reversal
 from pag_ipu.control.sharing import shared
-from pag_ipu.control.tracing import Body, Spec, present, split, spread, trace
+from pag_ipu.control.tracing import Body, present, result_types, split, spread, trace
 from pag_ipu.control.vmap_interpreter import batched
+from pag_ipu.core.interpreter import replay
+from pag_ipu.core.lowering import lower_call
 from pag_ipu.core.origin import attributed, current_origin
 from pag_ipu.core.primitive import Call, Cotangent, Primitive, Tangent
 from pag_ipu.core.program import Program
-from pag_ipu.core.record import Node
+from pag_ipu.core.record import Node, Spec
 from pag_ipu.core.scope import current_scope
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.core.unscaling import is_scaled
 from pag_ipu.ops.float32_sums import Totals, is_total
 from pag_ipu.ops.lookup import has_own_look_up
 from pag_ipu.ops.operands import as_tensor, is_tensor
-from pag_ipu.ops.placement import current_ipu, is_copy, settled
+from pag_ipu.ops.placement import is_copy
 
 # The kinds of call, which are also their graphs' names. The emulator keeps XLA from undoing the last.
 SUBGRAPH, CHECKPOINT, RECOMPUTE = "subgraph", "checkpoint", "pag_recompute"
@@ -85,20 +85,14 @@ def _as_call(fn: Callable[..., Any], kind: str) -> Callable[..., Any]:
 
 
 def _call_body(body: Body, arguments: Sequence[Tensor], kind: str) -> list[Tensor]:
-    here = current_ipu() if current_scope().pipelined is None else None
-
-    def bring(ipu: int | None, x: Tensor) -> Tensor:
-        # The call itself will put it here.
-        return x if ipu == here and x._value.ipu is None else settled(ipu, x)
-
-    bound = dict(zip(body.program.inputs, body.operands(arguments, bring)))
+    bound = dict(zip(body.program.inputs, body.operands(arguments)))
     computed = [value for value in dict.fromkeys(body.program.outputs) if value not in bound or value.hooks]
     if computed:
         lean = body.lean = body.lean or Program.lean(bound, body.program.nodes, computed)
         for part in _by_ipu(lean) if current_scope().pipelined is not None else [lean]:
             inputs = [bound[value] for value in part.inputs]
             is_bare = part is not lean and is_copy(part.nodes[0])
-            results = part.run(inputs) if is_bare else _apply(*inputs, body=shared(part), kind=kind)
+            results = replay(part, inputs) if is_bare else _apply(*inputs, body=shared(part), kind=kind)
             bound.update(zip(part.outputs, results))
     return body.finish([as_tensor(bound[value]) for value in body.program.outputs])
 
@@ -125,12 +119,6 @@ def _by_ipu(program: Program) -> list[Program]:
     return parts[::-1]
 
 
-def _emit(*inputs: Any, body: Program, kind: str) -> Sequence[Any]:
-    graph = graph_of(body, kind)
-    with ordered(body):
-        return popxl.ops.call(graph, *distinct(inputs))
-
-
 def _is_computed(node: Node) -> bool:
     return bool(node.inputs) and not node.primitive.view
 
@@ -139,7 +127,7 @@ def _apply(*inputs: Tensor, body: Program, kind: str) -> Sequence[Tensor]:
     awaiting = residuals.awaiting(inputs)
     if kind == SUBGRAPH and any(awaiting):
         body = residuals.with_saves(body, _with_chained(body, awaiting), _is_computed)
-    return _call(*inputs, body=body, kind=kind)
+    return call(*inputs, body=body, kind=kind)
 
 
 def _with_chained(body: Program, tracked: Mask) -> list[bool]:
@@ -150,14 +138,14 @@ def _with_chained(body: Program, tracked: Mask) -> list[bool]:
 
 def _reversal(body: Program, needed: Mask, seeded: Mask, kind: str) -> Reversal:
     chained, known = _with_chained(body, needed), [kind == SUBGRAPH] * len(seeded)
-    for scaled, reversal in body.reversals:
+    for scaled, reversal in body.derived.setdefault("reversals", []):
         suffices = all(need <= track <= most for need, track, most in zip(needed, reversal.tracked, chained))
         if suffices and (reversal.seeded, reversal.known, scaled) == (seeded, known, is_scaled()):
             return reversal
     reversal = residuals.reverse_of(body, needed, seeded, known)
     # A rule or hook that reads outer tensors may read others next time.
     if not reversal.body.captured:
-        body.reversals.append((is_scaled(), reversal))
+        body.derived["reversals"].append((is_scaled(), reversal))
     return reversal
 
 
@@ -184,14 +172,17 @@ def _jvp(call: Call, tangents: Sequence[Tangent]) -> list[Tangent]:
     return spread(_call_body(trace(push, map(Spec.of, arguments)), arguments, call.params["kind"]), moved)
 
 
-_call = Primitive(
+# `kind` names the PopXL graph. After differentiation a pass may add `times`, and give it a body that writes in place.
+call = Primitive(
     "call",
-    _emit,
+    None,
     _vjp,
     _jvp,
     costly=True,
     spans_ipus=True,
-    sketch=lambda *inputs, body, kind: sketch_of(body.outputs),
+    writes=lambda body, **_: body.written,
+    types=lambda *inputs, body, **_: result_types(inputs, body),
+    lower=lower_call,
     rebind=_apply,
     onnx=lambda g, node, *inputs, body, kind: g.run(body, inputs),
     batch=lambda batch, *inputs, body, kind: _apply(

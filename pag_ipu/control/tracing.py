@@ -1,4 +1,4 @@
-"""Traces a function into a scratch graph, which is never called. Real bodies are replayed from its nodes."""
+"""Traces a function into a `Program`. A scratch PopXL graph, which nothing calls, catches any raw PopXL call in it."""
 
 from __future__ import annotations
 
@@ -6,48 +6,17 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Callable, Iterable, Sequence, TypeVar
 
-from pag_ipu.core.origin import placed, restoring
-from pag_ipu.core.program import Program, ancestors
-from pag_ipu.core.record import Record, Value, current_record, record_of
-from pag_ipu.core.scope import current_scope
+from pag_ipu.core.analyses import ancestors
+from pag_ipu.core.interpreter import replay
+from pag_ipu.core.origin import restoring
+from pag_ipu.core.program import Program
+from pag_ipu.core.record import Record, Spec, Value, current_record
 from pag_ipu.core.state import read_state, write_state
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.core.tracking import detached
-from pag_ipu.core.variable import Variable
-from pag_ipu.ops.creation import zeros
-from pag_ipu.ops.placement import on_ipu, settled
+from pag_ipu.ops.placement import current_ipu, on_ipu, settled
 
 Item = TypeVar("Item")
-
-
-@dataclass(frozen=True)
-class Spec:
-    shape: tuple[int, ...]
-    dtype: Any
-    ipu: int | None
-    variable: Variable | None = field(default=None, compare=False)
-    source: Value | None = field(default=None, compare=False)
-
-    @classmethod
-    def of(cls, x: Tensor | Value) -> Spec:
-        value = x._value if isinstance(x, Tensor) else x
-        return cls(value.shape, value.dtype, value.ipu, value.variable, value)
-
-    def row(self) -> Spec:
-        return Spec(self.shape[1:], self.dtype, self.ipu, source=self.source)
-
-    def stacked(self, *leading: int) -> Spec:
-        return Spec((*leading, *self.shape), self.dtype, self.ipu)
-
-    def as_input(self, record: Record) -> Value:
-        value = record.new_input(self.shape, self.dtype, self.ipu, self.variable)
-        if self.source is not None:
-            record.sources[value] = self.source
-        return value
-
-    def zeros(self) -> Tensor:
-        with placed(self.ipu):
-            return zeros(self.shape, self.dtype)
 
 
 @dataclass(eq=False)
@@ -83,7 +52,6 @@ class Body:
         inner = self.program.inputs[len(self.program.inputs) - len(self.captured) :]
         captured = [bring(value.ipu, Tensor(outer)) for value, outer in zip(inner, self.captured)]
         arguments = [x if x is None else bring(value.ipu, x) for value, x in zip(self.arguments, arguments)]
-        _release([*arguments, *captured])
         return [*arguments, *map(read_state, self.state), *captured]
 
     def finish(self, outputs: Sequence[Tensor]) -> list[Tensor]:
@@ -99,23 +67,19 @@ class Body:
     def run(self, arguments: Sequence[Tensor | None]) -> list[Tensor]:
         # Its own ops will place what has no place yet.
         operands = self.operands(arguments, lambda ipu, x: x if ipu is None else on_ipu(ipu, x))
-        return self.finish(self.program.run(operands))
+        return self.finish(replay(self.program, operands))
 
 
 def trace(function: Callable[[list[Tensor]], Sequence[Tensor]], specs: Iterable[Spec], carries: int = 0) -> Body:
     """The first `carries` results are the next arguments, so each leaves on the IPU where it enters."""
     parent = current_record()
-    record = record_of(parent.graph.ir.create_empty_graph("scratch"))
-    scope = current_scope()
-    record.parent, record.observer = parent, scope.observer if scope.in_reach else None
-    record.is_staged = parent.is_staged
+    graph = parent.graph.ir.create_empty_graph("scratch")
+    record = vars(graph)["pag_record"] = Record(graph, is_eager=False)
+    record.parent, record.is_staged = parent, parent.is_staged
     # A `no_grad` around the body holds for the op that runs it, and must not follow its nodes elsewhere.
-    with restoring(record.graph), detached(False):
+    with restoring(graph), detached(False):
         arguments = [spec.as_input(record) for spec in specs]
         results = [record.localise(result._value) for result in function(list(map(Tensor, arguments)))]
-        for result in results:
-            result.raw  # noqa: B018 (a deferred value has no node until it is asked for)
-        _release(map(Tensor, results))
         if record.copies:
             arguments = _where_used(record, arguments, results)
         for place, (old, new) in enumerate(zip(arguments[:carries], results)):
@@ -140,12 +104,16 @@ def _where_used(record: Record, arguments: Sequence[Value], results: Sequence[Va
     return [value if value.hooks else copies.get(value, value) for value in arguments]
 
 
-def _release(tensors: Iterable[Tensor | None]) -> None:
-    record = current_record()
-    if record.observer is not None:
-        for x in tensors:
-            if x is not None and x._value.record is record:
-                record.observer.release(x._value)
+def result_types(inputs: Iterable[Value], *bodies: Program) -> list[Spec]:
+    """Of an op that runs a body on `inputs`. What nothing has placed so far is put on the op's own IPU."""
+    for outer, inner in zip(inputs, [value for body in bodies for value in body.inputs]):
+        outer.settle(current_ipu() if inner.ipu is None else inner.ipu)
+        inner.settle(outer.ipu)
+    for values in zip(*[body.outputs for body in bodies]):
+        ipu = next((value.ipu for value in values if value.ipu is not None), current_ipu())
+        for value in values:
+            value.settle(ipu)
+    return [Spec(value.shape, value.dtype, value.ipu) for value in bodies[0].outputs]
 
 
 def split(items: Sequence[Item], *sizes: int) -> list[list[Item]]:

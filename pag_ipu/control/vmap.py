@@ -9,7 +9,7 @@ import numpy as np
 import optree
 
 from pag_ipu.control.scan.api import check_count
-from pag_ipu.control.scan.lowering import Results, Style
+from pag_ipu.control.scan.loop import Results, Style
 from pag_ipu.control.scan.primitive import run_loop
 from pag_ipu.control.tracing import spread
 from pag_ipu.control.vmap_interpreter import map_flat

@@ -1,30 +1,30 @@
-"""The batching walk: it replays what was recorded for one element, on a whole batch, by each primitive's rule.
+"""The interpreter of `vmap`: it replays what was recorded for one element, on a whole batch, by each primitive's rule.
 
 The batch is always axis 0. A value that the elements share lacks that axis, and is computed once.
 """
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, Sequence
 
 import numpy as np
 import optree
 
 from pag_ipu.control.residuals import Mask, flatten_gradients, unflatten_gradients
-from pag_ipu.control.tracing import Spec, present, split, spread, trace
+from pag_ipu.control.tracing import present, split, spread, trace
+from pag_ipu.core.interpreter import applied_again, interpret
 from pag_ipu.core.library import library
-from pag_ipu.core.origin import attributed, placed
+from pag_ipu.core.lowering import as_list
+from pag_ipu.core.origin import placed
 from pag_ipu.core.primitive import Call, Cotangent, Primitive, Tangent, alias
 from pag_ipu.core.program import Program, programs_of
-from pag_ipu.core.record import Node, Value, current_record
+from pag_ipu.core.record import Node, Spec, Value
 from pag_ipu.core.reverse import Gradient, check_like
-from pag_ipu.core.scope import current_scope
 from pag_ipu.core.state import home_of, kind_of, write_state
 from pag_ipu.core.tensor import Rows, Tensor
-from pag_ipu.core.tracking import no_grad
 from pag_ipu.ops.batching import Batch, broadcasting, is_mapped, merged, repeated
+from pag_ipu.ops.creation import zeros_of
 from pag_ipu.ops.faults import FAULT
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.placement import ipu_holding, on_ipu
@@ -38,17 +38,16 @@ def map_flat(
     """`function` on each row of the `mapped` inputs, and which of its results then have rows."""
     body = trace(function, [Spec.of(x).row() if has_rows else Spec.of(x) for x, has_rows in zip(inputs, mapped)])
     if not size:
-        return [Spec.of(result).stacked(0).zeros() for result in body.results], [True] * len(body.results)
+        return [zeros_of(Spec.of(result).stacked(0)) for result in body.results], [True] * len(body.results)
     operands = body.operands(inputs)
     for place, key in enumerate(body.state, len(inputs)):
         if kind_of(key) == SEED:
             # Its rows stay equal. That it has them tells the draws which were made for an element from all others.
             operands[place] = repeated(operands[place], size)
-    with _unobserved():
-        results, state = split(replay_batch(body.program, operands, size), len(body.results))
-        for key, x, old in zip(body.state, state, body.new_state):
-            with placed(home_of(key)):
-                write_state(key, _JOIN_STATE[kind_of(key)](x) if is_mapped(x, old) else x)
+    results, state = split(replay_batch(body.program, operands, size), len(body.results))
+    for key, x, old in zip(body.state, state, body.new_state):
+        with placed(home_of(key)):
+            write_state(key, _JOIN_STATE[kind_of(key)](x) if is_mapped(x, old) else x)
     return results, list(map(is_mapped, results, body.results))
 
 
@@ -68,18 +67,6 @@ def map_whole(
     return [x if has_rows else repeated(x, size) for x, has_rows in zip(*map_flat(function, inputs, mapped, size))]
 
 
-@contextlib.contextmanager
-def _unobserved() -> Iterator[None]:
-    """Whatever the observer adds is among the nodes already."""
-    scope, record = current_scope(), current_record()
-    observers = scope.observer, record.observer
-    scope.observer = record.observer = None
-    try:
-        yield
-    finally:
-        scope.observer, record.observer = observers
-
-
 def replay_batch(
     program: Program, arguments: Sequence[Tensor], size: int, active: Tensor | None = None
 ) -> list[Tensor]:
@@ -95,17 +82,11 @@ def replay_batch(
     def hooked(old: Value, new: Tensor) -> Tensor:
         return _with_hooks(old, gated(new, old)) if old.hooks else new
 
-    values = {old: hooked(old, new) for old, new in zip(program.inputs, arguments)}
-    for node in program.nodes:
-        with attributed(node.origin), placed(node.ipu), no_grad() if node.detached else contextlib.nullcontext():
-            inputs = [values[value] for value in node.inputs]
-            if active is not None and _holds_users_rules(node):
-                inputs = list(map(gated, inputs, node.inputs))
-            results = _apply(Batch(node, size, inputs))
-        for old, new in zip(node.outputs, [results] if isinstance(results, Tensor) else results):
-            if old not in values:
-                values[old] = hooked(old, new)
-    return [Tensor(values[output]._value) for output in program.outputs]
+    def apply(node: Node, inputs: list[Tensor]) -> Any:
+        is_gated = active is not None and _holds_users_rules(node)
+        return _apply(Batch(node, size, list(map(gated, inputs, node.inputs)) if is_gated else inputs))
+
+    return [Tensor(x._value) for x in interpret(program, arguments, apply, hooked)]
 
 
 def _holds_users_rules(node: Node) -> bool:
@@ -122,15 +103,16 @@ _gate = Primitive(
     lambda call, tangents: [where(call.inputs[0], tangents[1], 0)],
     batch=lambda batch, is_open, x: batch.apply(batch.aligned(len(batch.node.outputs[0].shape))[0], batch.whole(1)),
     view=True,
+    forwards=True,
 )
 
 
 def _apply(batch: Batch) -> Any:
     node, primitive = batch.node, batch.node.primitive
     if not any(batch.mapped):
-        return (primitive.rebind or primitive)(*batch.inputs, **node.params)
+        return applied_again(node, batch.inputs)
     if all(0 in output.shape for output in node.outputs):
-        return [Spec.of(output).zeros() for output in node.outputs]
+        return [zeros_of(output) for output in node.outputs]
     rule = primitive.batch or (broadcasting if primitive.keeps_variable else None)
     results = rule and rule(batch, *batch.inputs, **node.params)
     return library.batch_by_loop(batch) if results is None else results
@@ -158,16 +140,16 @@ def _on_each(hook: Callable[[Tensor], Tensor | None], gradients: Tensor) -> Tens
 def batched(program: Program, mapped: Mask, size: int, forced: Mask = ()) -> Program:
     """A body for a batch in which the `mapped` inputs have rows. The `forced` outputs get rows even if shared."""
     forced = [*forced, *[False] * (len(program.outputs) - len(forced))]
-    key = (size, tuple(mapped), tuple(forced))
-    if key not in program.batches:
+    key = ("batch", size, tuple(mapped), tuple(forced))
+    if key not in program.derived:
 
         def replay(inputs: list[Tensor]) -> list[Tensor]:
             outputs = zip(replay_batch(program, inputs, size), program.outputs, forced)
             return [repeated(new, size) if force and not is_mapped(new, old) else new for new, old, force in outputs]
 
         specs = [Spec.of(x).stacked(size) if has_rows else Spec.of(x) for x, has_rows in zip(program.inputs, mapped)]
-        program.batches[key] = trace(replay, specs).program
-    return program.batches[key]
+        program.derived[key] = trace(replay, specs).program
+    return program.derived[key]
 
 
 def mapped_outputs(program: Program, mapped: Mask, size: int) -> list[bool]:
@@ -182,10 +164,9 @@ def batch_composite(batch: Batch) -> list[Tensor]:
 
 def with_mapped_rules(batch: Batch, *inputs: Tensor, **params: Any) -> Sequence[Tensor]:
     """The rule for a primitive that only passes on some inputs, and gives them derivatives that expect one element."""
-    passed_on = {id(output.raw) for output in batch.node.outputs}
+    passed_on = as_list(batch.node.primitive.emit(*batch.node.inputs, **params))
     inputs = tuple(
-        batch.whole(place) if id(value.raw) in passed_on else inputs[place]
-        for place, value in enumerate(batch.node.inputs)
+        batch.whole(place) if value in passed_on else inputs[place] for place, value in enumerate(batch.node.inputs)
     )
     mapped = tuple(map(is_mapped, inputs, batch.node.inputs))
     return _mapped_rules(*inputs, primitive=batch.node.primitive, params=params, mapped=mapped)
@@ -252,4 +233,5 @@ _mapped_rules = Primitive(
     _mapped_jvp,
     batch=with_mapped_rules,
     users_rules=True,
+    forwards=True,
 )

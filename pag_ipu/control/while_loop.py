@@ -10,12 +10,14 @@ import optree
 from pag_ipu.backend import popxl
 from pag_ipu.control.cond import as_predicate, branch
 from pag_ipu.control.scan.api import Memory, check_count, flat_scan, next_carry, summable, unpacked
-from pag_ipu.control.scan.lowering import Results, Style
-from pag_ipu.control.tracing import Body, Spec, split, trace
+from pag_ipu.control.scan.loop import Results, Style
+from pag_ipu.control.tracing import Body, split, trace
 from pag_ipu.core import trees
 from pag_ipu.core.origin import attributed, current_origin, placed
+from pag_ipu.core.record import Spec
+from pag_ipu.core.scope import current_scope
 from pag_ipu.core.tensor import Tensor
-from pag_ipu.ops.creation import zeros
+from pag_ipu.ops.creation import zeros, zeros_of
 from pag_ipu.ops.float32_sums import Totals, as_total, carrying_totals, is_total
 from pag_ipu.ops.operands import as_tensor
 from pag_ipu.ops.placement import settled
@@ -54,7 +56,7 @@ def while_loop(
             leaves = next_carry(carry, structure, entered)
             return _Step(test(leaves), leaves, [], [])
 
-        memory = Memory(checkpoint_every, swap_interval)
+        memory = Memory(current_scope().checkpoints.get(origin.line, checkpoint_every), swap_interval)
         carries, _, steps, finished = _traced_and_run(advance, test(carries), carries, max_steps, memory)
         return structure.unflatten(carries), steps, finished
 
@@ -74,7 +76,8 @@ def loop(
     stacks `max_steps` rows, zero past the exit. It returns `(carry, outputs, steps, finished)`. `max_steps` costs what
     it does in `while_loop`, and the memory options are those of `scan`.
     """
-    with attributed(current_origin("loop")):
+    origin = current_origin("loop")
+    with attributed(origin):
         carries, structure = trees.flatten(init)
         structures = []
 
@@ -86,7 +89,7 @@ def loop(
             structures.append(optree.tree_structure(outputs))
             return _Step(going, leaves, trees.flatten(outputs)[0], _leaf_modes(modes, outputs))
 
-        memory = Memory(checkpoint_every, swap_interval)
+        memory = Memory(current_scope().checkpoints.get(origin.line, checkpoint_every), swap_interval)
         carries, outputs, steps, finished = _traced_and_run(advance, as_tensor(True), carries, max_steps, memory)
         return structure.unflatten(carries), structures[-1].unflatten(outputs), steps, finished
 
@@ -115,7 +118,8 @@ class _Step(NamedTuple):
 def _traced_and_run(
     advance: Callable[[Tensor, list[Tensor]], _Step], going: Tensor, init: list[Tensor], max_steps: int, memory: Memory
 ) -> tuple[list[Tensor], list[Tensor], Tensor, Tensor]:
-    given, modes = Totals([]), []
+    given = Totals([])
+    modes: list[str] = []
 
     def run(carried: Totals) -> tuple[list[Tensor], list[Tensor], Tensor, Tensor]:
         def flat(arguments: list[Tensor]) -> list[Tensor]:
@@ -149,7 +153,7 @@ def _run(
     specs = list(map(Spec.of, body.results[1 + len(init) :]))
     last, summed, stacked = ([place for place, mode in enumerate(modes) if mode == kind] for kind in MODES)
     init = [settled(value.ipu, x) for value, x in zip(body.arguments[1:], init)]
-    start = [going, zeros((), np.int32), *init, *[specs[place].zeros() for place in last]]
+    start = [going, zeros((), np.int32), *init, *[zeros_of(specs[place]) for place in last]]
 
     def taken(carried: list[Tensor]) -> list[Tensor]:
         old = _Carried.of(carried, len(init))
@@ -157,7 +161,7 @@ def _run(
         return [keep_going, old.steps + 1, *carries, *[outputs[place] for place in last + summed + stacked]]
 
     def skipped(carried: list[Tensor]) -> list[Tensor]:
-        return [*carried, *[specs[place].zeros() for place in summed + stacked]]
+        return [*carried, *[zeros_of(specs[place]) for place in summed + stacked]]
 
     def step(carried: list[Tensor], _: list[Tensor]) -> Results:
         bodies = [trace(function, map(Spec.of, carried)) for function in (taken, skipped)]

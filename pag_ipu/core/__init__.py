@@ -1,1 +1,1 @@
-"""Tensors, tapes, primitives and the three walks over a graph's record: reverse, forward and replay."""
+"""Tensors, tapes and primitives; programs as data, with their derivatives, analyses, interpreter and lowering."""

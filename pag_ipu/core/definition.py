@@ -23,14 +23,15 @@ class Role(enum.Enum):
 class Definition:
     """An op's PopXL calls, its derivatives, its cost, its ONNX form and its traits. `Primitive` applies one.
 
-    `emit(*popxl_tensors, **params)` gives a PopXL tensor or a sequence of them. It is run again on every replay.
+    `emit(*popxl_tensors, **params)` gives a PopXL tensor or a sequence of them. Lowering calls it, and so does
+    tracing, once for each set of types and in a throwaway graph, to learn those of the results.
     `vjp(call, gradients, needed)` gives one entry per input, and `jvp(call, tangents)` one per output. None stands
     for zero throughout. A result may still be broadcast, or float32 in place of float16: the walks see to both.
     A primitive with no `vjp` has derivative zero.
     """
 
     name: str
-    emit: Callable[..., Any]
+    emit: Any
     vjp: Callable[[Any, Sequence[Any], Sequence[bool]], Sequence[Any]] | None = None
     jvp: Callable[[Any, Sequence[Any]], Sequence[Any]] | None = None
     constant_inputs: frozenset[int] = frozenset()
@@ -46,8 +47,6 @@ class Definition:
     flops: Callable[[Any], int] = lambda node: 0
     # Of a node: the bytes that a replica receives or swaps out. A report lists them under `name`.
     moved: Callable[[Any], float] | None = None
-    # Of a node: how often it runs a program among its params.
-    repeats: Callable[[Any], int] = lambda node: 1
     role: Role | None = None
     # Where it is not plainly linear in all its float inputs or in each: the groups of inputs in which it is, if any.
     linear_in: Sequence[Sequence[int]] | None = None
@@ -63,12 +62,24 @@ class Definition:
     costly: bool = False
     # Every replica must run it, or none.
     collective: bool = False
-    # It is ordered against others through its result, so it is never hoisted, and that result is never saved.
+    # It reads or writes memory off the chip, so it is never hoisted or repeated, and its result is never saved.
     pinned: bool = False
+    # It is kept though no result is used.
+    effect: bool = False
+    # `writes(**params)` gives the positions of the inputs that it overwrites. With a result, that is the first of them.
+    writes: Callable[..., Sequence[int]] | None = None
+    # Its `emit` only picks among the inputs, so it has no PopXL op, and only its derivatives matter.
+    forwards: bool = False
+    # It is emitted at the first use of its result, and on the IPU of that, as a constant or a variable is.
+    floats: bool = False
     # It takes its inputs wherever they are, so a stage does not fetch them for it.
     spans_ipus: bool = False
-    # Stands in for `emit` in a scratch graph, where only the shapes matter.
-    sketch: Callable[..., Any] | None = None
+    # Its `emit` is a user's, which may read anything of the `Ir` that it was traced in.
+    users_calls: bool = False
+    # `types(*values, **params)` gives the `Spec` of the result, or a list of them, without asking PopXL.
+    types: Callable[..., Any] | None = None
+    # In place of `emit`, for a primitive that needs more than its tensors: `lower(lowering, node, *popxl_tensors)`.
+    lower: Callable[..., Any] | None = None
     # Stands in for the call itself on a replay, to save values if the inputs are now tracked. It may add outputs.
     rebind: Callable[..., Sequence[Any]] | None = None
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Sequence
 
+from pag_ipu.core.analyses import ancestors
 from pag_ipu.core.library import library
 from pag_ipu.core.origin import attributed, placed
 from pag_ipu.core.primitive import Call, Tangent
-from pag_ipu.core.program import ancestors
 from pag_ipu.core.record import Node, Tracker, Value
 from pag_ipu.core.tensor import Tensor
 

@@ -1,4 +1,4 @@
-"""Which public op, on which line of the user's code, the PopXL calls being made belong to."""
+"""Which public op, on which line of the user's code, the nodes being made belong to."""
 
 from __future__ import annotations
 
@@ -38,17 +38,23 @@ class Site:
     caller: Site | None
 
 
+FORWARD, BACKWARD, UPDATE = "forward", "backward", "update"
+
+
 class Origin(NamedTuple):
+    """Where a node comes from. With `is_trainers`, a trainer added it around the user's function."""
+
     op: str
     line: str
     scope: str = ""
-    backward: bool = False
+    phase: str = FORWARD
     site: Site | None = None
+    is_trainers: bool = False
 
     @property
     def title(self) -> str:
         title = f"{self.op} '{self.scope}'" if self.scope else self.op
-        return f"gradient of {title}" if self.backward else title
+        return f"gradient of {title}" if self.phase == BACKWARD else title
 
     def __str__(self) -> str:
         return f"{self.title} at {self.line}"
@@ -157,21 +163,13 @@ def placed(ipu: int | None) -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext() if ipu is None else restoring(popxl.ipu(ipu))
 
 
-def beside_sequence() -> contextlib.AbstractContextManager[None]:
-    """For ops that the SDK may erase, as it folds those on constants. In a sequence, each would cut it in two.
-
-    These still come after the ops before the block and before those after it, which stay linked to each other.
-    """
-    return restoring(popxl.in_sequence(False))
-
-
 @contextlib.contextmanager
 def attributed(origin: Origin | None) -> Iterator[None]:
     """Credit the ops in the block to `origin`, and name it in their errors. None hands back to the user's code."""
     token = _current.set(origin)
     try:
         if origin is not None and origin.scope:
-            with restoring(popxl.name_scope(origin.scope + "_grad" * origin.backward)):
+            with restoring(popxl.name_scope(origin.scope + "_grad" * (origin.phase == BACKWARD))):
                 yield
         else:
             yield

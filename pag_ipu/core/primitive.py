@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import math
 from typing import Any, Callable, NamedTuple, Optional, Sequence, Union
 
-import numpy as np
-
+from pag_ipu.backend import current_ipu
 from pag_ipu.core import interrupts
 from pag_ipu.core.definition import Definition, Role
+from pag_ipu.core.inference import inferred, specs_of
 from pag_ipu.core.library import library
-from pag_ipu.core.origin import beside_sequence, current_origin
-from pag_ipu.core.record import Node, Value, current_record
+from pag_ipu.core.lowering import as_list, catch_up, lowering_of
+from pag_ipu.core.origin import current_origin
+from pag_ipu.core.program import programs_of
+from pag_ipu.core.record import Node, Record, Value, current_record
 from pag_ipu.core.tensor import Rows, Tensor, Window
 from pag_ipu.core.tracking import active_trackers, is_detached
 from pag_ipu.core.variable import passed_on
 
 Tangent = Optional[Tensor]
 Cotangent = Union[Tensor, Rows, None]
-_IN_SEQUENCE = contextlib.nullcontext()
 
 
 class Call(NamedTuple):
@@ -36,41 +35,68 @@ class Call(NamedTuple):
 
 
 class Primitive(Definition):
-    """An op that the walks know. Calling it emits PopXL at once and records a node."""
+    """An op that the walks know. Calling it adds a node to the current record."""
 
     def __call__(self, *inputs: Tensor, **params: Any) -> Any:
         if interrupts.waiting:
             interrupts.deliver()
         record = current_record()
-        if record.is_staged and not self.spans_ipus:
+        if record.is_staged and not self.spans_ipus and not self.floats:
             inputs = library.fetched(inputs)
         values = tuple([record.localise(tensor._value) for tensor in inputs])
-        storages = {id(value.raw): value.storage for value in values if value.storage is not None}
-        for storage in storages.values():
-            storage.check_intact()
-
-        emit = self.sketch if self.sketch is not None and record.parent is not None else self.emit
-        constants = sum([value.is_constant for value in values])
-        with beside_sequence() if constants else _IN_SEQUENCE:
-            emitted = emit(*[value.raw for value in values], **params)
-        several = isinstance(emitted, (tuple, list))
+        for value in values:
+            if value.storage is not None and not record.is_rewrite:
+                value.storage.check_intact()
 
         node = Node(self, values, params, current_origin(self.name), len(record.nodes), is_detached())
-        node.outputs = tuple([Value(raw, record, node) for raw in (emitted if several else [emitted])])
+        node.effect = self.effect or bool(node.written) or any(body.has_effects for body in programs_of(node))
+        # Nothing says what else a user's calls do. In a body they must depend on their arguments alone.
+        node.effect |= self.users_calls and record.parent is None and not record.is_rewrite
+        results = self._forwarded(node, record) if self.forwards else self._computed(node, record)
         record.nodes.append(node)
         trackers = active_trackers(node.differentiable_inputs)
         for output in node.outputs:
-            output.storage = storages.get(id(output.raw))
-            output.is_constant |= 0 < constants == len(values)
             if output.dtype.is_floating_point:
                 output.trackers = trackers
         if self.keeps_variable:
             node.outputs[0].variable = passed_on(values[0].variable)
-        for storage in storages.values():
-            storage.readers.append(node)
-        if record.observer is not None:
-            record.observer(node)
-        return tuple(map(Tensor, node.outputs)) if several else Tensor(node.outputs[0])
+        if record.is_eager and not node.is_lowered:
+            lowering_of(record.graph).add(node)
+            node.is_lowered = True
+        return tuple(map(Tensor, node.outputs)) if isinstance(results, (tuple, list)) else Tensor(node.outputs[0])
+
+    def _forwarded(self, node: Node, record: Record) -> Any:
+        picked = self.emit(*node.inputs, **node.params)
+        node.outputs = tuple([Value(x.shape, x.dtype, None, record, node) for x in as_list(picked)])
+        for output, source in zip(node.outputs, as_list(picked)):
+            output.place, output.storage = source.place, source.storage
+        return picked
+
+    def _computed(self, node: Node, record: Record) -> Any:
+        here = None if self.floats else current_ipu()
+        specs, emitted = None, None
+        if self.types is not None:
+            specs = self.types(*node.inputs, **node.params)
+        elif not record.is_eager:
+            try:
+                specs = inferred(node)
+            except Exception:
+                if not node.effect or not self.users_calls:
+                    raise
+                catch_up(record)  # The user's calls may read tensors of this graph, which a throwaway one lacks.
+        for value in node.inputs:
+            value.settle(here)
+        if specs is None:
+            emitted, node.is_lowered = lowering_of(record.graph).emit(node), True
+            specs = specs_of(emitted, self)
+        node.outputs = tuple([Value(x.shape, x.dtype, x.ipu, record, node) for x in as_list(specs)])
+        for output in node.outputs:
+            output.settle(here)
+            if self.floats and node.inputs:
+                output.place = node.inputs[0].place
+        if node.is_lowered:
+            lowering_of(record.graph).bind(node.outputs, as_list(emitted))
+        return specs
 
 
 def linear(
@@ -123,19 +149,11 @@ def jointly_linear(
     return primitive
 
 
-def size(value: Value) -> int:
-    return math.prod(value.shape)
-
-
-def nbytes(value: Value) -> int:
-    return size(value) * np.dtype(value.dtype.as_numpy()).itemsize
-
-
 def or_zeros(derivative: Tangent, like: Tensor | Value) -> Tensor:
     return library.zeros(like.shape, like.dtype) if derivative is None else derivative
 
 
-# The same PopXL tensor as a new value, at which a gradient can start or be read apart from the old one's.
+# The same tensor as a new value, at which a gradient can start or be read apart from the old one's.
 alias = Primitive(
     "alias",
     lambda x: x,
@@ -143,6 +161,7 @@ alias = Primitive(
     jvp=lambda call, tangents: tangents,
     passes_rows=True,
     keeps_variable=True,
+    forwards=True,
     spans_ipus=True,
     role=Role.SAME,
     view=True,

@@ -1,46 +1,33 @@
-"""Programs, which are pieces of a record, and the replay walk that emits one again."""
+"""`Program`: a function, a body or a whole step as data. It prints as a listing."""
 
 from __future__ import annotations
 
-import contextlib
+import functools
+import os
 from dataclasses import dataclass, field
-from typing import Any, Container, Hashable, Iterable, Iterator, Sequence
+from typing import Any, Hashable, Iterable, Iterator, Sequence
 
-from pag_ipu.core.origin import attributed, placed
-from pag_ipu.core.primitive import alias
-from pag_ipu.core.record import Node, Value, current_record
-from pag_ipu.core.tensor import Tensor
-from pag_ipu.core.tracking import no_grad
+import numpy as np
 
-
-def ancestors(nodes: Sequence[Node], outputs: Iterable[Value], known: Container[Value] = ()) -> list[Node]:
-    """The nodes that compute `outputs` from what is `known`."""
-    live = {output for output in outputs if output not in known}
-    kept = []
-    for node in reversed(nodes):
-        if not live.isdisjoint(node.outputs):
-            kept.append(node)
-            live.update(value for value in node.inputs if value not in known)
-    return kept[::-1]
+from pag_ipu.core.analyses import ancestors
+from pag_ipu.core.record import Node, Value
 
 
 @dataclass(eq=False)
 class Program:
-    """A function as data. Only the nodes that its outputs need are kept; an input may be a node's output too."""
+    """Nodes in the order in which they run. Only those that its outputs or effects need are kept.
+
+    An input may be a node's output too, as where a joint forward and backward pass is cut in two.
+    """
 
     inputs: Sequence[Value]
     nodes: Sequence[Node]
     outputs: Sequence[Value]
-    # What is derived from it once: what it shares with equal programs, its PopXL graph under each name, itself with
-    # what a backward pass reads as further outputs, those backward passes, and itself for a batch.
-    signature: Hashable = field(default=None, init=False, repr=False)
-    graphs: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
-    saving: dict[Hashable, Program] = field(default_factory=dict, init=False, repr=False)
-    reversals: list[Any] = field(default_factory=list, init=False, repr=False)
-    batches: dict[Hashable, Program] = field(default_factory=dict, init=False, repr=False)
+    # What has been derived from it, such as its backward pass or its form for a batch, by the deriver's own key.
+    derived: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
-        self.nodes = ancestors(self.nodes, self.outputs, set(self.inputs))
+        self.nodes = ancestors(self.nodes, self.outputs, set(self.inputs), effects=True)
 
     @classmethod
     def lean(cls, offered: Iterable[Value], nodes: Sequence[Node], outputs: Sequence[Value]) -> Program:
@@ -50,45 +37,95 @@ class Program:
         program.inputs = [value for value in program.inputs if value in used]
         return program
 
+    @classmethod
+    def closed(cls, arguments: Sequence[Value], nodes: Sequence[Node], outputs: Sequence[Value]) -> Program:
+        """The program that takes `arguments`, and then whatever else its nodes read and do not make."""
+        program = cls(arguments, nodes, outputs)
+        made = {value for node in program.nodes for value in node.outputs}
+        read = [value for node in program.nodes for value in node.inputs] + list(outputs)
+        program.inputs = list(dict.fromkeys([*arguments, *[value for value in read if value not in made]]))
+        return program
+
     def used(self) -> set[Value]:
         return {value for node in self.nodes for value in node.inputs} | set(self.outputs)
 
+    @functools.cached_property
+    def written(self) -> list[int]:
+        """The positions of the inputs that it overwrites."""
+        written = {value for node in self.nodes if node.effect for value in node.written}
+        return [position for position, value in enumerate(self.inputs) if value in written]
+
+    @functools.cached_property
+    def has_effects(self) -> bool:
+        return any(node.effect for node in self.nodes)
+
     def all_nodes(self) -> Iterator[Node]:
-        """Its nodes, and those of the programs inside them."""
-        for node in self.nodes:
-            yield node
-            for inner in programs_of(node):
-                yield from inner.all_nodes()
+        """Its nodes, and those of each program inside it, once."""
+        for program in self.with_bodies():
+            yield from program.nodes
 
-    def run(self, arguments: Sequence[Tensor | None]) -> list[Tensor]:
-        """Emit the program into the current graph. An argument that it does not use may be None."""
-        record = current_record()
-        # Whatever the observer adds is among the nodes already.
-        observer, record.observer = record.observer, None
-        try:
-            values = self._replay(arguments)
-        finally:
-            record.observer = observer
-        return [Tensor(values[output]._value) for output in self.outputs]
+    def with_bodies(self) -> list[Program]:
+        """Itself, and every program inside it."""
+        found, seen = [self], {self}
+        for program in found:
+            for body in [body for node in program.nodes for body in programs_of(node)]:
+                if body not in seen:
+                    seen.add(body)
+                    found.append(body)
+        return found
 
-    def _replay(self, arguments: Sequence[Tensor | None]) -> dict[Value, Tensor]:
-        values = {old: _with_hooks(old, new) for old, new in zip(self.inputs, arguments) if new is not None}
-        for node in self.nodes:
-            apply = node.primitive.rebind or node.primitive
-            with attributed(node.origin), placed(node.ipu), no_grad() if node.detached else contextlib.nullcontext():
-                results = apply(*[values[value] for value in node.inputs], **node.params)
-            for old, new in zip(node.outputs, [results] if isinstance(results, Tensor) else results):
-                if old not in values:
-                    values[old] = _with_hooks(old, new)
-        return values
+    def __str__(self) -> str:
+        titles = {program: f"body{number}" if number else "main" for number, program in enumerate(self.with_bodies())}
+        return "\n\n".join(_listing(program, titles) for program in titles)
 
 
 def programs_of(node: Node) -> list[Program]:
-    return [param for param in node.params.values() if isinstance(param, Program)]
+    return [] if node.primitive.lower is None else [x for x in node.params.values() if isinstance(x, Program)]
 
 
-def _with_hooks(old: Value, new: Tensor) -> Tensor:
-    if old.hooks:
-        new = alias(new)
-        new._value.hooks = old.hooks
-    return new
+def _listing(program: Program, titles: dict[Program, str]) -> str:
+    names: dict[Value, str] = {}
+
+    def defined(values: Sequence[Value]) -> str:
+        return ", ".join(f"{names.setdefault(value, f'%{len(names)}')}: {value}" for value in values)
+
+    lines = [f"{titles[program]}({defined(program.inputs)}):"]
+    for node in program.nodes:
+        arguments = [names.get(value, "%?") for value in node.inputs]
+        arguments += [f"{key}={text}" for key, x in node.params.items() if (text := _spelled(x, titles))]
+        call = f"{defined(node.outputs)}{' = ' * bool(node.outputs)}{node.primitive.name}({', '.join(arguments)})"
+        lines.append(f"  {call}  # {node.origin.phase}, IPU {node.ipu or 0}, {os.path.basename(node.origin.line)}")
+    returned = [f"  return {', '.join(names[value] for value in program.outputs)}"] * bool(program.outputs)
+    return "\n".join(lines + returned)
+
+
+def _spelled(param: Any, titles: dict[Program, str]) -> str:
+    """Nothing for what only a rule or the lowering could make sense of."""
+    if isinstance(param, Program):
+        return titles[param]
+    if isinstance(param, np.ndarray):
+        return str(param.tolist()) if param.size <= 4 else "[...]"
+    if type(param) is tuple:
+        return str(param) if all(isinstance(x, int) for x in param) else ""
+    return str(param) if isinstance(param, (int, float, str)) else getattr(param, "name", "")
+
+
+def verify(program: Program) -> None:
+    """Raise `AssertionError` unless each value is made once, before it is read, and read intact and on its own IPU."""
+    for each in program.with_bodies():
+        given, made, overwritten = set(each.inputs), set(), set()
+        for node in each.nodes:
+            faults = {
+                "reads a value that is not yet made": any(x not in made and x not in given for x in node.inputs),
+                "makes a value that is made already": not made.isdisjoint(node.outputs),
+                "reads a value that was overwritten": not overwritten.isdisjoint(node.inputs),
+                "reads a value on another IPU": not node.primitive.spans_ipus
+                and len({x.ipu for x in node.inputs + node.outputs} - {None}) > 1,
+            }
+            for fault in filter(faults.get, faults):
+                raise AssertionError(f"{node.primitive.name}, of {node.origin}, {fault}")
+            made.update(node.outputs)
+            # A write with no result changes a buffer that goes on under the same name.
+            overwritten.update(node.written if node.outputs and not programs_of(node) else ())
+        if not (made | given).issuperset(each.outputs):
+            raise AssertionError("a program gives a value that it does not make")

@@ -1,14 +1,14 @@
-"""The record of one PopXL graph: every op that was emitted through us, as data, in order."""
+"""Values and nodes, and the record in which a trace collects them, in order."""
 
 from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass, field
-from typing import Any, Callable, Iterator, Protocol, Sequence
+from typing import Any, Callable, Iterator
 
 from pag_ipu.backend import ipu_of, popxl
 from pag_ipu.core.definition import Definition
-from pag_ipu.core.origin import Origin, placed
+from pag_ipu.core.origin import Origin
 from pag_ipu.core.variable import Variable, passed_on
 
 serials = itertools.count(1)
@@ -33,11 +33,10 @@ class Tracker:
 
 @dataclass(eq=False)
 class Storage:
-    """The memory behind a tensor that came from PopXL, which `ops.write_` may overwrite."""
+    """One version of a variable or an argument, which `ops.write_` may overwrite. `first` is the first version."""
 
-    owner: Any
+    first: Value
     replaced: Value | None = None
-    readers: list[Node] = field(default_factory=list)
     overwritten_by: Origin | None = None
     # Raw PopXL calls have had it, and may have written to it.
     is_unwrapped: bool = False
@@ -50,27 +49,40 @@ class Storage:
             )
 
 
+class Place:
+    """The IPU of a value and its aliases. A variable, constant or input has none until its first use decides it."""
+
+    __slots__ = ("ipu", "tensor")
+
+    def __init__(self, ipu: int | None) -> None:
+        self.ipu = ipu
+        # A PopXL tensor that the user has too, and may place with raw calls.
+        self.tensor: Any = None
+
+
 class Value:
-    """One immutable result in a graph."""
+    """One immutable result of a node, or an input of a program."""
 
-    __slots__ = ("raw", "shape", "dtype", "record", "node", "trackers", "hooks", "storage", "variable", "is_constant")
+    __slots__ = ("shape", "dtype", "place", "record", "node", "trackers", "hooks", "storage", "variable")
 
-    def __init__(self, raw: Any, record: Record, node: Node | None = None) -> None:
-        self.raw = raw
-        self.shape: tuple[int, ...] = tuple(raw.shape)
-        self.dtype = raw.dtype
-        self.record = record
-        self.node = node
+    def __init__(self, shape: tuple[int, ...], dtype: Any, ipu: int | None, record: Record, node: Node | None = None):
+        self.shape, self.dtype, self.place, self.record, self.node = shape, dtype, Place(ipu), record, node
         self.trackers: frozenset[Tracker] = frozenset()
         self.hooks: tuple[Callable[..., Any], ...] = ()
         self.storage: Storage | None = None
         self.variable: Variable | None = None
-        # Whether it comes from constants alone, so that the SDK may work it out on the host.
-        self.is_constant = isinstance(raw, popxl.tensor.Constant)
 
     @property
     def ipu(self) -> int | None:
-        return ipu_of(self.raw)
+        place = self.place
+        if place.ipu is None and place.tensor is not None:
+            place.ipu = ipu_of(place.tensor)
+        return place.ipu
+
+    def settle(self, ipu: int | None) -> None:
+        """Put it on `ipu`, unless it has a place."""
+        if self.ipu is None:
+            self.place.ipu = ipu
 
     @property
     def position(self) -> int:
@@ -80,9 +92,45 @@ class Value:
         return f"{self.dtype.name}{list(self.shape)}"
 
 
+@dataclass(frozen=True)
+class Spec:
+    """The type of a value, with its IPU. `source` is the value that it was taken from."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    ipu: int | None
+    variable: Variable | None = field(default=None, compare=False)
+    source: Value | None = field(default=None, compare=False)
+
+    @classmethod
+    def of(cls, x: Any) -> Spec:
+        """Of a value or a tensor."""
+        value = x if isinstance(x, Value) else x._value
+        return cls(value.shape, value.dtype, value.ipu, value.variable, value)
+
+    def row(self) -> Spec:
+        return Spec(self.shape[1:], self.dtype, self.ipu, source=self.source)
+
+    def stacked(self, *leading: int) -> Spec:
+        return Spec((*leading, *self.shape), self.dtype, self.ipu)
+
+    def as_input(self, record: Record) -> Value:
+        value = Value(self.shape, self.dtype, self.ipu, record)
+        value.variable = passed_on(self.variable)
+        if self.source is not None:
+            record.sources[value] = self.source
+        return value
+
+
 @dataclass(eq=False)
 class Node:
-    """One application of a primitive. `detached` says that it was made under `no_grad`."""
+    """One application of a primitive.
+
+    Attributes:
+        detached: it was made under `no_grad`.
+        effect: it does more than give its outputs, so it is kept though they are unused.
+        is_lowered: PopXL has it already, because raw PopXL calls followed it, so no pass can change it.
+    """
 
     primitive: Definition
     inputs: tuple[Value, ...]
@@ -91,53 +139,47 @@ class Node:
     position: int
     detached: bool
     outputs: tuple[Value, ...] = ()
+    effect: bool = False
+    is_lowered: bool = False
 
     @property
     def ipu(self) -> int | None:
-        return next((value.ipu for value in self.outputs + self.inputs), None)
+        return next((value.ipu for value in self.outputs or self.inputs), None)
+
+    @property
+    def written(self) -> list[Value]:
+        writes = self.primitive.writes
+        return [] if writes is None else [self.inputs[position] for position in writes(**self.params)]
 
     @property
     def differentiable_inputs(self) -> list[Value]:
         return [value for index, value in enumerate(self.inputs) if self.primitive.differentiates(index)]
 
 
-class Observer(Protocol):
-    """Adds checks to a program while it is built."""
-
-    def __call__(self, node: Node) -> None:
-        """Called after each node is emitted."""
-
-    def release(self, value: Value) -> None:
-        """Called before a value enters or leaves a body, or leaves the program."""
-
-
 class Record:
-    """The nodes of one graph. With a `parent` it is a scratch graph, in which a body is being traced."""
+    """The nodes that are made while a PopXL graph is current. With a `parent`, that is a body's scratch graph.
 
-    def __init__(self, graph: Any) -> None:
-        self.graph = graph
+    Attributes:
+        is_eager: each node is lowered as it is made, as in a graph that the user builds.
+        is_rewrite: a pass is adding nodes to a finished program, whose values it may all use as they are.
+    """
+
+    def __init__(self, graph: Any, is_eager: bool = True, is_rewrite: bool = False) -> None:
+        self.graph, self.is_eager, self.is_rewrite = graph, is_eager, is_rewrite
         self.nodes: list[Node] = []
         self.parent: Record | None = None
-        self.externals: dict[Any, Value] = {}
         self.captured: dict[Value, Value] = {}
         # For an argument of a body, the outer value that it is first taken from.
         self.sources: dict[Value, Value] = {}
-        # The inputs that a trainer divides among replicas, each with the grouping by whose ranks it does.
-        self.examples: dict[Value, Any] = {}
+        # For the first version of a variable that has been overwritten, the latest.
+        self.latest: dict[Value, Value] = {}
         self.state: dict[str, Value] = {}
         self.state_inputs: dict[str, Value] = {}
-        self.observer: Observer | None = None
-        # During a backward pass, it gives what to read in place of a value that was not kept.
-        self.recall: Callable[[Value], Value] | None = None
         # Whether it is traced only to learn what a backward pass will read.
         self.is_rehearsal = False
         # Whether ops fetch their inputs from other IPUs, and the copy of each value on each IPU that it has reached.
         self.is_staged = False
         self.copies: dict[tuple[Value, int], Value] = {}
-        # A PopXL tensor made after the latest use of a remote buffer, for the next use to follow.
-        self.after_remote: Any = None
-        # The PopXL tensor that was last compared with zero for a guarded product, and the result.
-        self.zeros_of: tuple[Any, Any] = (None, None)
 
     def lineage(self) -> Iterator[Record]:
         record: Record | None = self
@@ -149,39 +191,18 @@ class Record:
     def root(self) -> Record:
         return list(self.lineage())[-1]
 
-    def new_input(self, shape: Sequence[int], dtype: Any, ipu: int | None, variable: Variable | None = None) -> Value:
-        with self.graph, placed(ipu):
-            raw = popxl.graph_input(shape, dtype)
-            if ipu is not None:
-                popxl.ops.identity(raw)  # PopXL puts an input where its first reader is.
-        value = Value(raw, self)
-        value.variable = passed_on(variable)
-        return value
-
-    def external(self, raw: Any) -> Value:
-        """The value of a PopXL tensor of this graph, or of the one around this body."""
-        root = self.root
-        if raw.ir != root.graph.ir or raw not in root.graph:
-            if self.parent is not None and raw.ir == root.graph.ir and raw in self.graph:
-                raise ValueError("a body is replayed from our ops, so a raw PopXL call in it must go through custom_op")
-            raise ValueError(f"PopXL tensor '{raw.name}' belongs to another graph; pass it in as an input of this one")
-        if raw not in root.externals:
-            root.externals[raw] = Value(raw, root)
-            root.externals[raw].storage = Storage(raw)
-        return root.externals[raw]
-
     def localise(self, value: Value) -> Value:
-        """`value` as this graph sees it: an outer one becomes a graph input on first use."""
-        if value.record is self:
-            return value if self.recall is None else self.recall(value)
+        """`value` as this record sees it: an outer one becomes an input on first use."""
+        if value.record is self or self.is_rewrite:
+            return value
         if value.record not in self.lineage():
             made = f", made by {value.node.origin}," if value.node else ""
             if value.record.parent is not None:
                 raise ValueError(f"a {value} tensor{made} has escaped from a body; return it from that body instead")
             raise ValueError(f"a {value} tensor{made} belongs to another graph; pass it in as an input of this one")
         if value not in self.captured:
-            self.captured[value] = self.new_input(value.shape, value.dtype, value.ipu, value.variable)
-            self.captured[value].trackers = value.trackers
+            inner = self.captured[value] = Spec.of(value).as_input(self)
+            inner.place, inner.trackers = value.place, value.trackers
         return self.captured[value]
 
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, Callable, Collection, Mapping, Sequence
 
 from pag_ipu.backend import popxl
+from pag_ipu.core.analyses import descendants, size
 from pag_ipu.core.library import library
-from pag_ipu.core.origin import Origin, attributed, current_origin, placed
-from pag_ipu.core.primitive import Call, size
+from pag_ipu.core.origin import BACKWARD, Origin, attributed, current_origin, placed
+from pag_ipu.core.primitive import Call
 from pag_ipu.core.record import Node, Record, Tracker, Value
 from pag_ipu.core.tensor import Rows, Tensor, Window
 from pag_ipu.core.unscaling import on_true_gradients
@@ -118,21 +119,17 @@ class ReversePass:
         """Walk back, emitting only what `targets` need, and running each callback when its position is reached."""
         start = max(self.tracker.starts.get(self.record, 0), 0)
         stop = max([value.position + 1 for value in self.gradients] + list(callbacks), default=0)
-        wanted = None if targets is None else self._downstream(targets, self.record.nodes[start:stop])
+        wanted = None if targets is None else descendants(self.record.nodes[start:stop], targets, self._followed)
         for self.position in range(stop, start, -1):  # noqa: B020
             for callback in reversed(callbacks.get(self.position, ())):
                 callback()
             node = self.record.nodes[self.position - 1]
             if any(output in self.gradients for output in node.outputs):
-                with attributed(node.origin._replace(backward=True)), placed(node.ipu):
+                with attributed(node.origin._replace(phase=BACKWARD)), placed(node.ipu):
                     self._visit(node, wanted)
 
-    def _downstream(self, targets: Iterable[Value], nodes: Iterable[Node]) -> set[Value]:
-        reached = set(targets)
-        for node in nodes:
-            if not reached.isdisjoint(node.inputs):
-                reached.update(output for output in node.outputs if self.tracker in output.trackers)
-        return reached
+    def _followed(self, node: Node) -> Sequence[Value]:
+        return node.inputs if any(self.tracker in output.trackers for output in node.outputs) else ()
 
     def _visit(self, node: Node, wanted: set[Value] | None) -> None:
         for output in node.outputs:

@@ -5,8 +5,8 @@ A program's `Scope` offers the state. A body takes it as an input on first use, 
 
 from __future__ import annotations
 
-from pag_ipu.core.origin import placed
-from pag_ipu.core.record import Record, current_record
+from pag_ipu.core.origin import placed, restoring
+from pag_ipu.core.record import Record, Value, current_record
 from pag_ipu.core.scope import current_scope
 from pag_ipu.core.tensor import Tensor
 
@@ -33,11 +33,11 @@ def read_state(key: str, record: Record | None = None) -> Tensor:
     record = record or current_record()
     if key not in record.state:
         if record.parent is None:
-            with record.graph, placed(0):
+            with restoring(record.graph), placed(0):
                 record.state[key] = current_scope().hidden[key]()._value
         else:
             outer = read_state(kind_of(key) if record is current_scope().pipelined else key, record.parent)
-            record.state[key] = record.state_inputs[key] = record.new_input(outer.shape, outer.dtype, home_of(key))
+            record.state[key] = record.state_inputs[key] = Value(outer.shape, outer.dtype, home_of(key), record)
     return Tensor(record.state[key])
 
 

@@ -6,6 +6,7 @@ import math
 from typing import Any, Callable, Iterator, NamedTuple, NoReturn
 
 from pag_ipu.core.library import library
+from pag_ipu.core.lowering import tensor_of
 from pag_ipu.core.origin import op, user_line
 from pag_ipu.core.record import Value, current_record
 
@@ -64,7 +65,7 @@ class Tensor:
         if self._value.storage is not None:
             self._value.storage.check_intact()
             self._value.storage.is_unwrapped = True
-        return self._value.raw
+        return tensor_of(self._value)
 
     @op
     def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> None:

@@ -10,6 +10,7 @@ from typing import Any, Callable, Iterator, NamedTuple, Sequence
 import numpy as np
 
 from pag_ipu.core.library import library
+from pag_ipu.core.lowering import lowering_of
 from pag_ipu.core.origin import placed
 from pag_ipu.core.record import Node, Value, current_record
 from pag_ipu.core.tensor import Rows, Tensor
@@ -81,7 +82,7 @@ def on_true_gradients_unless_linear(rule: Rule, gradients: Sequence[Tensor]) -> 
     if not is_scaled():
         return rule(gradients)
     record = current_record()
-    start, externals = len(record.nodes), len(record.root.externals)
+    start, externals = len(record.nodes), len(lowering_of(record.root.graph).externals)
     with scaled_by(None):
         parts = rule(gradients)
     scaled = {g._value for g in gradients}
@@ -91,7 +92,7 @@ def on_true_gradients_unless_linear(rule: Rule, gradients: Sequence[Tensor]) -> 
                 return on_true_gradients(rule, gradients)
             scaled.update(node.outputs)
     # What raw PopXL calls made comes in from outside the record, and is taken on trust.
-    trusted = len(record.root.externals) > externals
+    trusted = len(lowering_of(record.root.graph).externals) > externals
     results = [(part.values if isinstance(part, Rows) else part) for part in parts]
     if trusted or all(x._value in scaled or _is_zero(x._value) for x in results if isinstance(x, Tensor)):
         return parts
@@ -111,4 +112,5 @@ def _is_linear(node: Node, scaled: set[Value]) -> bool:
 
 def _is_zero(value: Value) -> bool:
     node = value.node
-    return node is not None and not node.inputs and not np.any(node.params.get("data", 0))
+    is_made_here = node is not None and not node.inputs and value.storage is None
+    return is_made_here and not np.any(node.params.get("data", 0))  # type: ignore[union-attr]

@@ -12,8 +12,9 @@ import operator
 from typing import Any, Callable, Sequence
 
 from pag_ipu.backend import popxl
+from pag_ipu.core.analyses import nbytes
 from pag_ipu.core.origin import op
-from pag_ipu.core.primitive import Call, Primitive, Tangent, linear, nbytes
+from pag_ipu.core.primitive import Call, Primitive, Tangent, linear
 from pag_ipu.core.record import Node
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.batching import Batch, merged

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple, Sequence, Tuple
 
 from pag_ipu.backend import popxl
 from pag_ipu.core.definition import Writer
-from pag_ipu.core.origin import beside_sequence, op
+from pag_ipu.core.lowering import beside_sequence
+from pag_ipu.core.origin import op
 from pag_ipu.core.primitive import Primitive, linear
 from pag_ipu.core.record import Node, Value
 from pag_ipu.core.tensor import Tensor

@@ -8,19 +8,25 @@ import numpy as np
 
 from pag_ipu.backend import popxl
 from pag_ipu.core.definition import Role
-from pag_ipu.core.origin import op
+from pag_ipu.core.origin import op, placed
 from pag_ipu.core.primitive import Primitive, linear
+from pag_ipu.core.record import Spec, Value
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.float32_sums import as_total, is_total, keeps_totals, unrounded
 from pag_ipu.ops.narrow_ints import emit_zeros, in_int32
 from pag_ipu.ops.off_chip import is_off_chip, row_by_row
 from pag_ipu.ops.operands import as_dtype, as_shape, as_tensor, convert, host_array, is_tensor
 
-_zeros = Primitive("zeros", emit_zeros, onnx=lambda g, node, shape, dtype: g.zeros(shape, dtype))
+_zeros = Primitive(
+    "zeros",
+    emit_zeros,
+    onnx=lambda g, node, shape, dtype: g.zeros(shape, dtype),
+    types=lambda shape, dtype: Spec(shape, dtype, None),
+)
 _identity = linear(
     "identity", lambda x: popxl.ops.identity(x), lambda g, x: g, passes_rows=True, keeps_variable=True, onnx="Identity"
 )
-_stop_gradient = Primitive("stop_gradient", lambda x: x, keeps_variable=True, view=True)
+_stop_gradient = Primitive("stop_gradient", lambda x: x, keeps_variable=True, view=True, forwards=True)
 
 
 def _emit_broadcast(x: Any, shape: tuple[int, ...]) -> Any:
@@ -56,6 +62,12 @@ def zeros(shape: int | Sequence[int], dtype: Any = np.float32) -> Tensor:
     if any(size < 0 for size in shape):
         raise ValueError(f"shape {shape} has a negative size")
     return _zeros(shape=shape, dtype=as_dtype(dtype))
+
+
+def zeros_of(like: Spec | Value) -> Tensor:
+    """Zeros of that type, on that IPU."""
+    with placed(like.ipu):
+        return zeros(like.shape, like.dtype)
 
 
 @op

@@ -15,8 +15,9 @@ import functools
 from typing import Any, Callable, Sequence
 
 from pag_ipu.backend import popxl
+from pag_ipu.core.analyses import size
 from pag_ipu.core.origin import op
-from pag_ipu.core.primitive import Call, Primitive, Tangent, or_zeros, size
+from pag_ipu.core.primitive import Call, Primitive, Tangent, or_zeros
 from pag_ipu.core.record import Node
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops import euclidean

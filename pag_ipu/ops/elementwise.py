@@ -8,8 +8,8 @@ from typing import Any, Callable, Sequence
 import numpy as np
 
 from pag_ipu.backend import popxl
+from pag_ipu.core.lowering import lowering_of
 from pag_ipu.core.primitive import Call, Primitive, Tangent
-from pag_ipu.core.record import current_record
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.batching import broadcasting
 from pag_ipu.ops.formulas import either
@@ -73,10 +73,10 @@ def chain(derivative: Tensor, partial: Tensor | float) -> Tensor:
 def _emit_guarded_mul(a: Any, b: Any, both: bool) -> Any:
     zero = 0 if isinstance(a, Tensor) else popxl.constant(0, a.dtype)
     # A gradient meets one partial after another.
-    record = current_record()
-    if isinstance(a, Tensor) or record.zeros_of[0] is not a:
-        record.zeros_of = a, either.equal(a, zero)
-    vanishes = record.zeros_of[1]
+    lowering = lowering_of(popxl.gcg())
+    if isinstance(a, Tensor) or lowering.memo[0] is not a:
+        lowering.memo = a, either.equal(a, zero)
+    vanishes = lowering.memo[1]
     if both:
         vanishes = either.logical_or(vanishes, either.equal(b, zero))
     return either.where(vanishes, zero, either.mul(a, b))

@@ -9,7 +9,8 @@ import functools
 import math
 from typing import Any, Callable, Sequence
 
-from pag_ipu.backend import allow_conditionals, popxl
+from pag_ipu.backend import popxl
+from pag_ipu.core.lowering import allow_conditionals
 from pag_ipu.ops.formulas import above, same
 
 raw = popxl.ops
@@ -30,7 +31,7 @@ def _unless_doubted(
 ) -> list[Any]:
     """`quick` if all of `sound` is true, and otherwise `exact(*operands)`."""
     ir = popxl.gir()
-    allow_conditionals(ir)
+    allow_conditionals()
     doubts = [raw.sum(raw.cast(raw.logical_not(flags), popxl.float32)) for flags in sound]
     branches = []
     for function, given in ((exact, operands), (lambda *xs: map(raw.identity, xs), quick)):

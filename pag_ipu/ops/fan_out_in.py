@@ -6,8 +6,10 @@ import functools
 from typing import Any, Iterable, Sequence
 
 from pag_ipu.backend import popxl
+from pag_ipu.core.analyses import nbytes
 from pag_ipu.core.origin import op, placed
-from pag_ipu.core.primitive import Call, Primitive, Tangent, alias, linear, nbytes, or_zeros
+from pag_ipu.core.primitive import Call, Primitive, Tangent, alias, linear, or_zeros
+from pag_ipu.core.record import Spec, Value
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.batching import along, broadcasting
 from pag_ipu.ops.collectives import sendable
@@ -22,6 +24,7 @@ branch = linear(
     passes_rows=True,
     onnx="Identity",
     view=True,
+    forwards=True,
     spans_ipus=True,
     batch=broadcasting,
 )
@@ -40,12 +43,19 @@ def _own_transpose(call: Call, derivatives: Sequence[Tangent], needed: Sequence[
     return _summed_with_zeros(derivatives, call.inputs[0], call.params["ipus"])
 
 
+def _sum_types(*parts: Value, ipus: tuple[int, ...]) -> list[Spec]:
+    for part, ipu in zip(parts, ipus):
+        part.settle(ipu)
+    return [Spec(part.shape, part.dtype, ipu) for part, ipu in zip(parts, ipus)]
+
+
 _sum_across = Primitive(
     "ipu_all_reduce",
     lambda *parts, ipus: popxl.ops.collectives.all_reduce(list(parts), list(ipus)),
     _own_transpose,
     _own_transpose,
     costly=True,
+    types=_sum_types,
     spans_ipus=True,
     onnx=lambda g, node, *parts, ipus: [functools.reduce(g.Add, parts)] * len(parts),
     moved=lambda node: 2 * nbytes(node.inputs[0]) * (len(node.inputs) - 1),

@@ -5,6 +5,11 @@ A program carries one int32 fault code. It is 0 until a check fails, and then ke
 
 from __future__ import annotations
 
+import functools
+from typing import Sequence
+
+import numpy as np
+
 from pag_ipu.core.origin import current_origin, placed
 from pag_ipu.core.scope import Fault, current_scope
 from pag_ipu.core.state import home_of, key_on, read_state, write_state
@@ -18,15 +23,28 @@ FAULT = "fault"
 
 def flag_fault(bad: Tensor, kind: type[Exception], message: str) -> None:
     """Make the run raise `kind` if any of `bad` is true. Call it only if `has_state(FAULT)`."""
-    origin = current_origin("check")
-    faults = current_scope().faults
-    fault = Fault(kind, f"{origin.title}: {message} (at {origin.line})")
-    # One code for one message, so that equal bodies stay equal and can share a graph.
-    if fault not in faults:
-        faults.append(fault)
     failed = sum(bad) > 0 if bad.shape else bad
     key = key_on(FAULT, ipu_holding(failed))
     failed = move(failed, home_of(key), ipu_holding(failed))
     with placed(home_of(key)):
-        code = read_state(key)
-        write_state(key, where(failed & (code == 0), faults.index(fault) + 1, code))
+        write_state(key, with_fault(read_state(key), failed, kind, message))
+
+
+def with_fault(code: Tensor, failed: Tensor, kind: type[Exception], message: str) -> Tensor:
+    """The code after one more check."""
+    origin, faults = current_origin("check"), current_scope().faults
+    # One code for one message, so that equal bodies stay equal and can share a graph.
+    number = faults.setdefault(Fault(kind, f"{origin.title}: {message} (at {origin.line})"), len(faults) + 1)
+    return where(failed & (code == 0), number, code)
+
+
+def first_fault(stacks: Sequence[Tensor], reverse: bool = False) -> Tensor:
+    """Of stacks with a code for each step of a loop, the least code of the first step that has one."""
+    codes = functools.reduce(least_fault, stacks)
+    steps = np.arange(len(codes), dtype=np.int32)[:: -1 if reverse else 1]
+    return sum(where(where(codes == 0, len(codes), steps).min() == steps, codes, 0))
+
+
+def least_fault(a: Tensor, b: Tensor) -> Tensor:
+    """Checks are numbered in their order, so of two that failed on different IPUs this is the cause."""
+    return where((a == 0) | ((b != 0) & (b < a)), b, a)

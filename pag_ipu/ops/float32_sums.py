@@ -33,6 +33,7 @@ _unround = Primitive(
     lambda call, tangents: [widen(tangents[0]) if tangents[1] is None else tangents[1]],
     batch=broadcasting,
     view=True,
+    forwards=True,
 )
 
 

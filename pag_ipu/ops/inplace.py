@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Callable, Hashable
 
 from pag_ipu.backend import popxl
 from pag_ipu.core.origin import current_origin, op, placed, restoring
 from pag_ipu.core.primitive import Primitive, alias
-from pag_ipu.core.record import Storage, Value, current_record
-from pag_ipu.core.scope import is_sequenced
+from pag_ipu.core.record import Spec, Storage, current_record
+from pag_ipu.core.scope import current_scope
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.creation import broadcast_to, cast, identity
 from pag_ipu.ops.operands import as_tensor, broadcast_shape, same_dtype
-from pag_ipu.ops.placement import marker
 from pag_ipu.ops.shape import reshape, sum
 
 
@@ -77,13 +76,37 @@ def idiv(b: Tensor, a: Any) -> Tensor:
     return _replace(b, b / a)
 
 
-_write = Primitive(
+def in_place(name: str, emit: Callable[..., Any], **traits: Any) -> Primitive:
+    """A primitive for `overwrite`, whose one PopXL op overwrites its first input and gives that."""
+    return Primitive(name, emit, writes=lambda **params: (0,), **traits)
+
+
+_write = in_place(
     "write",
     popxl.ops.var_updates.copy_var_update_,
     vjp=lambda call, gradients, needed: [None, gradients[0]],
     jvp=lambda call, tangents: tangents[1:],
     constant_inputs=frozenset([0]),
 )
+_read = Primitive(
+    "variable",
+    None,
+    floats=True,
+    types=lambda key, make, spec: spec,
+    lower=lambda lowering, node: lowering.passed_in(node.params["key"], node.params["make"]),
+)
+
+
+def resident(key: Hashable, make: Callable[[], Any], shape: tuple[int, ...], dtype: Any) -> Tensor:
+    """A tensor that outlasts a step, and can be overwritten. `make` gives it in the main graph, once for each `key`."""
+    with restoring(current_record().root.graph):
+        return writable(_read(key=key, make=make, spec=Spec(shape, dtype, None)))
+
+
+def writable(x: Tensor) -> Tensor:
+    """`x`, which nothing else has read yet, as the first version of its memory."""
+    x._value.storage = Storage(x._value)
+    return x
 
 
 @op
@@ -93,8 +116,8 @@ def write_(variable: Any, value: Any) -> Tensor:
     `variable` is the PopXL tensor or a `Tensor` that wraps it, which then holds the new value. Any later use of the
     old value raises, a backward pass's too.
     """
-    old = as_tensor(variable)._value
-    if current_record().parent is not None:
+    old, record = as_tensor(variable)._value, current_record()
+    if record.parent is not None:
         raise ValueError("a body cannot write to a tensor from outside it; carry the tensor or return the result")
     _, source = same_dtype(Tensor(old), value)
     if broadcast_shape(Tensor(old), source) != old.shape:
@@ -106,27 +129,19 @@ def write_(variable: Any, value: Any) -> Tensor:
 
 
 def overwrite(variable: Any, primitive: Primitive, *operands: Tensor) -> Tensor:
-    """Apply a primitive that changes its first input, `variable`, in place, after the reads of that variable."""
-    old, record = as_tensor(variable)._value, current_record()
+    """Apply a primitive that changes its first input, `variable`, in place."""
+    old, origin = as_tensor(variable)._value, current_origin("write_")
     if old.storage is None:
         raise TypeError(f"needs a PopXL variable or a Tensor that wraps one, but this {old} is the result of an op")
-    with restoring(popxl.in_sequence()):
-        # PopXL orders ops only as they are made, so a graph built by hand needs these unused copies. They get no code
-        # unless there is a conditional, and then they would keep every reader's result until now.
-        for reader in () if is_sequenced() else old.storage.readers:
-            for result in reader.outputs:
-                if result.raw is not old.raw:
-                    with placed(result.ipu):
-                        popxl.ops.identity(result.raw)
-        # Anywhere else, a stage would overwrite a copy.
-        with placed(old.ipu):
-            if any(x._value.is_constant for x in operands):
-                marker()  # Such a write is made beside the sequence, as the last reads may have been.
-            new = primitive(Tensor(old), *operands)._value
-
-    old.storage.overwritten_by = current_origin("write_")
-    new.storage = Storage(old.storage.owner, replaced=old)
+    first, backups = old.storage.first, current_scope().backups
+    # Anywhere else, a stage would overwrite a copy.
+    with placed(old.ipu):
+        if first.node is not None and first.node.primitive.floats and first not in backups and not origin.is_trainers:
+            backups[first] = identity(Tensor(old))._value
+        new = primitive(Tensor(old), *operands)._value
+    old.storage.overwritten_by = origin
+    new.storage = Storage(first, replaced=old)
     new.trackers, new.variable = new.trackers | old.trackers, old.variable
-    untracked = record.externals[old.storage.owner] = Value(new.raw, record)
-    untracked.storage = new.storage
+    untracked = current_record().latest[first] = alias(Tensor(new))._value
+    untracked.trackers = frozenset()
     return variable._rebind(Tensor(new)) if isinstance(variable, Tensor) else Tensor(new)

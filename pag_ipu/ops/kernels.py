@@ -10,8 +10,9 @@ from typing import Any, Callable, Sequence
 
 from pag_ipu.backend import popxl
 from pag_ipu.core.linearize import Linearisation
+from pag_ipu.core.lowering import inputs_like, once, tensor_of
+from pag_ipu.core.origin import restoring
 from pag_ipu.core.primitive import Call, Cotangent, Primitive, Tangent
-from pag_ipu.core.scope import current_scope
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.batching import as_composite
 from pag_ipu.ops.operands import as_tensor
@@ -39,15 +40,15 @@ def kernel(name: str, body: Callable[..., Any]) -> Callable[..., Any]:
         title = f"pag_kernel_{name}.{spelled}" if options else f"pag_kernel_{name}"
         # A subgraph's ops stay on the IPU on which they were made.
         key = (title, current_ipu(), *[(t.shape, t.dtype.name) for t in tensors])
-        graphs = current_scope().kernels
-        if key not in graphs:
-            graph = ir.create_empty_graph(title)
-            with graph:
-                results = body(*[popxl.graph_input(t.shape, t.dtype) for t in tensors], **options)
+
+        def built() -> tuple[Any, bool]:
+            with restoring(ir.create_empty_graph(title)):
+                results = body(*inputs_like(tensors), **options)
                 for result in _listed(results):
                     popxl.graph_output(result)
-            graphs[key] = graph, isinstance(results, (tuple, list))
-        graph, several = graphs[key]
+                return popxl.gcg(), isinstance(results, (tuple, list))
+
+        graph, several = once(key, built)
         outputs = popxl.ops.call(graph, *tensors)
         return tuple(outputs) if several else outputs[0]
 
@@ -80,7 +81,7 @@ def fused(
 
     def body(*tensors: Any, **options: Any) -> Any:
         results = composite(*map(as_tensor, tensors), **options)
-        return results._value.raw if isinstance(results, Tensor) else [result._value.raw for result in results]
+        return tensor_of(results._value) if isinstance(results, Tensor) else [tensor_of(x._value) for x in results]
 
     general_vjp, jvp = rules_of(composite)
 

@@ -8,8 +8,7 @@ from __future__ import annotations
 
 from typing import Any, Callable, Sequence
 
-from pag_ipu.backend import ipu_of, popxl
-from pag_ipu.core.origin import beside_sequence, placed
+from pag_ipu.backend import popxl
 
 SHORTS = (popxl.int16, popxl.uint16)
 NARROW = (popxl.int8, popxl.uint8, *SHORTS)
@@ -34,13 +33,7 @@ def sliceable_dtype(dtype: Any) -> Any:
     return popxl.int32 if dtype in SHORTS else dtype
 
 
-def recast(x: Any, dtype: Any) -> Any:
-    """`x` in `dtype`, on its own IPU."""
-    if x.dtype == dtype:
-        return x
-    with placed(ipu_of(x)), beside_sequence():
-        return popxl.ops.cast(x, dtype)
-
-
 def emit_zeros(shape: Sequence[int], dtype: Any) -> Any:
-    return recast(popxl.ops.init(shape, popxl.uint8), dtype) if dtype in SHORTS else popxl.ops.init(shape, dtype)
+    return (
+        popxl.ops.cast(popxl.ops.init(shape, popxl.uint8), dtype) if dtype in SHORTS else popxl.ops.init(shape, dtype)
+    )

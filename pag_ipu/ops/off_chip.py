@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from types import SimpleNamespace
 from typing import Any, Callable
 
 from pag_ipu.core.record import Storage, Value, current_record
@@ -12,15 +11,16 @@ from pag_ipu.core.variable import Variable
 
 class _OffChip(Storage):
     def check_intact(self) -> None:
+        variable: Any = self.first.variable
         raise ValueError(
-            f"remote {self.owner} is off the chip, so it can only be looked up by rows, as in "
+            f"remote {variable.label} is off the chip, so it can only be looked up by rows, as in "
             "table[indices]; a loop must use it from outside, and not carry it"
         )
 
 
 def off_chip(variable: Variable, dtype: Any) -> Tensor:
-    value = Value(SimpleNamespace(shape=variable.layout.block_shape, dtype=dtype, ipu=None), current_record())
-    value.storage, value.variable = _OffChip(variable.label), variable
+    value = Value(variable.layout.block_shape, dtype, None, current_record())
+    value.storage, value.variable = _OffChip(value), variable
     return Tensor(value)
 
 

@@ -9,8 +9,9 @@ import numpy as np
 
 from pag_ipu.backend import popxl
 from pag_ipu.core.definition import Role, Writer
+from pag_ipu.core.lowering import value_of
 from pag_ipu.core.primitive import Primitive, linear
-from pag_ipu.core.record import Node, current_record
+from pag_ipu.core.record import Node, Spec
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.core.unscaling import promotes_float16
 
@@ -29,7 +30,11 @@ def _write_cast(g: Writer, node: Node, x: str, dtype: Any) -> str:
 
 
 _constant = Primitive(
-    "constant", lambda data: popxl.constant(data, as_dtype(data.dtype)), onnx=lambda g, node, data: g.constant(data)
+    "constant",
+    lambda data: popxl.constant(data, as_dtype(data.dtype)),
+    onnx=lambda g, node, data: g.constant(data),
+    floats=True,
+    types=lambda data: Spec(data.shape, as_dtype(data.dtype), None),
 )
 plain_cast = linear(
     "cast",
@@ -82,7 +87,7 @@ def as_tensor(x: Any, dtype: Any = None) -> Tensor:
     if isinstance(x, Tensor):
         return Tensor(x._value)
     if isinstance(x, popxl.Tensor):
-        return Tensor(current_record().external(x))
+        return Tensor(value_of(x))
     return _constant(data=np.array(device_array(x, dtype), order="C"))
 
 

@@ -7,12 +7,13 @@ from typing import Any, Iterator, Sequence
 
 import numpy as np
 
+from pag_ipu.backend import current_ipu as current_ipu
 from pag_ipu.backend import popxl
-from pag_ipu.core.origin import attributed, beside_sequence, current_origin, placed, restoring
-from pag_ipu.core.primitive import Call, Cotangent, Primitive, nbytes
-from pag_ipu.core.record import Node, Value, current_record
+from pag_ipu.core.analyses import nbytes
+from pag_ipu.core.origin import attributed, current_origin, placed, restoring
+from pag_ipu.core.primitive import Call, Cotangent, Primitive
+from pag_ipu.core.record import Node, Spec, Value, current_record
 from pag_ipu.core.reverse import Gradient
-from pag_ipu.core.scope import current_scope
 from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.core.tracking import detached
 from pag_ipu.ops.batching import broadcasting
@@ -27,6 +28,11 @@ def _copy_back(call: Call, gradients: Sequence[Any], needed: Sequence[bool]) -> 
     return [move(total.whole(), source, destination)]
 
 
+def _copy_types(x: Value, destination: int, source: int) -> Spec:
+    x.settle(source)
+    return Spec(x.shape, x.dtype, destination)
+
+
 _ipu_copy = Primitive(
     "ipu_copy",
     popxl.ops.ipu_copy,
@@ -38,6 +44,7 @@ _ipu_copy = Primitive(
     passes_rows=True,
     keeps_variable=True,
     spans_ipus=True,
+    types=_copy_types,
 )
 
 
@@ -66,20 +73,6 @@ def stage(ipu: int) -> Iterator[None]:
         yield
 
 
-def marker() -> Any:
-    """A PopXL tensor whose op has a place and an order, but no code."""
-    return popxl.ops.init((), popxl.int32, init_type="undef")
-
-
-def current_ipu() -> int:
-    # PopXL shows its context only through the ops made in it, so one is made in a graph that nothing calls.
-    scope = current_scope()
-    if scope.probes is None:
-        scope.probes = popxl.gcg().ir.create_empty_graph("probes")
-    with restoring(scope.probes), beside_sequence():
-        return marker().ipu
-
-
 def ipu_holding(x: Tensor) -> int:
     """Where `x` is, or where the next op would put it if nothing has placed it yet."""
     ipu = x._value.ipu
@@ -102,6 +95,8 @@ def on_ipu(ipu: int, x: Any) -> Any:
     value = x._value
     if value.ipu in (None, ipu):
         return Tensor(value)
+    if current_record().is_rewrite:
+        return move(x, ipu, ipu)
     if value.record not in current_record().lineage():
         current_record().localise(value)  # It raises, and says why.
     copies = value.record.copies
@@ -115,21 +110,16 @@ def on_ipu(ipu: int, x: Any) -> Any:
 
 def _copy(value: Value, ipu: int) -> Tensor:
     node = value.node
-    if node is None or node.inputs or node.primitive.costly or value.variable is not None:
+    if node is None or node.inputs or node.primitive.costly or node.primitive.pinned or value.storage is not None:
         return _ipu_copy(Tensor(value), destination=ipu, source=value.ipu)
     # A constant is made again.
     with placed(ipu):
-        return node.primitive(**node.params)
+        return settled(ipu, node.primitive(**node.params))
 
 
 def settled(ipu: int | None, x: Tensor) -> Tensor:
     """`on_ipu` for what a body will read there. That is a first use, if nothing has placed `x` yet."""
-    value = x._value
-    if ipu is not None and value.ipu is None:
-        if value.storage is not None:
-            value.storage.check_intact()
-        with restoring(value.record.graph), placed(ipu), beside_sequence():
-            popxl.ops.identity(value.raw)
+    x._value.settle(ipu)
     return x if ipu is None else on_ipu(ipu, x)
 
 

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from pag_ipu.backend import popxl
+from pag_ipu.core.analyses import size
 from pag_ipu.core.definition import Role
 from pag_ipu.core.origin import op
-from pag_ipu.core.primitive import linear, size
+from pag_ipu.core.primitive import linear
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.batching import Batch, merged
 from pag_ipu.ops.creation import zeros

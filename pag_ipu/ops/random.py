@@ -52,7 +52,7 @@ def _batch_own(batch: Batch, seeds: Tensor) -> Tensor:
 
 # Under `vmap` the hidden seed has equal rows. Draws tell the elements apart, and so does a seed that is handed out.
 split_hidden_seed = dataclasses.replace(split_seed, batch=_batch_hidden)
-_own_seed = Primitive("own_seed", lambda seed: seed, batch=_batch_own, view=True)
+_own_seed = Primitive("own_seed", lambda seed: seed, batch=_batch_own, view=True, forwards=True)
 
 
 def _from_hidden_seed(same_across: Any) -> Tensor:

@@ -13,6 +13,7 @@ from pag_ipu.core.primitive import Primitive
 from pag_ipu.core.record import current_record
 from pag_ipu.core.scope import current_scope
 from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.inplace import resident
 from pag_ipu.ops.operands import as_tensor
 from pag_ipu.ops.placement import current_ipu
 
@@ -89,12 +90,14 @@ def per_replica(numbers: Sequence[int]) -> Tensor:
     # A raw subgraph cannot see the main graph's variables.
     if not scope.in_reach:
         return _deal(as_tensor(data))
-    key, ir = (tuple(numbers), current_ipu()), scope.record.graph.ir
-    if key not in scope.replica_numbers:
-        with ir.main_graph:
-            variable = popxl.variable(data, name="replica", replica_grouping=ir.replica_grouping(group_size=1))
-        scope.replica_numbers[key] = scope.passed_in(variable)
-    return as_tensor(scope.replica_numbers[key])
+    key = ("replica numbers", tuple(numbers), current_ipu())
+
+    def variable() -> Any:
+        return popxl.variable(data, name="replica", replica_grouping=popxl.gir().replica_grouping(group_size=1))
+
+    if key not in scope.shared:
+        scope.shared[key] = resident(key, variable, (), popxl.int32)._value
+    return Tensor(scope.shared[key])
 
 
 @op

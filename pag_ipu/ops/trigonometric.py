@@ -6,7 +6,8 @@ import math
 from typing import Any
 
 from pag_ipu.backend import popxl
-from pag_ipu.core.origin import beside_sequence, op
+from pag_ipu.core.lowering import beside_sequence
+from pag_ipu.core.origin import op
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.elementwise import elementwise
 from pag_ipu.ops.exponential import emit_expm1, emit_log1p

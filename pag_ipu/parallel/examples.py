@@ -6,14 +6,15 @@ import math
 from typing import Any
 
 from pag_ipu.core.program import programs_of
-from pag_ipu.core.record import Node, Value, current_record
+from pag_ipu.core.record import Node, Value
+from pag_ipu.core.scope import current_scope
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.replicas import Grouping
 
 
 def check_same_examples(what: str, x: Any, group: Grouping) -> None:
     """Raise if `x` comes from a batch that is divided within `group`, with no collective since to make it the same."""
-    examples = current_record().root.examples
+    examples = current_scope().examples
     differing = {value for value, data in examples.items() if _differs_within(data.ranks, group)}
     pending = [x._value] if differing and isinstance(x, Tensor) else []
     seen = set(pending)
@@ -35,8 +36,7 @@ def _differs_within(labels: list[int], group: Grouping) -> bool:
 
 def _sources(value: Value, group: Grouping) -> list[Value]:
     if value.node is None:
-        captured = [outer for outer, inner in value.record.captured.items() if inner is value]
-        return captured or ([value.record.sources[value]] if value in value.record.sources else [])
+        return [value.record.sources[value]] if value in value.record.sources else []
     inner = [node for program in programs_of(value.node) for node in program.all_nodes()]
     return [] if any(_evens_out(node, group) for node in [value.node, *inner]) else list(value.node.inputs)
 

@@ -12,5 +12,4 @@ TERMS = Terms(
     offload_weights="give setWeightLocation useOnChipStorage(False)",
     pipeline="use PipelinedExecution",
     shard_optimizer="give setOptimizerLocation useReplicatedTensorSharding(True)",
-    batch_axis=1,
 )

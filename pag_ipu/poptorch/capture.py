@@ -19,7 +19,6 @@ from pag_ipu.poptorch.errors import Error, line_of
 from pag_ipu.poptorch.gradients import add_hook, refuse_gradient
 from pag_ipu.poptorch.intercepts import trace
 from pag_ipu.poptorch.recording import Emission, Recording, Symbol, to_numpy
-from pag_ipu.poptorch.repeats import repeated_layers
 from pag_ipu.poptorch.stand_ins import blank
 from pag_ipu.poptorch.structures import rebuilt, tensors_of
 from pag_ipu.poptorch.subclasses import require_plain
@@ -62,12 +61,10 @@ class Capture:
     def spans_ipus(self) -> bool:
         return any(step.place.ipu for step in self.recording.steps)
 
-    def emit(self, weights: Mapping[str, Tensor], arguments: Sequence[Tensor], shares_code: bool = False) -> Outcome:
+    def emit(self, weights: Mapping[str, Tensor], arguments: Sequence[Tensor]) -> Outcome:
         inputs = [*[weights[name] for name in self.weights], *arguments]
         with attributed(None):
-            values = iter(
-                Emission().run(self.recording, inputs, repeated_layers(self.recording) if shares_code else {})
-            )
+            values = iter(Emission().run(self.recording, inputs))
         results = [next(values) for _ in self.symbols.results]
         return Outcome(results, *[{key: next(values) for key in part} for part in self.symbols[1:]])
 

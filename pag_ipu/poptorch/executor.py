@@ -8,15 +8,14 @@ import inspect
 import time
 import warnings
 import weakref
-from typing import Any, Callable, Mapping, NoReturn
+from typing import Any, Mapping, NoReturn
 
 import numpy as np
 import optree
 import torch
 
 from pag_ipu import backend, ops, random
-from pag_ipu.control.pipeline.scans import pipelined_scan
-from pag_ipu.control.scan.api import scan
+from pag_ipu.control.micro_batches import over_micro_batches
 from pag_ipu.core import interrupts
 from pag_ipu.core.origin import entry_point, placed
 from pag_ipu.core.tensor import Tensor
@@ -40,12 +39,12 @@ from pag_ipu.poptorch.recording import Symbol, dtype_of, to_numpy
 from pag_ipu.poptorch.stand_ins import blank
 from pag_ipu.poptorch.structures import contents, rebuilt, tensors_of
 from pag_ipu.poptorch.tracer import Tracer
-from pag_ipu.poptorch.weights import Weights
 from pag_ipu.runtime.arguments import whole
+from pag_ipu.runtime.builder import BuildOptions
 from pag_ipu.runtime.compile import Compiled
-from pag_ipu.runtime.executable import BuildOptions, shows_progress
+from pag_ipu.runtime.executable import shows_progress
 from pag_ipu.runtime.layouts import Shard
-from pag_ipu.runtime.parameters import State
+from pag_ipu.runtime.parameters import Parameters, State
 from pag_ipu.runtime.report import Report
 from pag_ipu.runtime.store import Store
 
@@ -336,8 +335,7 @@ class PoplarExecutor:
                 (draw if each.dtype.is_floating_point else ops.zeros)(each.shape, dtype=dtype_of(each.dtype))
                 for each in symbols
             ]
-        shares_code = self.options._Popart.options.get("enableOutlining", True)
-        outcome = self._capture.emit({**own, **state}, inputs, shares_code)
+        outcome = self._capture.emit({**own, **state}, inputs)
         return outcome, {name: on_ipu(ipu_holding(old), outcome.changed[name]) for name, old in state.items()}
 
     def _host_tensors(self) -> dict[str, torch.Tensor]:
@@ -376,33 +374,31 @@ class PoplarExecutor:
         ]
         return large if self._is_off_chip(location) else []
 
+    @property
+    def _outlines(self) -> bool:
+        return self.options._Popart.options.get("enableOutlining", True)
+
     def _build(self) -> None:
         # The program must not keep its owner alive, or a dropped wrapper would hold the device.
         owner, count = weakref.proxy(self), self.options.device_iterations
 
-        def iterations(weights: Callable[[], dict[str, Tensor]], state: Any, inputs: list[Tensor]) -> Any:
+        def iterations(weights: dict[str, Tensor], state: Any, inputs: list[Tensor]) -> Any:
             def one(state: Any, inputs: list[Tensor]) -> Any:
-                outcome, state = owner._forward(weights(), state, inputs)
-                return state, (outcome.results, outcome.overwritten, outcome.extras)
+                outcome, state = owner._forward(weights, state, inputs)
+                return state, None, (outcome.results, outcome.overwritten, outcome.extras)
 
-            def overlapped(state: Any, inputs: list[Tensor]) -> Any:
-                state, results = one(state, inputs)
-                return state, None, results
-
-            if count > 1 and owner._overlaps:
-                return pipelined_scan(overlapped, state, inputs, count)[::-2]
             if count > 1:
-                return scan(one, state, inputs, length=count)[::-1]
-            state, result = one(state, [x[0] for x in inputs])
+                return over_micro_batches(one, state, inputs, count, owner._overlaps)[::-2]
+            state, _, result = one(state, [x[0] for x in inputs])
             return optree.tree_map(_with_first_axis, result), state
 
         weights, state = self._host_values()
         given = self._device_options()
         store = Store(given["replicas"], given["seed"])
         carried = State(store, whole(state), store.replicas)
-        parameters = Weights(store, weights, self._shards, carried, set(self._offloaded(weights)))
+        parameters = Parameters(store, weights, self._shards, carried, set(self._offloaded(weights)))
         rounding_seed = given["seed"] if given["stochastic_rounding"] else None
-        options = BuildOptions(given["device"], given["debug_nans"], rounding_seed)
+        options = BuildOptions(given["device"], given["debug_nans"], rounding_seed, outlines=self._outlines)
         self._program = Compiled(iterations, store, parameters, store.replicas, (), options)
         self._report()
         self._generation = staleness.generation(self._host_tensors().values())

@@ -20,7 +20,7 @@ from pag_ipu.poptorch.recording import to_numpy
 from pag_ipu.poptorch.stand_ins import blank
 from pag_ipu.poptorch.structures import tensors_of
 from pag_ipu.poptorch.subclasses import is_data, require_plain
-from pag_ipu.runtime.executable import Executable
+from pag_ipu.runtime.builder import Builder
 
 
 def _is_data(leaf: Any) -> bool:
@@ -123,14 +123,16 @@ class ModuleFunction:
 
 
 def from_torch(module: torch.nn.Module, *args: Any, **kwargs: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
-    function, executable = ModuleFunction(module, (args, kwargs)), Executable()
+    function = ModuleFunction(module, (args, kwargs))
     params = {name: np.array(to_numpy(parameter)) for name, parameter in module.named_parameters()}
 
-    def load(leaf: Any) -> Any:
-        return executable.input(leaf.shape, str(leaf.dtype).split(".")[-1]) if _is_data(leaf) else leaf
+    def emit(builder: Builder[None]) -> None:
+        def load(leaf: Any) -> Any:
+            return builder.input(leaf.shape, str(leaf.dtype).split(".")[-1]) if _is_data(leaf) else leaf
 
-    # It is built once in a graph that is thrown away, so that what is wrong with it is found at once.
-    with executable.building():
-        loaded, args, kwargs = optree.tree_map(load, (params, args, kwargs))
-        function(loaded, *args, **kwargs)
+        loaded, own_args, own_kwargs = optree.tree_map(load, (params, args, kwargs))
+        function(loaded, *own_args, **own_kwargs)
+
+    # It is traced once and thrown away, so that what is wrong with it is found at once.
+    Builder(emit)
     return function, params

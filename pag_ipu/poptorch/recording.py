@@ -6,14 +6,14 @@ import contextlib
 import functools
 from collections import ChainMap
 from dataclasses import dataclass, field
-from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
 import numpy as np
 import optree
 import torch
 
 from pag_ipu import ops
-from pag_ipu.control.subgraphs import checkpoint, subgraph
+from pag_ipu.control.subgraphs import checkpoint
 from pag_ipu.core.origin import Origin, attributed
 from pag_ipu.core.primitive import alias
 from pag_ipu.core.record import Tracker, current_record
@@ -149,8 +149,7 @@ class Emission:
         """Emit a body, which may use what this pass has made."""
         return Emission(self).run(recording, inputs)
 
-    def run(self, recording: Recording, inputs: Sequence[Tensor], layers: Mapping[int, int] = {}) -> list[Tensor]:
-        """`layers` has the start and the stop of the runs of steps that are to be subgraphs."""
+    def run(self, recording: Recording, inputs: Sequence[Tensor]) -> list[Tensor]:
         self._watched = set(recording.watched)
         try:
             for symbol in recording.watched:
@@ -160,17 +159,14 @@ class Emission:
                 self._define(symbol, x)
             steps, start = recording.steps, 0
             while start < len(steps):
-                stretch, stop = steps[start].place.stretch, layers.get(start, start + 1)
+                stretch, stop = steps[start].place.stretch, start + 1
                 # A gradient inside the model is taken among the steps of one graph.
                 if stretch in recording.recomputed and not recording.watched:
                     while stop < len(steps) and steps[stop].place.stretch == stretch:
                         stop += 1
-                    self._emit_as_call(recording, start, stop, checkpoint, "recomputed")
-                elif start in layers and not any(map(self._is_offloaded, steps[start:stop])):
-                    self._emit_as_call(recording, start, stop, subgraph, "layer")
+                    self._emit_recomputed(recording, start, stop)
                 else:
-                    for step in steps[start:stop]:
-                        self._emit(step)
+                    self._emit(steps[start])
                 start = stop
         finally:
             self.tracker.closed = True
@@ -193,17 +189,11 @@ class Emission:
             self.tracker.start_at(x._value)
         self._values[symbol] = x
 
-    def _is_offloaded(self, step: Step) -> bool:
-        """A subgraph would need all of its weights on the chip at once."""
-        variables = [self._values[symbol]._value.variable for symbol in step.operands if symbol in self._values]
-        return any(variable is not None and variable.offloaded for variable in variables)
-
-    def _emit_as_call(self, recording: Recording, start: int, stop: int, wrap: Callable[..., Any], name: str) -> None:
+    def _emit_recomputed(self, recording: Recording, start: int, stop: int) -> None:
         body, steps = Recording(recording), recording.steps[start:stop]
         for step in steps:
             # A view of what is kept anyway costs nothing, and may be on another IPU.
-            is_outside = step.stays and step.operands[0] in self._values
-            if is_outside and (wrap is checkpoint or any(recording.is_read_from(stop, x) for x in step.results)):
+            if step.stays and step.operands[0] in self._values:
                 self._emit(step)
             else:
                 body.steps.append(step)
@@ -211,8 +201,8 @@ class Emission:
             symbol for step in body.steps for symbol in step.results if recording.is_read_from(stop, symbol)
         ]
         if body.outputs:
-            with attributed(steps[-1].origin._replace(op=name)), _on(steps[0].place.ipu):
-                self._values.update(zip(body.outputs, wrap(lambda: self.call(body, []))()))
+            with attributed(steps[-1].origin._replace(op="recomputed")), _on(steps[0].place.ipu):
+                self._values.update(zip(body.outputs, checkpoint(lambda: self.call(body, []))()))
 
     def _emit(self, step: Step) -> None:
         ipu = step.place.ipu

@@ -213,6 +213,8 @@ class TrainingExecutor(PoplarExecutor):
             loss_scale=LossScale() if training.automatic_loss_scaling else scale if halves else None,
             **self._device_options(),
         )
+        programs = self._program._programs
+        programs.options = programs.options._replace(outlines=self._outlines)
         self._program._prepare("Trainer.steps", self.options.device_iterations, (self._sent(self._examples),), True)
 
     def _run(self, arrays: list[np.ndarray]) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import operator
 from dataclasses import dataclass
 from typing import Any, Sequence
@@ -136,6 +137,16 @@ def checked_replicas(replicas: Any) -> int | None:
     if replicas is not None and checked_count("replicas", replicas) > MOST_REPLICAS:
         raise ValueError(f"replicas is {replicas}, but can be at most {MOST_REPLICAS}; each takes an IPU or more")
     return None if replicas is None else int(replicas)
+
+
+def checked_budget(budget: Any) -> int | None:
+    if budget is None:
+        return None
+    if isinstance(budget, bool) or not isinstance(budget, numbers.Real):
+        raise TypeError(f"memory_budget must be a number of bytes, such as 600e6, not {budget!r}")
+    if not 0 < float(budget) < np.inf:
+        raise ValueError(f"memory_budget must be finite and above 0, but is {budget!r}")
+    return int(float(budget))
 
 
 def checked_seed(seed: Any) -> int:

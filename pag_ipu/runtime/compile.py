@@ -11,10 +11,10 @@ import optree
 
 from pag_ipu.core import trees
 from pag_ipu.core.origin import attributed, current_origin, entry_point, hide_our_frames, user_line
-from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.collectives import all_reduce
 from pag_ipu.runtime import arguments
-from pag_ipu.runtime.executable import BuildOptions, Executable
+from pag_ipu.runtime.builder import Builder, BuildOptions
+from pag_ipu.runtime.executable import Executable
 from pag_ipu.runtime.layouts import dealt
 from pag_ipu.runtime.parameters import Parameters, State
 from pag_ipu.runtime.report import Report
@@ -130,19 +130,21 @@ class Compiled:
         kept = tuple(map(arguments.is_kept, leaves))
         if kwargs or structure.num_nodes != len(arrays) + 3 or any(kept):
             key = (structure, keys, kept, *key, *map(_static_key, static.values()))
-        emit = functools.partial(self._emit, structure, arrays, kept, static)
         traced = self._programs.find(key)
         if traced is None:
-            traced = self._programs.build(key, emit, training=not self._borrowed)
-            if self._gives_own_copies(traced.executable):
+            ports = [(x.shape[self._replicas is not None :], x.dtype, keep) for x, keep in zip(arrays, kept)]
+            emit = functools.partial(_emit, self._fn, self._parameters, self._borrowed, structure, ports, static)
+            builder = self._programs.trace(emit, training=not self._borrowed)
+            if self._gives_own_copies(builder):
                 self._programs.by_key.clear()
-                traced = self._programs.build(key, emit, training=not self._borrowed)
+                builder = self._programs.trace(emit, training=not self._borrowed)
+            traced = self._programs.keep(key, Traced(Executable(builder), builder.result))
         return traced, arrays
 
-    def _gives_own_copies(self, executable: Executable) -> bool:
+    def _gives_own_copies(self, builder: Builder[Any]) -> bool:
         """PopXL reads back one replica of a group, so a parameter that is written needs a group for each replica."""
-        variables, replicas = self._store.variables, executable.replicas
-        shared = [name for name in executable.written if dealt(variables[name], replicas).size < replicas]
+        variables, replicas = self._store.variables, builder.replicas
+        shared = [name for name in builder.written if dealt(variables[name], replicas).size < replicas]
         variables.update({name: dataclasses.replace(variables[name], may_differ=True) for name in shared})
         return bool(shared)
 
@@ -162,39 +164,35 @@ class Compiled:
             label = f"argument {first!r}" + "".join(f"[{key!r}]" for key in path)
             raise type(error)(f"compile: {label}: {error} (at {user_line()})") from None
 
-    def _emit(
-        self,
-        structure: trees.Structure,
-        arrays: Sequence[np.ndarray],
-        kept: Sequence[bool],
-        static: dict[int, Any],
-        executable: Executable,
-    ) -> Traced:
-        parameters = self._parameters
-        inputs = [executable.input(array.shape[self._replicas is not None :], array.dtype) for array in arrays]
-        args, kwargs = structure.unflatten(map(parameters.as_data, inputs, kept))
-        args = [static.get(position, argument) for position, argument in enumerate(args)]
-        state = parameters.state_tensors(executable)
-        result = self._fn(*parameters.arguments(executable, parameters.blocks(executable), state, args), **kwargs)
-        with attributed(current_origin("compile")):
-            carried = None if self._borrowed else parameters.state
-            if carried is not None:
-                if not isinstance(result, (tuple, list)) or len(result) != 2:
-                    raise TypeError(f"with state=, the function must return (result, new_state), not {result!r}")
-                result, new_state = result[0], carried.checked(result[1], state, "the function")
-            outputs, result_structure = trees.flatten(result)
-            for output in outputs:
-                executable.output(output)
-            if carried is not None:
-                _carry(executable, carried, state, new_state)
-        return Traced(executable, result_structure)
 
-
-def _carry(executable: Executable, state: State, old: Sequence[Tensor], new: Sequence[Tensor]) -> None:
-    """Keep the new state, unless a check has failed on any replica."""
-    code = executable.finish_checks(new)
-    changed = {path: x for path, x, before in zip(state.paths, new, old) if x._value is not before._value}
-    state.write(executable, changed, None if code is None or not changed else all_reduce(code) == 0)
+def _emit(
+    fn: Callable[..., Any],
+    parameters: Parameters,
+    borrowed: bool,
+    structure: trees.Structure,
+    ports: Sequence[tuple[tuple[int, ...], np.dtype, bool]],
+    static: dict[int, Any],
+    builder: Builder[Any],
+) -> trees.Structure:
+    """It gives the structure of the result."""
+    args, kwargs = structure.unflatten([parameters.as_data(builder.input(*port), kept) for *port, kept in ports])
+    args = [static.get(position, argument) for position, argument in enumerate(args)]
+    state, carried = parameters.state_tensors(builder), None if borrowed else parameters.state
+    result = fn(*parameters.arguments(builder, parameters.blocks(builder), state, args), **kwargs)
+    with attributed(current_origin("compile")):
+        if carried is not None:
+            if not isinstance(result, (tuple, list)) or len(result) != 2:
+                raise TypeError(f"with state=, the function must return (result, new_state), not {result!r}")
+            result, new_state = result[0], carried.checked(result[1], state, "the function")
+        outputs, result_structure = trees.flatten(result)
+        code = builder.finish_checks()
+        for output in outputs:
+            builder.output(output)
+        if carried is not None:
+            # The new state is kept unless a check has failed on any replica.
+            changed = {path: x for path, x, old in zip(carried.paths, new_state, state) if x._value is not old._value}
+            carried.write(builder, changed, None if code is None or not changed else all_reduce(code) == 0)
+    return result_structure
 
 
 def _static_key(value: Any) -> Any:
@@ -233,7 +231,7 @@ def compile(
         params: arrays that stay on the device, with no replica axis. `fn` is then called as `fn(params, *args)`.
         state: arrays that stay on the device and that each call moves on, whatever its shapes. They come after any
             `params`, and `fn` returns `(result, new_state)`, of which the caller gets `result`. With `replicas` they
-            lead with that axis, as arguments do. A call whose check fails leaves them as they were.
+            lead with that axis, as arguments do. A call whose check fails changes neither them nor `params`.
         sharded: names or patterns of parameters to divide over the replicas, or a dict from those to `pag.Shard`.
         static_argnums: positions in the call, not counting `params` or `state`, of hashable values that `fn` gets as
             they are.

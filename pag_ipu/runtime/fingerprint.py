@@ -7,17 +7,16 @@ could run the executable of `x * 3`, were there not a tensor named after all the
 from __future__ import annotations
 
 import hashlib
-from typing import Any, Sequence
+from typing import Any
 
 import numpy as np
 
 from pag_ipu.backend import popxl
 from pag_ipu.core.program import Program
-from pag_ipu.core.record import Node
 
 
-def emit_fingerprint(nodes: Sequence[Node]) -> None:
-    digest, seen = hashlib.sha256(), set()
+def emit_fingerprint(program: Program) -> None:
+    digest = hashlib.sha256()
 
     def add(item: Any) -> None:
         if isinstance(item, np.ndarray):
@@ -27,9 +26,6 @@ def emit_fingerprint(nodes: Sequence[Node]) -> None:
         elif isinstance(item, (tuple, list, dict)):
             for part in item.values() if isinstance(item, dict) else item:
                 add(part)
-        elif isinstance(item, Program) and item not in seen:
-            seen.add(item)
-            add([node.params for node in item.nodes])
 
-    add([node.params for node in nodes])
+    add([node.params for node in program.all_nodes()])
     popxl.ops.init((), popxl.int32, f"numbers_{digest.hexdigest()[:32]}", "undef")

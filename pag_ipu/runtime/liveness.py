@@ -1,55 +1,65 @@
-"""A built program laid out in the order in which it runs, and the memory that is live at each point.
+"""The cost model's memory: a step's PopXL ops in the order in which they run, and what is live at each.
 
-A call's ops stand where it is called, and a loop's body stands once. Nothing is done in place but what PopXL is told
-to do so. A body is taken to share the memory of its arguments, which is the best that the SDK can make of it.
+A call's ops stand where it is called, and a loop's body stands once. A view takes no memory, and nothing is done in
+place but what PopXL is told to do so.
 """
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field
-from typing import Iterable, Sequence
+from typing import Mapping
 
 import numpy as np
 
-from pag_ipu.backend import popxl
-from pag_ipu.core.origin import Site
-from pag_ipu.core.primitive import nbytes, size
-from pag_ipu.core.program import Program, programs_of
-from pag_ipu.core.record import Node, Value
-from pag_ipu.runtime.costs import costlier
-from pag_ipu.runtime.executable import Executable
+from pag_ipu.core.analyses import live_bytes
+from pag_ipu.core.origin import BACKWARD, FORWARD, Origin, Site
+from pag_ipu.core.program import programs_of
+from pag_ipu.core.record import Node
+from pag_ipu.op_listing import EmittedTensor
+from pag_ipu.runtime.emitted import Graph, Op
 
 WEIGHTS, COPIES, OPTIMISER, GRADIENTS = "weights", "copies of weights", "optimiser state", "gradients"
 SAVED, TEMPORARIES, OTHER = "saved activations", "temporaries", "arguments, state and constants"
-KINDS = (WEIGHTS, COPIES, OPTIMISER, GRADIENTS, SAVED, TEMPORARIES, OTHER)
+ADDED = "copies that the SDK adds"
+KINDS = (WEIGHTS, COPIES, OPTIMISER, GRADIENTS, SAVED, TEMPORARIES, OTHER, ADDED)
+_RAW = Origin("PopXL", "(raw PopXL calls):0")
 
 
 @dataclass(eq=False)
 class Step:
-    """A node at one place in the order. The steps of its bodies follow it, up to `end`.
+    """An op at one place in the order.
 
     Attributes:
-        phase: "forward", "backward", which includes what that recomputes, or a trainer's own "update".
-        times: how often it runs; 0 on the cheaper side of a branch.
+        node: the node that made it, or the kernel that it is in. It `opens` each run of that node.
+        phase: that of its origin, or "backward" in whatever that phase runs again.
         sites: the user's lines that were running, outermost first.
         body: the steps of its body, or of its costlier branch.
+        twins: the calls of the same graph that fill and drain a pipeline. They share this one's `body`.
     """
 
-    node: Node
-    index: int
+    op: Op
+    node: Node | None
+    opens: bool
+    origin: Origin
     phase: str
-    times: int
+    index: int
     ipu: int
     sites: tuple[Site, ...]
     outer: Step | None
-    reads: list[Buffer]
+    runs: bool
+    reads: list[Buffer] = field(default_factory=list)
     makes: list[Buffer] = field(default_factory=list)
     body: list[Step] = field(default_factory=list)
-    end: int = 0
+    twins: list[Step] = field(default_factory=list)
 
-    @property
-    def is_users(self) -> bool:
-        return not self.node.origin.op.startswith("Trainer.")
+    @functools.cached_property
+    def times(self) -> int:
+        """How often it runs in a step; 0 on the cheaper side of a branch."""
+        outer = self.outer
+        return self.runs * (
+            1 if outer is None else sum(x.times for x in (outer, *outer.twins)) * outer.op.emitted.times
+        )
 
 
 @dataclass(eq=False)
@@ -59,204 +69,144 @@ class Buffer:
     Attributes:
         variable: the name of the variable that it is, or is a copy of.
         source: the step of the user's to which it is put down.
-        stash: where a pipeline keeps it for a later stage.
     """
 
-    value: Value
-    bytes: int
-    ipu: int
+    tensor: EmittedTensor
     kind: str
     maker: Step | None = None
     variable: str | None = None
     source: Step | None = None
     first: int = 0
     last: int = 0
-    readers: list[Step] = field(default_factory=list)
-    stash: Buffer | None = None
-
-
-def running_nodes(nodes: Sequence[Node], outputs: Iterable[Value]) -> list[Node]:
-    """The nodes that an output, a variable or a remote buffer depends on. PopXL makes no code for the others."""
-    needed, kept = set(outputs), []
-    for node in reversed(nodes):
-        if not node.outputs or not needed.isdisjoint(node.outputs) or overwrites(node):
-            kept.append(node)
-            needed.update(node.inputs)
-    return kept[::-1]
-
-
-def overwrites(node: Node) -> bool:
-    return any(out.storage is not None and out.storage.replaced is node.inputs[0] for out in node.outputs)
-
-
-def computes(node: Node) -> bool:
-    """False for what only makes a constant or zeros, or hands on its input."""
-    return bool(node.inputs) and (not node.outputs or node.outputs[0].raw is not node.inputs[0].raw)
-
-
-def peak_bytes(executable: Executable) -> dict[int, int]:
-    """For each IPU of a replica, the most that is live at once."""
-    return Outline(executable).peak_bytes()
 
 
 class Outline:
-    """The `steps` of a built program, of which `main` are those outside any body, and its `buffers`."""
+    """The `steps` of a graph, of which `main` are those outside any body, and its `buffers`."""
 
-    def __init__(self, executable: Executable) -> None:
-        self._ipus = executable.ipus
-        passed_in = {id(outer): inner for outer, inner in executable.scope.inputs_from_main.items()}
-        self._names = {
-            id(passed_in.get(id(raw), raw)): executable.declared[key].name for key, raw in executable.on_chip.items()
-        }
-        self._resident: dict[int, Buffer] = {}
-        self._sites: dict[tuple[Site | None, tuple[Site, ...]], tuple[Site, ...]] = {}
-        self._phases: dict[int, str] = {}
+    def __init__(self, graph: Graph) -> None:
         self.steps: list[Step] = []
         self.buffers: list[Buffer] = []
-
-        outputs = [port.value for port in executable.outputs]
-        held: dict[Value, Buffer] = {}
-        self.main = self._walk(running_nodes(executable.record.nodes, outputs), held, None, 1)
+        self._variables = graph.variables or {}
+        self._sites: dict[tuple[Site | None, tuple[Site, ...]], tuple[Site, ...]] = {}
+        self._called: dict[Graph, Step] = {}
+        self._first_uses: dict[str, Step] = {}
+        self.main = self._walk(graph, {}, None, True, {})
         self.length = max(len(self.steps), 1)
-        for buffer in [self._buffer_of(value, held) for value in outputs] + list(self._resident.values()):
-            buffer.last = self.length - 1
-        self._put_weights_down()
-        self.ipus = sorted({0, *[buffer.ipu for buffer in self.buffers]})
+        by_ipu: dict[int, list[tuple[int, int, int]]] = {0: []}
+        for buffer in self.buffers:
+            buffer.last = buffer.last if buffer.maker else self.length - 1
+            if buffer.variable is not None:
+                buffer.source = self._first_uses.get(_parameter_of(buffer.variable))
+            by_ipu.setdefault(buffer.tensor.ipu, []).append((buffer.tensor.bytes, buffer.first, buffer.last))
+        # Live bytes by IPU number and step.
+        self.levels = np.array([live_bytes(by_ipu.get(ipu, ()), self.length) for ipu in range(max(by_ipu) + 1)])
+        self.peaks = {ipu: int(self.levels[ipu].max()) for ipu in sorted(by_ipu)}
 
-    def levels(self, lives: Iterable[tuple[int, float, int, int]] | None = None) -> np.ndarray:
-        """Live bytes by IPU number and step. `lives` stand in for the buffers: an IPU, bytes, a first and last step."""
-        lives = [(b.ipu, b.bytes, b.first, b.last) for b in self.buffers] if lives is None else list(lives)
-        ipus, sizes, firsts, lasts = np.array(lives, np.int64).reshape(-1, 4).T
-        changes = np.zeros((self.ipus[-1] + 1, self.length + 1), np.int64)
-        np.add.at(changes, (ipus, firsts), sizes)
-        np.add.at(changes, (ipus, lasts + 1), -sizes)
-        return changes.cumsum(axis=1)[:, :-1]
-
-    def peak_bytes(self) -> dict[int, int]:
-        peaks = self.levels().max(axis=1)
-        return {ipu: int(peaks[ipu]) for ipu in self.ipus}
-
-    def _put_weights_down(self) -> None:
-        """A parameter's source, and that of its copies and its optimiser state, is the first op that works with it."""
-        named = [(_parameter_of(buffer.variable), buffer) for buffer in self.buffers if buffer.variable is not None]
-        uses = [(step, name) for name, buffer in named for step in buffer.readers if step.is_users]
-        uses.sort(key=lambda use: (any(made.kind == COPIES for made in use[0].makes), use[0].index), reverse=True)
-        first = {name: step for step, name in uses}
-        for name, buffer in named:
-            buffer.source = first.get(name)
-
-    def _walk(self, nodes: Sequence[Node], held: dict[Value, Buffer], outer: Step | None, times: int) -> list[Step]:
+    def _walk(
+        self,
+        graph: Graph,
+        held: dict[EmittedTensor, list[Buffer]],
+        outer: Step | None,
+        runs: bool,
+        origins: Mapping[Node, Origin],
+    ) -> list[Step]:
         steps = []
-        for node in nodes:
-            if not node.inputs and node.outputs and isinstance(node.outputs[0].raw, popxl.tensor.Constant):
-                continue
-            reads = [self._buffer_of(value, held) for value in node.inputs]
-            ipu = next((self._ipus[x] for x in node.outputs + node.inputs if self._ipus[x] is not None), None) or 0
-            key = node.origin.site, () if outer is None else outer.sites
-            if key not in self._sites:
-                self._sites[key] = _sites(*key)
-            step = Step(
-                node, len(self.steps), self._phase(node, ipu, outer), times, ipu, self._sites[key], outer, reads
-            )
-            self.steps.append(step)
+        for op in graph.ops:
+            step = self._step(op, outer, runs, origins)
             steps.append(step)
-            results = self._enter(step) if programs_of(node) else self._apply(step)
-            step.end = len(self.steps) - 1
-            for value, buffer in zip(node.outputs, results):
-                held.setdefault(value, buffer)
+            given = [self._read(x, held, step) for x in op.emitted.inputs]
+            if op.graphs:
+                self._enter(step, given, held)
+                continue
+            step.reads = [buffer for buffers in given for buffer in buffers]
+            if not op.emitted.is_view:
+                self._note_reads(step)
+            for x in op.emitted.outputs:
+                held[x] = step.reads if op.emitted.is_view else given[0] if op.emitted.writes else [self._new(x, step)]
         return steps
 
-    def _phase(self, node: Node, ipu: int, outer: Step | None) -> str:
-        if node.origin.backward or (outer is not None and outer.phase == "backward"):
-            self._phases[ipu] = "backward"
-        elif not node.origin.op.startswith("Trainer."):
-            self._phases[ipu] = "forward"
-        elif outer is None or programs_of(node):
-            return "update"
-        # What a trainer adds to a micro-batch belongs with the ops before it.
-        return self._phases.get(ipu, "forward")
+    def _step(self, op: Op, outer: Step | None, runs: bool, origins: Mapping[Node, Origin]) -> Step:
+        in_kernel = outer is not None and outer.node is not None and not programs_of(outer.node)
+        if outer is not None and (in_kernel or op.node is None):
+            node, opens, origin, sites = outer.node, False, outer.origin, outer.sites
+        else:
+            node, opens, origin = op.node, op.opens, _RAW if op.node is None else origins.get(op.node, op.node.origin)
+            key = origin.site, () if outer is None else outer.sites
+            sites = self._sites.get(key) or self._sites.setdefault(key, _sites(*key))
+        phase = BACKWARD if outer is not None and outer.phase == BACKWARD else origin.phase
+        ipu = next((x.ipu for x in (*op.emitted.outputs[:1], *op.emitted.inputs[:1])), 0)
+        self.steps.append(Step(op, node, opens, origin, phase, len(self.steps), ipu, sites, outer, runs))
+        return self.steps[-1]
 
-    def _buffer_of(self, value: Value, held: dict[Value, Buffer]) -> Buffer:
-        """What no step made is a variable, an argument or a constant."""
-        if value in held:
-            return held[value]
-        key = id(value.raw if value.storage is None else value.storage.owner)
-        if key not in self._resident:
-            name = self._names.get(key)
-            kind = OTHER if name is None else _kind_of(name, WEIGHTS)
-            self._resident[key] = Buffer(value, nbytes(value), self._ipus[value] or 0, kind, variable=name)
-            self.buffers.append(self._resident[key])
-        return self._resident[key]
-
-    def _apply(self, step: Step) -> list[Buffer]:
-        node = step.node
-        given = _by_tensor(step)
-        changes = len(node.inputs) > 1 and len(node.outputs) == 1 and node.outputs[0].raw is node.inputs[0].raw
-        for buffer in step.reads if changes or computes(node) else ():
-            self._read(buffer, step)
-        if changes:
-            _note_content(step.reads[0], step.reads[-1])
-        return [given.get(id(value.raw)) or self._new(value, step, step.reads) for value in node.outputs]
-
-    def _enter(self, step: Step) -> list[Buffer]:
-        node, programs = step.node, programs_of(step.node)
-        # The bodies' inputs, one body's after another's, are the last of the node's.
-        start = len(node.inputs) - sum(len(program.inputs) for program in programs)
-        for buffer in step.reads[:start]:
-            self._read(buffer, step)
-        arguments = iter(step.reads[start:])
-        bound = [dict(zip(program.inputs, arguments)) for program in programs]
-        repeats = node.primitive.repeats(node)
-        if len(programs) == 1 and _is_call(node, programs[0], repeats):
-            step.body = self._walk(programs[0].nodes, bound[0], step, step.times)
-            return [self._buffer_of(value, bound[0]) for value in programs[0].outputs]
-
-        given = _by_tensor(step)
-        results = [given.get(id(value.raw)) or self._new(value, step, ()) for value in node.outputs]
-        carries = node.params.get("carries", 0)
-        for program, held in zip(programs, bound):
-            for place, (value, buffer) in enumerate(list(held.items())):
-                if place < carries or value.shape != buffer.value.shape:
-                    self._read(buffer, step)
-                    held[value] = results[place] if place < carries else self._new(value, step, [buffer])
-            runs = program is costlier(programs)
-            body = self._walk(program.nodes, held, step, step.times * repeats * runs)
-            step.body = body if runs else step.body
-            for place, value in enumerate(program.outputs):
-                part = self._buffer_of(value, held)
-                part.last = len(self.steps) - 1
-                if place < len(results) and part.kind in (GRADIENTS, COPIES):
-                    results[place].kind, results[place].source = part.kind, part.source
+    def _enter(self, step: Step, given: list[list[Buffer]], held: dict[EmittedTensor, list[Buffer]]) -> None:
+        op, params = step.op.emitted, {} if step.node is None else step.node.params
+        twin = self._called.setdefault(step.op.graphs[0], step)
+        if twin is not step and params.get("is_ramp") and step.op.node is not None:
+            # A cycle that fills or drains a pipeline holds no more than a full one.
+            step.body = twin.body
+            twin.twins.append(step)
+            held.update({x: [self._new(x, step)] for x in op.outputs})
+            return
+        costlier = max(step.op.graphs, key=_weight) if len(step.op.graphs) > 1 else step.op.graphs[0]
+        # The bodies' inputs, one body's after another's, are the last of the op's.
+        arguments = iter(given[len(given) - sum(len(graph.inputs) for graph in step.op.graphs) :])
+        bound = [dict(zip(graph.inputs, arguments)) for graph in step.op.graphs]
+        for graph, within in sorted(zip(step.op.graphs, bound), key=lambda pair: pair[0] is costlier):
+            step.body = self._walk(graph, within, step, graph is costlier, params.get("origins", {}))
+            results = [self._read(x, within, self.steps[-1]) for x in graph.outputs]
+        held.update(zip(op.outputs[::-1], results[::-1]))
         # The next pass reads a loop's inputs again.
-        for buffer in results + (step.reads[carries:] if repeats > 1 else []):
-            buffer.last = len(self.steps) - 1
-        return results
+        for x in op.inputs if op.name == "repeat" else ():
+            self._read(x, held, self.steps[-1])
 
-    def _read(self, buffer: Buffer, step: Step) -> None:
-        buffer.last = step.index
-        buffer.readers.append(step)
-        maker = buffer.maker
-        if step.phase == "backward" and buffer.kind == TEMPORARIES and maker and maker.is_users:
-            buffer.kind = SAVED if maker.phase == "forward" else TEMPORARIES
+    def _read(self, x: EmittedTensor, held: dict[EmittedTensor, list[Buffer]], step: Step) -> list[Buffer]:
+        """What no step made is a variable or a constant."""
+        if x not in held:
+            name = self._variables.get(x.id) if step.outer is None else None
+            held[x] = [Buffer(x, OTHER if name is None else _kind_of(name, WEIGHTS), variable=name)]
+            self.buffers += held[x]
+        for buffer in held[x]:
+            buffer.last = step.index
+        return held[x]
 
-    def _new(self, value: Value, step: Step, operands: Sequence[Buffer]) -> Buffer:
-        ipu = self._ipus[value]
-        kind = GRADIENTS if step.node.origin.backward else TEMPORARIES
-        buffer = Buffer(value, nbytes(value), step.ipu if ipu is None else ipu, kind, step, None, step)
-        buffer.first = buffer.last = step.index
-        large = [operand for operand in operands if size(operand.value) > 1]
-        like = large[0] if len(large) == 1 and size(large[0].value) >= size(value) > 1 else None
-        if like is not None and like.kind in (WEIGHTS, COPIES) and len(operands) == 1:
-            buffer.kind, buffer.variable = COPIES, like.variable
-        elif value.variable is not None and not any(operand.kind == GRADIENTS for operand in operands):
-            buffer.kind = _kind_of(value.variable.name, COPIES)
-            buffer.variable = value.variable.name
-        elif large and not (step.is_users and step.sites) and step.phase != "forward":
+    def _note_reads(self, step: Step) -> None:
+        for buffer in step.reads:
+            maker = buffer.maker
+            if buffer.variable is not None and not step.origin.is_trainers:
+                self._first_uses.setdefault(_parameter_of(buffer.variable), step)
+            elif step.phase == BACKWARD and buffer.kind == TEMPORARIES and maker and maker.phase == FORWARD:
+                buffer.kind = OTHER if maker.origin.is_trainers else SAVED
+
+    def _new(self, x: EmittedTensor, step: Step) -> Buffer:
+        kind = GRADIENTS if step.origin.phase == BACKWARD else TEMPORARIES
+        buffer = Buffer(x, kind, step, None, step, step.index, step.index)
+        node, large = step.node, [operand for operand in step.reads if operand.tensor.bytes > 4]
+        variable = node.outputs[0].variable if node is not None and node.outputs else None
+        is_copy = step.op.added or (node is not None and (node.primitive.view or node.primitive.keeps_variable))
+        if is_copy and len(large) == 1 and large[0].kind in (WEIGHTS, COPIES):
+            buffer.kind, buffer.variable = COPIES, large[0].variable
+        elif variable is not None and node is not None and not node.inputs:
+            buffer.kind, buffer.variable = _kind_of(variable.name, COPIES), variable.name
+        elif step.op.emitted.name == "host_load" or (step.op.added and node is not None and node.primitive.pinned):
+            buffer.kind = OTHER
+        elif large and step.origin.is_trainers and step.phase != FORWARD:
             buffer.source = large[0].source
             buffer.kind = GRADIENTS if all(operand.kind == GRADIENTS for operand in large) else kind
+        if step.op.added and step.op.node is None:
+            buffer.kind = ADDED
         step.makes.append(buffer)
         self.buffers.append(buffer)
         return buffer
+
+
+def _weight(graph: Graph) -> tuple[int, int]:
+    """Its FLOPs and its ops."""
+    flops = count = 0
+    for op in graph.ops:
+        inner = max(map(_weight, op.graphs), default=(0, 1))
+        flops += op.emitted.times * inner[0] + (op.node.primitive.flops(op.node) if op.node and op.opens else 0)
+        count += op.emitted.times * inner[1]
+    return flops, count
 
 
 def _kind_of(variable: str, of_weights: str) -> str:
@@ -268,25 +218,6 @@ def _parameter_of(variable: str) -> str:
     if _kind_of(variable, WEIGHTS) == OPTIMISER:
         variable = variable.partition("optimizer/")[2]
     return variable.partition("/")[2]
-
-
-def _note_content(buffer: Buffer, content: Buffer) -> None:
-    """A pipeline's sums and stashes begin as zeros, and are of the kind that is put in them."""
-    if buffer.maker is not None and not buffer.maker.reads and size(content.value) > 1:
-        buffer.kind, buffer.source = GRADIENTS if content.kind == GRADIENTS else SAVED, content.source
-        content.stash = buffer
-
-
-def _by_tensor(step: Step) -> dict[int, Buffer]:
-    """The inputs' memory by PopXL tensor. A result that is among them was changed in place, or not at all."""
-    node = step.node
-    given = {id(value.raw): buffer for value, buffer in zip(node.inputs, step.reads)}
-    return {**given, id(node.outputs[0].raw): step.reads[0]} if overwrites(node) else given
-
-
-def _is_call(node: Node, program: Program, repeats: int) -> bool:
-    outer, inner = node.inputs + node.outputs, [*program.inputs, *program.outputs]
-    return repeats == 1 and [value.shape for value in outer] == [value.shape for value in inner]
 
 
 def _sites(site: Site | None, above: tuple[Site, ...]) -> tuple[Site, ...]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
-from typing import Any, Callable, Iterable, Mapping, Sequence
+from typing import Any, Callable, Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 import optree
@@ -22,7 +22,7 @@ from pag_ipu.ops.operands import as_axis, as_dtype, as_tensor, convert
 from pag_ipu.ops.placement import ipu_holding, on_ipu
 from pag_ipu.ops.replicas import as_grouping, replica_index
 from pag_ipu.runtime.arguments import ArraySpec, by_replica, with_blanks
-from pag_ipu.runtime.executable import Executable
+from pag_ipu.runtime.builder import Builder
 from pag_ipu.runtime.layouts import ByReplica, Layout, Shard
 from pag_ipu.runtime.store import Store
 
@@ -108,9 +108,9 @@ class State(Tree):
 
         self.add_to(store, tree, declare)
 
-    def tensors(self, executable: Executable) -> list[Tensor]:
-        dtypes = {path: as_dtype(executable.declared[path].layout.dtype) for path in self.paths}
-        return [convert(executable.variable(path), dtype) for path, dtype in dtypes.items()]
+    def tensors(self, builder: Builder[Any]) -> list[Tensor]:
+        dtypes = {path: as_dtype(builder.declared[path].layout.dtype) for path in self.paths}
+        return [convert(builder.variable(path), dtype) for path, dtype in dtypes.items()]
 
     def checked(self, returned: Any, old: Sequence[Tensor], by: str) -> list[Tensor]:
         leaves = trees.leaves_like(f"the state that {by} returned", returned, self.structure)
@@ -119,18 +119,18 @@ class State(Tree):
             check_like(f"the new value of {path.rstrip('/')}", leaf, x._value)
         return new
 
-    def write(self, executable: Executable, new: Mapping[str, Tensor], go: Tensor | None) -> None:
+    def write(self, builder: Builder[Any], new: Mapping[str, Tensor], go: Tensor | None) -> None:
         """Overwrite the leaves at these paths, unless `go` is false."""
         sources = {}
         for path, x in new.items():
             with placed(ipu_holding(x)):
-                x = convert(x, as_dtype(executable.declared[path].dtype))
+                x = convert(x, as_dtype(builder.declared[path].dtype))
                 # One leaf's new value may be another's old one.
                 sources[path] = x if x._value.storage is None else identity(x)
         for path, x in sources.items():
             if x.size:
                 with placed(ipu_holding(x)):
-                    write_if(on_ipu(ipu_holding(x), go), executable.variable(path), x)
+                    write_if(on_ipu(ipu_holding(x), go), builder.variable(path), x)
 
 
 class Parameters:
@@ -139,8 +139,10 @@ class Parameters:
     # Whether the function is given the floats among its arguments as float16.
     half = False
 
-    def __init__(self, store: Store, params: Any, sharded: Any, state: State | None) -> None:
-        self.params, self.state = Tree("params", params), state
+    def __init__(
+        self, store: Store, params: Any, sharded: Any, state: State | None, offloaded: Collection[str] = ()
+    ) -> None:
+        self.params, self.state, self._offloaded = Tree("params", params), state, offloaded
         self.names, self.has_params = self.params.names, params is not None
         shards = self._shards(sharded)
         self.params.add_to(
@@ -166,32 +168,33 @@ class Parameters:
         except ValueError as error:
             raise ValueError(f"parameter {name!r} of shape {array.shape} cannot be sharded: {error}") from None
         dtype = self._held_as(array.dtype)
-        return Variable(f"params/{name}", Layout(array.shape, dtype, *division), dtype)
+        return Variable(
+            f"params/{name}", Layout(array.shape, dtype, *division), dtype, offloaded=name in self._offloaded
+        )
 
     def _held_as(self, dtype: np.dtype) -> np.dtype:
         return dtype
 
-    def blocks(self, executable: Executable) -> dict[str, Tensor]:
-        """This replica's block of each parameter. One off the chip has only a scalar, to stand for it on the tape."""
-        executable.scope.parameters = self.variables
+    def blocks(self, builder: Builder[Any]) -> dict[str, Tensor]:
+        """This replica's block of each parameter. A remote table has only a scalar, to stand for it on the tape."""
+        builder.scope.parameters = self.variables
         blocks = {}
         for name, variable in self.variables.items():
-            is_on_chip = variable.table is None and not variable.offloaded
-            blocks[name] = executable.variable(self.held_name(executable, name)) if is_on_chip else zeros(())
+            blocks[name] = builder.variable(self.held_name(builder, name)) if variable.table is None else zeros(())
             blocks[name]._value.variable = variable
         return blocks
 
-    def held_name(self, executable: Executable, name: str) -> str:
+    def held_name(self, builder: Builder[Any], name: str) -> str:
         return self.variables[name].name
 
     def as_data(self, x: Tensor, kept: bool) -> Tensor:
         return convert(x, popxl.float16) if self.half and not kept and x.dtype == popxl.float32 else x
 
-    def state_tensors(self, executable: Executable) -> list[Tensor]:
-        return [] if self.state is None else self.state.tensors(executable)
+    def state_tensors(self, builder: Builder[Any]) -> list[Tensor]:
+        return [] if self.state is None else self.state.tensors(builder)
 
     def arguments(
-        self, executable: Executable, blocks: Mapping[str, Tensor], state: Sequence[Tensor], args: Sequence[Any]
+        self, builder: Builder[Any], blocks: Mapping[str, Tensor], state: Sequence[Tensor], args: Sequence[Any]
     ) -> list[Any]:
         """What the function is called with."""
         params = [self.params.structure.unflatten([blocks[name] for name in self.names])] if self.has_params else []

@@ -8,20 +8,23 @@ which moves rows between the table and a few pages that the host can reach.
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 from typing import Any, Callable, Sequence
 
 import numpy as np
 
-from pag_ipu.backend import allow_conditionals, popxl
-from pag_ipu.control.emission import inputs_like, new_graph, set_outputs
+from pag_ipu.backend import popxl
+from pag_ipu.core.analyses import nbytes
+from pag_ipu.core.lowering import allow_conditionals, inputs_like, new_graph, once, set_outputs
 from pag_ipu.core.origin import placed, restoring
-from pag_ipu.core.primitive import Primitive, nbytes
-from pag_ipu.core.scope import current_scope
+from pag_ipu.core.primitive import Primitive
+from pag_ipu.core.record import Spec
 from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.core.variable import Variable
 from pag_ipu.ops.batching import merged
+from pag_ipu.ops.inplace import resident
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.lookup import NO_ROW
 from pag_ipu.ops.off_chip import off_chip
@@ -55,9 +58,15 @@ class RemoteTable:
         self.ipu: int | None = None
         self.is_written = False
 
+    @property
+    def lowered(self) -> RemoteTable:
+        """The table with the PopXL objects that it has in the current `Ir`."""
+        lowered = once(self, lambda: copy.copy(self))
+        lowered.is_written = self.is_written
+        return lowered
+
     @functools.cached_property
     def buffer(self) -> Any:
-        self.ipu = current_ipu()
         return popxl.remote_buffer(self.entry_shape, popxl.float32, self.rows + 1)
 
     @functools.cached_property
@@ -71,7 +80,7 @@ class RemoteTable:
         def look_up(indices: Tensor, gaps: bool) -> Tensor:
             # Only the IPU that first used the buffer can reach it.
             here = current_ipu()
-            home = here if self.ipu is None else self.ipu
+            home = self.ipu = here if self.ipu is None else self.ipu
             with placed(home):
                 rows = _load_rows(anchor, reshape(on_ipu(home, indices), indices.size), table=self, columns=1)
                 rows = convert(reshape(rows, indices.shape + self.entry_shape[1:]), dtype)
@@ -81,11 +90,12 @@ class RemoteTable:
 
     def read(self, indices: Tensor) -> Tensor:
         """Whole entries."""
+        self.ipu = current_ipu()
         return _load_rows(as_tensor(0.0), indices, table=self, columns=len(self.columns))
 
     def write(self, indices: Tensor, entries: Tensor) -> None:
         self.is_written = True
-        request = as_tensor(current_scope().passed_in(self.request))
+        request = resident((self, "request"), lambda: self.lowered.request, (2,), popxl.int32)
         _store_rows(where(request[0] == NO_SERVICE, indices, NO_ROW), entries, table=self)
 
     def emit_service(self) -> None:
@@ -100,9 +110,9 @@ class RemoteTable:
             _emit_store(indices, raw.remote_load(staging, page), self)
 
         def to_page(page: Any, indices: Any) -> None:
-            raw.remote_store(staging, page, _emit_load(None, indices, self, len(self.columns)))
+            raw.remote_store(staging, page, _emit_load(indices, self, len(self.columns)))
 
-        allow_conditionals(popxl.gir())
+        allow_conditionals()
         with placed(self.ipu):
             for service, move in [(FROM_PAGES, from_page), *[(TO_PAGES, to_page)] * self.is_written]:
                 wanted, first = (raw.reshape(raw.slice(self.request, at, at + 1), ()) for at in (0, 1))
@@ -117,10 +127,10 @@ class RemoteTable:
                 with new_graph("remote_page") as body:
                     page, start = inputs_like([first, first])
                     move(page, start + page * self.page_rows + _number(np.arange(self.page_rows)))
-                    set_outputs([page + 1])
-                raw.repeat(body, len(self.pages), raw.init((), popxl.int32), first)
-            set_outputs([first])
-        return branch
+                    set_outputs([page + 1], [self.ipu])
+                raw.repeat(body.graph, len(self.pages), raw.init((), popxl.int32), first)
+            set_outputs([first], [self.ipu])
+        return branch.graph
 
 
 def _number(data: Any) -> Any:
@@ -132,15 +142,15 @@ def _for_each_row(table: RemoteTable, indices: Any, rows: Any, visit: Callable[[
     with restoring(popxl.in_sequence()):
         start, spare = raw.init((1,), popxl.int32), _number(table.rows)
         entries = raw.where(raw.greater(indices, spare), spare, indices)
-        with new_graph("remote_rows") as graph:
-            (position, all_entries), (all_rows,) = inputs_like([start, entries]), inputs_like([rows], by_ref=True)
+        with new_graph("remote_rows") as body:
+            (position, all_entries), (all_rows,) = inputs_like([start, entries]), inputs_like([rows], by_ref=[0])
             visit(all_rows, position, raw.reshape(raw.dynamic_slice(all_entries, position, [0], [1], False), ()))
-            set_outputs([position + 1])
-        raw.repeat(graph, indices.shape[0], start, entries, rows)
+            set_outputs([position + 1], [table.ipu])
+        raw.repeat(body.graph, indices.shape[0], start, entries, rows)
         return raw.reshape_(rows, rows.shape)
 
 
-def _emit_load(anchor: Any, indices: Any, table: RemoteTable, columns: int) -> Any:
+def _emit_load(indices: Any, table: RemoteTable, columns: int) -> Any:
     shape = (columns, *table.entry_shape[1:])
 
     def copy_out(rows: Any, position: Any, entry: Any) -> None:
@@ -162,10 +172,19 @@ def _emit_store(indices: Any, entries: Any, table: RemoteTable) -> tuple[()]:
 # The anchor is a scalar that is not read. It stands for the table on the tape.
 _load_rows = Primitive(
     "remote_rows",
-    _emit_load,
+    lambda anchor, indices, table, columns: _emit_load(indices, table.lowered, columns),
     lambda call, gradients, needed: [Rows(call.inputs[1], gradients[0].squeeze(1)), None],
     moved=lambda node: node.inputs[1].shape[0] * node.params["table"].entry_bytes,
     costly=True,
+    types=lambda anchor, indices, table, columns: Spec(
+        (*indices.shape, columns, *table.entry_shape[1:]), popxl.float32, None
+    ),
     batch=lambda batch, anchor, indices, **params: batch.unmerged(batch.apply(anchor, merged(indices))),
 )
-_store_rows = Primitive("remote_add", _emit_store, moved=lambda node: nbytes(node.inputs[1]))
+_store_rows = Primitive(
+    "remote_add",
+    lambda indices, entries, table: _emit_store(indices, entries, table.lowered),
+    effect=True,
+    types=lambda indices, entries, table: (),
+    moved=lambda node: nbytes(node.inputs[1]),
+)

@@ -19,9 +19,10 @@ from pag_ipu.core import interrupts
 from pag_ipu.core.variable import Variable
 from pag_ipu.ops.replicas import Grouping
 from pag_ipu.runtime.attachment import Shared, ThroughHost, Values, for_each_replica, one_of_each
-from pag_ipu.runtime.executable import BuildOptions, Executable
+from pag_ipu.runtime.builder import Builder, BuildOptions
+from pag_ipu.runtime.executable import Executable
 
-Program = TypeVar("Program")
+Built = TypeVar("Built")
 
 MOST_PROGRAMS = 64
 _NOTHING_TO_HOLD = contextlib.nullcontext()
@@ -198,32 +199,24 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
-class Programs(Generic[Program]):
+class Programs(Generic[Built]):
     """What one function or trainer has built on a store. Beyond `MOST_PROGRAMS`, the longest unused is dropped."""
 
     def __init__(self, store: Store, options: BuildOptions) -> None:
         self._store, self.options = store, options
-        self.by_key: collections.OrderedDict[Hashable, Program] = collections.OrderedDict()
+        self.by_key: collections.OrderedDict[Hashable, Built] = collections.OrderedDict()
 
-    def find(self, key: Hashable) -> Program | None:
+    def find(self, key: Hashable) -> Built | None:
         program = self.by_key.get(key)
         if program is not None:
             self.by_key.move_to_end(key)
         return program
 
-    def draft(self, emit: Callable[[Executable], Program], training: bool = True, repeats: int = 1) -> Program:
-        """What `emit` gives, once it has put its ops into a new executable. Nothing is compiled."""
-        executable = Executable(self._store.replicas, self._store.variables, self.options, repeats)
-        with executable.building(training):
-            return emit(executable)
+    def trace(self, emit: Callable[[Builder[Any]], Any], training: bool = True, repeats: int = 1) -> Builder[Any]:
+        """`emit` must not lead back to the store, which its program would then keep alive."""
+        return Builder(emit, self._store.replicas, self._store.variables, self.options, training, repeats)
 
-    def build(
-        self, key: Hashable, emit: Callable[[Executable], Program], training: bool = True, repeats: int = 1
-    ) -> Program:
-        """The program for `key`, which the first time is a new draft."""
-        return self.find(key) or self.keep(key, self.draft(emit, training, repeats))
-
-    def keep(self, key: Hashable, program: Program) -> Program:
+    def keep(self, key: Hashable, program: Built) -> Built:
         self.by_key[key] = program
         if len(self.by_key) > MOST_PROGRAMS:
             self.by_key.popitem(last=False)

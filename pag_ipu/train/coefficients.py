@@ -9,6 +9,7 @@ import optree
 
 from pag_ipu import ops
 from pag_ipu.core.tensor import Tensor
+from pag_ipu.runtime.builder import Builder
 from pag_ipu.runtime.executable import Executable
 from pag_ipu.train.optim.optimizer import Optimizer
 from pag_ipu.train.optim.settings import Settings, checked_number
@@ -113,9 +114,9 @@ class Coefficients:
                 rows[:, position] = checked_number(f"the lr for step {step}", schedule(step))
         return array
 
-    def load(self, executable: Executable) -> tuple[dict[str, ParameterGroup], Tensor | None]:
+    def load(self, builder: Builder[Any]) -> tuple[dict[str, ParameterGroup], Tensor | None]:
         """Add the input. It gives each parameter's coefficients, and the limit on the gradient norm."""
-        vector = executable.input(self._vector.shape, np.float32, "coefficients")
+        vector = builder.input(self._vector.shape, np.float32, "coefficients")
         scalars = iter([x.reshape(()) for x in ops.split(vector, len(vector))])
         rows = {}
         for patterns, row in self._rows.items():

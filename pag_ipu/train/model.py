@@ -1,4 +1,4 @@
-"""Everything that a trainer keeps on the device, and the parameters as its functions see them."""
+"""Everything that a trainer keeps on the device: one record for each parameter, and how its functions see them."""
 
 from __future__ import annotations
 
@@ -11,51 +11,102 @@ import numpy as np
 import optree
 
 from pag_ipu.backend import popxl
-from pag_ipu.core.deferred import deferred
 from pag_ipu.core.primitive import linear
+from pag_ipu.core.record import Spec
 from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.core.variable import Variable
 from pag_ipu.ops.lookup import take
-from pag_ipu.ops.operands import as_dtype, as_tensor, convert, widen
-from pag_ipu.runtime.executable import Executable
+from pag_ipu.ops.operands import as_dtype, as_tensor, convert, plain_cast, widen
+from pag_ipu.runtime.arguments import ArraySpec
+from pag_ipu.runtime.builder import Builder
 from pag_ipu.runtime.parameters import Parameters, State, matching
 from pag_ipu.runtime.store import Store
 from pag_ipu.train.update.buckets import Holders
 from pag_ipu.train.update.sharded_optimizer import ChunkLayout
 
-# Nothing reads its result unless the table is used whole, so it costs neither code nor memory.
+# A weight's float16 copy is made where it is first used, and not at all if it never is.
+_FLOATING = {"floats": True, "types": lambda master, dtype: Spec(master.shape, dtype, None)}
+_cast_weight = dataclasses.replace(plain_cast, **_FLOATING)  # type: ignore[arg-type]
 _cast_table = linear(
     "cast",
-    lambda table, dtype: popxl.ops.cast(table, dtype),
+    plain_cast.emit,
     lambda g, table, dtype: Rows(g.indices, widen(g.values)) if isinstance(g, Rows) else widen(g),
     passes_rows=True,
+    **_FLOATING,
 )
+
+
+@dataclasses.dataclass(frozen=True)
+class Parameter:
+    """What one trainer does with one parameter.
+
+    Attributes:
+        variable: its layout across the replicas, the dtype that it is stored in, and where it lives.
+        dtype: PopXL's name for the dtype that it is computed with.
+        is_sparse: its gradient is rows, and only those are updated.
+        holders: the replicas that hold the same block of it.
+        slots: the variables of its optimiser state.
+    """
+
+    name: str
+    variable: Variable
+    dtype: Any
+    is_trained: bool
+    is_sparse: bool
+    holders: Holders
+    slots: Mapping[str, Variable] = dataclasses.field(default_factory=dict)
+
+    @property
+    def layout(self) -> Any:
+        return self.variable.layout
+
+    @property
+    def is_half(self) -> bool:
+        return self.dtype == popxl.float16
+
+    @property
+    def is_padded(self) -> bool:
+        return self.layout.shards > 1 and self.layout.shape[self.layout.axis] % self.layout.shards != 0
+
+    @property
+    def has_sharded_slots(self) -> bool:
+        return any(isinstance(slot.layout, ChunkLayout) for slot in self.slots.values())
+
+    @property
+    def is_offloaded_in_part(self) -> bool:
+        return any(variable.offloaded for variable in (self.variable, *self.slots.values()))
 
 
 class Model(Parameters):
     """The parameters, with the untrained state and the optimiser's beside them. Floats are kept in float32.
 
     Attributes:
-        halves: the names of the parameters that are computed with in float16.
-        trained: those that the optimiser updates.
-        slots: for each of those, the variables of its optimiser state.
-        prefix: what the names of that state begin with in the store, which several trainers may share.
+        prefix: what the names of the optimiser's state begin with in the store, which several trainers may share.
+        specs: the parameters and the state as they were given, as `ArraySpec`s.
     """
+
+    parameters: dict[str, Parameter]
 
     def __init__(self, store: Store, params: Any, state: Any, sharded: Any, remote: Any, offload: Any) -> None:
         """It is ready for use after `choose`."""
         self.replicas, self.prefix = store.replicas, ""
         super().__init__(store, params, sharded, None if state is None else State(store, state))
-        self.layouts = {name: variable.layout for name, variable in self.variables.items()}
-        given = zip(self.names, optree.tree_leaves(params))
-        self._given_half = {name for name, leaf in given if getattr(leaf, "dtype", None) == np.float16}
-        self.remote = set(matching("remote", remote, self.names))
-        self.offloaded = {x for x in matching("offload", offload, self.names) if 0 not in self.layouts[x].shape}
-        self.offloaded -= self.remote
+        tables, offloaded = (
+            set(matching(*option, self.names)) for option in (("remote", remote), ("offload", offload))
+        )
         for name, variable in self.variables.items():
-            table, offloaded = variable.name if name in self.remote else None, name in self.offloaded
-            self.variables[name] = dataclasses.replace(variable, table=table, offloaded=offloaded)
+            is_offloaded = name in offloaded and name not in tables and 0 not in variable.layout.shape
+            table = variable.name if name in tables else None
+            self.variables[name] = dataclasses.replace(variable, table=table, offloaded=is_offloaded)
             store.variables[variable.name] = self.variables[name]
+        self._given = {
+            name: ArraySpec(x.layout.shape, np.float16 if getattr(leaf, "dtype", None) == np.float16 else x.dtype)
+            for (name, x), leaf in zip(self.variables.items(), optree.tree_leaves(params))
+        }
+        self.specs = {"params": self.params.structure.unflatten(self._given.values()), "state": None}
+        if self.state is not None:
+            layouts = [store.variables[path].layout for path in self.state.paths]
+            self.specs["state"] = self.state.structure.unflatten([ArraySpec(x.shape, x.dtype) for x in layouts])
         self._trained_by_any: set[str] = set()
         self._sharers = itertools.count(1)
 
@@ -68,56 +119,56 @@ class Model(Parameters):
     def choose(self, dtype: Any, sparse: Any, frozen: Any, trainable: Any) -> None:
         if dtype is not None and not as_dtype(dtype).is_floating_point:
             raise TypeError(f"dtype must be float16 or float32, not {as_dtype(dtype).name}")
-        floats = [name for name in self.names if self.layouts[name].dtype.kind == "f"]
         self.half = dtype is not None and as_dtype(dtype) == popxl.float16
-        self.halves = set(floats) if self.half else self._given_half if dtype is None else set()
         wanted = set(self.names if trainable is None else matching("trainable", trainable, self.names))
         wanted -= set(matching("frozen", frozen, self.names))
-        self.trained = [name for name in floats if name in wanted and 0 not in self.layouts[name].shape]
-        self._trained_by_any.update(self.trained)
-        self.sparse = set(matching("sparse", sparse, self.names)) | self.remote
-        for name in sorted(self.sparse):
-            layout = self.layouts[name]
-            if name not in floats or not layout.shape or 0 in layout.shape:
+        by_rows, self.parameters = set(matching("sparse", sparse, self.names)), {}
+        for name, variable in self.variables.items():
+            layout, is_sparse = variable.layout, name in by_rows or variable.table is not None
+            is_float = layout.dtype.kind == "f"
+            if is_sparse and (not is_float or not layout.shape or 0 in layout.shape):
                 raise ValueError(f"sparse parameter {name!r} must be a float table, not {layout.dtype}{layout.shape}")
-            if name in self.offloaded:
+            if is_sparse and variable.offloaded:
                 raise ValueError(f"offload= loads all of {name!r}, which is sparse; remote= loads only its rows")
-        self.slots: dict[str, dict[str, Variable]] = {}
+            computed = as_dtype(dtype if is_float and dtype is not None else self._given[name].dtype)
+            is_trained = is_float and name in wanted and 0 not in layout.shape
+            holders = Holders(self.replicas, layout.grouping)
+            self.parameters[name] = Parameter(name, variable, computed, is_trained, is_sparse, holders)
+        self._trained_by_any.update(x.name for x in self.trained)
+
+    @property
+    def trained(self) -> list[Parameter]:
+        return [parameter for parameter in self.parameters.values() if parameter.is_trained]
+
+    @property
+    def has_halves(self) -> bool:
+        return any(parameter.is_half for parameter in self.parameters.values())
 
     def _held_as(self, dtype: np.dtype) -> np.dtype:
         return np.dtype(np.float32) if dtype.kind == "f" else dtype
 
-    def held_name(self, executable: Executable, name: str) -> str:
+    def held_name(self, builder: Builder[Any], name: str) -> str:
         """A float16 weight that nobody trains needs no master copy on the device."""
-        variable = self.variables[name]
-        is_halved = name in self.halves and name not in self._trained_by_any
-        return executable.halved(variable.name) if is_halved else variable.name
-
-    def holders(self, name: str) -> Holders:
-        return Holders(self.replicas, self.layouts[name].grouping)
-
-    def is_divided(self, name: str) -> bool:
-        return any(isinstance(variable.layout, ChunkLayout) for variable in self.slots[name].values())
+        path = self.variables[name].name
+        return builder.halved(path) if self.parameters[name].is_half and name not in self._trained_by_any else path
 
     def arguments(
-        self, executable: Executable, blocks: Mapping[str, Tensor], state: Sequence[Tensor], args: Sequence[Any]
+        self, builder: Builder[Any], blocks: Mapping[str, Tensor], state: Sequence[Tensor], args: Sequence[Any]
     ) -> list[Any]:
         """Floats are in the dtype of the computation."""
-        computed = {name: self._as_computed(executable, name, master) for name, master in blocks.items()}
-        return super().arguments(executable, computed, state, args)
+        computed = {name: _as_computed(builder, self.parameters[name], master) for name, master in blocks.items()}
+        return super().arguments(builder, computed, state, args)
 
-    def _as_computed(self, executable: Executable, name: str, master: Tensor) -> Tensor:
-        """A sparse parameter is cast after each lookup."""
-        variable = self.variables[name]
-        dtype = popxl.float16 if name in self.halves else as_dtype(variable.dtype)
-        if variable.table is not None:
-            return executable.table(variable.table).as_tensor(master, dtype)
-        if variable.offloaded:
-            return executable.off_chip(self.held_name(executable, name)).as_tensor(master, dtype)
-        if master.dtype == dtype:
-            return as_tensor(master)
-        if name not in self.sparse:
-            return deferred(master, dtype, lambda: convert(master, dtype))
-        table = deferred(master, dtype, lambda: _cast_table(master, dtype=dtype))
-        table._value.variable = variable.looked_up_by(lambda rows, gaps: convert(take(master, rows, 0, gaps), dtype))
-        return table
+
+def _as_computed(builder: Builder[Any], parameter: Parameter, master: Tensor) -> Tensor:
+    """A sparse parameter is cast after each lookup."""
+    variable, dtype = parameter.variable, parameter.dtype
+    if variable.table is not None:
+        return builder.table(variable.table).as_tensor(master, dtype)
+    if master.dtype == dtype:
+        return as_tensor(master)
+    if not parameter.is_sparse:
+        return _cast_weight(master, dtype=dtype)
+    table = _cast_table(master, dtype=dtype)
+    table._value.variable = variable.looked_up_by(lambda rows, gaps: convert(take(master, rows, 0, gaps), dtype))
+    return table

@@ -2,28 +2,38 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 import numpy as np
 import optree
 
 from pag_ipu import ops
-from pag_ipu.control.pipeline.scans import pipelined_scan
-from pag_ipu.control.scan.api import scan_with_sums
+from pag_ipu.control.micro_batches import over_micro_batches
 from pag_ipu.core import trees
 from pag_ipu.core.linearize import Linearisation
-from pag_ipu.core.origin import attributed, placed
+from pag_ipu.core.origin import BACKWARD, attributed, current_origin, placed, restoring
+from pag_ipu.core.record import Spec
 from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.core.unscaling import scaled_by
+from pag_ipu.ops.creation import zeros_of
 from pag_ipu.ops.float32_sums import unrounded
 from pag_ipu.ops.operands import as_tensor, is_tensor, widen
 from pag_ipu.ops.placement import ipu_holding, on_ipu
-from pag_ipu.runtime.executable import Executable
+from pag_ipu.ops.remote import RemoteBuffer, remote_add, remote_store
+from pag_ipu.runtime.builder import Builder
 from pag_ipu.train.batches import BatchType, Mean
-from pag_ipu.train.budget import Recomputation
 from pag_ipu.train.model import Model
 from pag_ipu.train.scaling import unclipped
+
+
+class Loss(NamedTuple):
+    """A trainer's function, and how a step runs it."""
+
+    function: Callable[..., Any]
+    model: Model
+    has_aux: bool
+    accumulate: int
+    pipeline: bool
 
 
 class Sums(NamedTuple):
@@ -46,118 +56,107 @@ class Each(NamedTuple):
 
 
 class Objective:
-    def __init__(
-        self, loss_fn: Callable[..., Any], model: Model, has_aux: bool, accumulate: int, pipeline: bool
-    ) -> None:
-        self._loss_fn, self._model, self._has_aux, self._accumulate = loss_fn, model, has_aux, accumulate
-        self._scan = pipelined_scan if pipeline else scan_with_sums
+    """One program's loss. `sent` has the remote buffer that holds the gradient of each offloaded parameter."""
 
-    def emit(
-        self,
-        executable: Executable,
-        masters: Mapping[str, Tensor],
-        state: list[Tensor],
-        batch: BatchType,
-        inputs: Sequence[Tensor],
-        scale: Tensor | float | None,
-        recomputation: Recomputation,
-    ) -> tuple[list[Tensor], Sums, Each]:
-        """The new state, and the results. The gradients are those of `scale` times the loss, unless that is None."""
+    def __init__(
+        self, loss: Loss, builder: Builder[Any], masters: Mapping[str, Tensor], scale: Tensor | float | None
+    ) -> None:
+        """The gradients are those of `scale` times the loss, unless that is None."""
+        self._loss_fn, self._model, self._has_aux, self._accumulate, self._pipeline = loss
+        self._builder, self._masters, self._scale = builder, masters, scale
+        self.sent: dict[str, RemoteBuffer] = {}
+
+    def emit(self, state: list[Tensor], batch: BatchType, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Sums, Each]:
+        """The new state, and the results."""
 
         def body(state: list[Tensor], divided: Sequence[Tensor]) -> tuple[list[Tensor], Sums, Each]:
             pending = iter(divided)
             leaves = [next(pending) if part.divided else Tensor(x._value) for part, x in zip(batch.parts, inputs)]
             leaves = [self._model.as_data(x, part.kept) for part, x in zip(batch.parts, leaves)]
-            args = trees.unflatten(batch.structure, leaves)
-            return self._micro_batch(executable, masters, state, args, scale, recomputation)
+            return self._micro_batch(state, trees.unflatten(batch.structure, leaves))
 
-        divided = [x for part, x in zip(batch.parts, inputs) if part.divided]
-        is_single, model = self._accumulate == 1, self._model
-        state, sums, each = body(state, divided) if is_single else self._scan(body, state, divided, self._accumulate)
-        # Once a step: in the loop it would keep each gradient from joining its sum as soon as it is made.
-        for name, gradient in sums.gradients.items():
-            if name in model.halves and name not in model.offloaded:
-                sums.gradients[name] = unclipped(gradient, self._accumulate if sums.weight is None else sums.weight)
-        if is_single:
-            return state, sums, each
-        rows = {}
+        divided, count = [x for part, x in zip(batch.parts, inputs) if part.divided], self._accumulate
+        if count == 1:
+            state, sums, each = body(state, divided)
+        else:
+            state, sums, each = over_micro_batches(body, state, divided, count, self._pipeline)
         for name, (indices, values) in each.rows.items():
             with placed(ipu_holding(values)):
-                rows[name] = Rows(indices.reshape(-1), values.reshape(indices.size, *values.shape[2:]))
-        return state, sums, Each(rows, each.aux)
+                each.rows[name] = Rows(indices.reshape(-1), values.reshape(indices.size, *values.shape[indices.ndim :]))
+        return state, sums, each
 
-    def _micro_batch(
-        self,
-        executable: Executable,
-        masters: Mapping[str, Tensor],
-        state: list[Tensor],
-        args: Sequence[Any],
-        scale: Tensor | float | None,
-        recomputation: Recomputation,
-    ) -> tuple[list[Tensor], Sums, Each]:
+    def _micro_batch(self, state: list[Tensor], args: Sequence[Any]) -> tuple[list[Tensor], Sums, Each]:
         model, found = self._model, []
 
         def total_of(leaves: Sequence[Tensor]) -> list[Tensor]:
-            arguments = model.arguments(executable, dict(zip(model.names, leaves)), state, args)
+            arguments = model.arguments(self._builder, dict(zip(model.names, leaves)), state, args)
             with attributed(None):
                 result = self._loss_fn(*arguments)
+            # Raw PopXL calls may have had the forward pass lowered. The passes are to see the rest.
+            self._builder.scope.record.is_eager = False
             loss, new_state, aux = self._unpack(result)
             total, count = _total_and_count(loss)
             new_state = [] if model.state is None else model.state.checked(new_state, state, "loss_fn")
             found.extend([new_state, optree.tree_map(_as_output, aux, is_leaf=_is_mean)])
             return [total] if count is None else [total, count]
 
-        trained = set(() if scale is None else model.trained)
-        recomputation.begin()
-        linearisation = Linearisation(
-            total_of, [masters[name] for name in model.names], [name in trained for name in model.names]
-        )
-        (total, count, *_), (new_state, aux) = [*linearisation.outputs, None], found
+        tracked = [x.is_trained and self._scale is not None for x in model.parameters.values()]
+        linearisation = Linearisation(total_of, [self._masters[name] for name in model.names], tracked)
+        (total, *counts), (new_state, aux) = linearisation.outputs, found
         # A count that left a body beside the total seems to have a gradient, so only the walk can tell.
-        if count is not None and any(linearisation.gradients([None, count])):
+        if counts and any(linearisation.gradients([None, *counts])):
             raise ValueError(
                 "the count of a pag.Mean depends on a trained parameter; pass it through ops.stop_gradient"
             )
-        sums, each = Sums(on_ipu(0, total), on_ipu(0, count), {}), Each({}, aux)
-        if scale is None:
+        sums, each = Sums(on_ipu(0, total), on_ipu(0, counts[0]) if counts else None, {}), Each({}, aux)
+        if self._scale is None:
             return state, sums, each
+        with attributed(current_origin("")._replace(phase=BACKWARD)):
+            weight = self._backward(linearisation, sums, each)
+            return new_state, sums._replace(weight=on_ipu(0, weight)), each  # type: ignore[return-value]
 
+    def _backward(self, linearisation: Linearisation, sums: Sums, each: Each) -> Tensor | None:
+        """Fill in the gradients. It gives the weight of a `Mean` in float16."""
+        (total, *counts), scale = linearisation.outputs, self._scale
         seed, weight = on_ipu(ipu_holding(total), as_tensor(scale)), None
-        if count is not None and model.halves:
+        if counts and self._model.has_halves:
             # The gradient of the total would overflow float16 where that of this micro-batch's mean fits.
             # The weight is one for all replicas, since a collective in the loss mixes their gradients.
             with placed(ipu_holding(total)):
-                weight = ops.all_reduce(ops.maximum(on_ipu(ipu_holding(total), count), 1), "max")
+                weight = ops.all_reduce(ops.maximum(on_ipu(ipu_holding(total), counts[0]), 1), "max")
                 seed = seed / weight
-            sums = sums._replace(weight=on_ipu(0, weight))
         is_scaled = weight is not None or isinstance(scale, Tensor) or scale != 1
-
-        def finished(name: str, gradient: Tensor) -> Tensor:
-            return _weighted(unclipped(gradient) if name in model.halves else gradient, weight)
-
-        for name, variable in model.variables.items():
-            if variable.name in executable.offloaded:
-                offloaded = executable.offloaded[variable.name]
-                offloaded.expect_gradient(self._accumulate > 1, functools.partial(finished, name))
-        with attributed(None), scaled_by(seed if is_scaled else None), recomputation.backward():
+        with attributed(None), scaled_by(seed if is_scaled else None):
             gradients = linearisation.gradients([seed])
-        for name, gradient in zip(model.names, gradients):
+        for parameter, gradient in zip(self._model.parameters.values(), gradients):
             if gradient is None:
                 continue
-            if name not in model.sparse:
-                sums.gradients[name] = _weighted(gradient.whole(), None if name in model.offloaded else weight)
+            if parameter.variable.offloaded:
+                self._send(parameter.name, _weighted(gradient.whole(), weight))
+            elif not parameter.is_sparse:
+                sums.gradients[parameter.name] = _weighted(gradient.whole(), weight)
             elif gradient.dense is None:
                 indices, values = gradient.compact()
-                each.rows[name] = Rows(indices, finished(name, values))
+                each.rows[parameter.name] = Rows(
+                    indices, _weighted(unclipped(values) if parameter.is_half else values, weight)
+                )
             else:
                 raise ValueError(
-                    f"sparse parameter {name!r} may only be looked up by rows, but the {gradient.dense_origin} "
-                    "gives all of it a gradient; use the looked-up rows there, or take it out of sparse="
+                    f"sparse parameter {parameter.name!r} may only be looked up by rows, but the "
+                    f"{gradient.dense_origin} gives all of it a gradient; use the looked-up rows there, or take it "
+                    "out of sparse="
                 )
-        if not sums.gradients and not each.rows:
+        if not sums.gradients and not each.rows and not self.sent:
             raise ValueError("the loss depends on no parameter that is trained, so a step would change nothing")
-        recomputation.end(optree.tree_leaves((new_state, sums, each)))
-        return new_state, sums, each  # type: ignore[return-value]
+        return weight
+
+    def _send(self, name: str, gradient: Tensor) -> None:
+        buffer = self.sent[name] = RemoteBuffer(Spec(gradient.shape, gradient.dtype, ipu_holding(gradient)))
+        if self._accumulate > 1:
+            with restoring(self._builder.scope.record.graph), placed(buffer.spec.ipu):
+                remote_store(zeros_of(buffer.spec), buffer=buffer)
+        with placed(buffer.spec.ipu):
+            (remote_add if self._accumulate > 1 else remote_store)(gradient, buffer=buffer)
 
     def _unpack(self, result: Any) -> tuple[Any, Any, Any]:
         parts = ["loss", *["new_state"] * (self._model.state is not None), *["aux"] * self._has_aux]

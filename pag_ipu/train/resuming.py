@@ -45,7 +45,7 @@ def _chosen(run: Run, only: Any, weights_only: bool) -> dict[str, str]:
         if not wanted:
             raise ValueError("only= names nothing, so there is nothing to save")
         kept = {kind + name for name in wanted for kind in _WEIGHTS}
-        kept.update(held.name for name in wanted for held in model.slots.get(name, {}).values())
+        kept.update(held.name for x in model.trained if x.name in wanted for held in x.slots.values())
         paths = {name: path for name, path in paths.items() if path in kept or name.startswith("trainer/")}
     return {name: path for name, path in paths.items() if name.startswith(_WEIGHTS) or not weights_only}
 

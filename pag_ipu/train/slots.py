@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any, Mapping
 
 import numpy as np
@@ -10,33 +11,32 @@ from pag_ipu.core.variable import Variable
 from pag_ipu.runtime.layouts import Layout
 from pag_ipu.runtime.store import Store
 from pag_ipu.train.coefficients import Coefficients
-from pag_ipu.train.model import Model
+from pag_ipu.train.model import Model, Parameter
 from pag_ipu.train.update.dense import EMA
 from pag_ipu.train.update.sharded_optimizer import ChunkLayout
 
 
 def add_slots(store: Store, model: Model, coefficients: Coefficients, divided: bool, offloaded: bool) -> None:
-    """Keep the optimiser's state. With `divided`, each of a parameter's holders keeps a part.
+    """Keep the optimiser's state. With `divided`, as in ZeRO-1, each of a parameter's holders keeps a part.
 
     It is off the chip if its parameter is, or with `offloaded`.
     """
-    model.slots = {
-        name: _declared(model, name, slots, coefficients.optimizer_of(name)._whole, divided, offloaded)
-        for name, slots in coefficients.slots.items()
-    }
     for name, slots in coefficients.slots.items():
+        whole = coefficients.optimizer_of(name)._whole
+        declared = _declared(model.parameters[name], model.prefix, slots, whole, divided, offloaded)
+        model.parameters[name] = dataclasses.replace(model.parameters[name], slots=declared)
         for slot, first in slots.items():
             if isinstance(first, np.ndarray):
-                store.add(model.slots[name][slot], first.astype(np.float32))
+                store.add(declared[slot], first.astype(np.float32))
             else:
-                store.fill(model.slots[name][slot], first)
+                store.fill(declared[slot], first)
 
 
 def _declared(
-    model: Model, name: str, slots: Mapping[str, Any], whole: bool, divided: bool, offloaded: bool
+    parameter: Parameter, prefix: str, slots: Mapping[str, Any], whole: bool, divided: bool, offloaded: bool
 ) -> dict[str, Variable]:
     """A number starts a slot of the parameter's shape. An array starts one that every replica holds all of."""
-    block, table, sparse = model.layouts[name], model.variables[name].table, name in model.sparse
+    name, block, table, sparse = parameter.name, parameter.layout, parameter.variable.table, parameter.is_sparse
     if whole and sparse:
         raise ValueError(
             f"the optimiser works on whole tensors, but {name!r} is sparse; take it out of sparse= and remote=, or "
@@ -48,8 +48,8 @@ def _declared(
             f"per_parameter={{{name!r}: {{'ema': 0}}}}"
         )
     part: Any = block
-    if divided and model.holders(name).size > 1 and table is None:
-        part = ChunkLayout(block, model.holders(name), by_rows=sparse)
+    if divided and parameter.holders.size > 1 and table is None:
+        part = ChunkLayout(block, parameter.holders, by_rows=sparse)
 
     def layout_of(slot: str) -> Any:
         if isinstance(slots[slot], np.ndarray):
@@ -57,11 +57,10 @@ def _declared(
         return block if slot == EMA and (whole or sparse) else part
 
     # A second trainer's slots are a table of their own, so that the entries of the first keep their shape.
-    table = table and model.prefix + table
-    away = table is None and (offloaded or name in model.offloaded)
+    table = table and prefix + table
+    away = table is None and (offloaded or parameter.variable.offloaded)
     return {
-        slot: Variable(f"{model.prefix}optimizer/{slot}/{name}", layout_of(slot), np.float32, table, away)
-        for slot in slots
+        slot: Variable(f"{prefix}optimizer/{slot}/{name}", layout_of(slot), np.float32, table, away) for slot in slots
     }
 
 
@@ -70,7 +69,7 @@ class Averages:
 
     def __init__(self, store: Store, model: Model, updates: str) -> None:
         self._store, self._tree, self._updates = store, model.params, model.prefix + updates
-        self._paths = {model.variables[name].name: held[EMA].name for name, held in model.slots.items() if EMA in held}
+        self._paths = {x.variable.name: x.slots[EMA].name for x in model.trained if EMA in x.slots}
         self.have_begun = False
 
     def catch_up(self) -> None:

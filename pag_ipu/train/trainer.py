@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import zlib
@@ -11,30 +12,33 @@ import numpy as np
 import optree
 
 from pag_ipu.core import interrupts
-from pag_ipu.core.origin import attributed, current_origin, entry_point
+from pag_ipu.core.origin import BACKWARD, FORWARD, attributed, current_origin, entry_point
 from pag_ipu.core.variable import Variable
 from pag_ipu.ops.replicas import as_grouping
-from pag_ipu.runtime.arguments import checked_count, checked_replicas, checked_seed, with_blanks
+from pag_ipu.passes.remat_planner import within_budget
+from pag_ipu.passes.settings import PassSettings
+from pag_ipu.runtime.arguments import checked_budget, checked_count, checked_replicas, checked_seed, with_blanks
+from pag_ipu.runtime.builder import BuildOptions
 from pag_ipu.runtime.compile import Compiled
-from pag_ipu.runtime.executable import BuildOptions, Executable, seed_words
+from pag_ipu.runtime.executable import Executable, seed_words
 from pag_ipu.runtime.layouts import Layout
-from pag_ipu.runtime.liveness import peak_bytes
+from pag_ipu.runtime.liveness import Outline
 from pag_ipu.runtime.report import Report
+from pag_ipu.runtime.report.advice import Trained
 from pag_ipu.runtime.store import Counters, Programs, Store
 from pag_ipu.train import resuming
 from pag_ipu.train.batches import BatchType, Division, Mean, check_like_first, read_batch
-from pag_ipu.train.budget import Passes, Plan, Recomputation, checked_budget, fitted
 from pag_ipu.train.coefficients import Coefficients
 from pag_ipu.train.model import Model
-from pag_ipu.train.objective import Objective
+from pag_ipu.train.objective import Loss
 from pag_ipu.train.optim.optimizer import Optimizer
 from pag_ipu.train.scaling import LossScale, Stalls, as_loss_scale
 from pag_ipu.train.slots import Averages, add_slots
-from pag_ipu.train.step import CALM_STEPS, SCALE, UPDATES, Program, Recipe
+from pag_ipu.train.step import CALM_STEPS, SCALE, UPDATES, StepRecipe, trace_step
 
 # Of a trainer's arguments: those that place the weights, and all that `share` does not pass on to another.
 _OF_THE_WEIGHTS = ("params", "state", "replicas", "sharded", "remote", "offload")
-_NOT_PASSED_ON = ("self", *_OF_THE_WEIGHTS, "loss_fn", "optimizer", "frozen", "trainable", "has_aux", "stack_aux")
+_NOT_PASSED_ON = (*_OF_THE_WEIGHTS, "loss_fn", "optimizer", "frozen", "trainable", "has_aux", "stack_aux")
 
 
 class _Live(NamedTuple):
@@ -42,6 +46,20 @@ class _Live(NamedTuple):
 
     store: Store
     model: Model
+
+
+class _Built(NamedTuple):
+    executable: Executable
+    batch: BatchType
+    division: Division
+
+
+def _rebuilt(options: dict[str, Any], step: _Built, **changes: Any) -> Executable:
+    """That step of a trainer with other options, from shapes alone."""
+    if "offload" in changes:
+        changes["offload"] = [x.name for x in Trainer(**options)._model.parameters.values() if not x.is_sparse]
+    trainer, settings = Trainer(**{**options, **changes}), PassSettings(step.executable.settings.nan_phases)
+    return trainer._build("Trainer.step", step.division.steps, step.batch, True, settings).executable
 
 
 def _counter(name: str) -> Any:
@@ -129,15 +147,14 @@ class Trainer:
         debug_nans: bool = False,
         stochastic_rounding: bool = False,
     ) -> None:
-        self._passed_on = {name: value for name, value in locals().items() if name not in _NOT_PASSED_ON}
+        self._options = {name: value for name, value in locals().items() if name not in ("self", "params", "state")}
         with attributed(current_origin("Trainer")):
             if not callable(loss_fn):
                 raise TypeError(f"loss_fn must be a function, not a {type(loss_fn).__name__}")
             if not isinstance(optimizer, Optimizer):
                 raise TypeError(f"the optimiser must be made from pag.optim, as pag.optim.Adam() is; got {optimizer!r}")
             self._replicas = checked_replicas(replicas)
-            self._accumulate = checked_count("accumulate", accumulate)
-            self._budget, self._pipeline = checked_budget(memory_budget), pipeline
+            accumulate, self._budget = checked_count("accumulate", accumulate), checked_budget(memory_budget)
             self._data = as_grouping(data_group, self._replicas or 1)
             if isinstance(params, _Live):
                 store, model, self._counters = params.store, params.model, Counters(checked_seed(seed))
@@ -146,9 +163,9 @@ class Trainer:
                 model, self._counters = Model(store, params, state, sharded, remote, offload), store.counters
             self._store, self._model = store, model
             model.choose(dtype, sparse, frozen, trainable)
-            shapes = {name: model.layouts[name].shape for name in model.trained}
+            shapes = {x.name: x.layout.shape for x in model.trained}
             self._coefficients = Coefficients(optimizer, model.names, shapes)
-            scaling = as_loss_scale(loss_scale, bool(model.halves))
+            scaling = as_loss_scale(loss_scale, model.has_halves)
             add_slots(store, model, self._coefficients, shard_optimizer, offload_optimizer)
         self._averages = Averages(store, model, UPDATES)
         self.loss_scale = 1.0 if scaling is None else float(scaling.init_scale)
@@ -157,13 +174,12 @@ class Trainer:
             scalars.update({SCALE: np.float32(scaling.init_scale), CALM_STEPS: np.int32(0)})
         for path, first in scalars.items():
             store.add(Variable(model.prefix + path, Layout((), first.dtype), first.dtype), np.array(first))
-        objective = Objective(loss_fn, model, has_aux, self._accumulate, pipeline)
-        self._recipe = Recipe(model, objective, self._coefficients, scaling)
+        self._recipe = StepRecipe(Loss(loss_fn, model, has_aux, accumulate, pipeline), self._coefficients, scaling)
         self._stalls = None if scaling is None else Stalls(scaling)
         self._has_aux, self._stack_aux = has_aux, stack_aux
         rounding_seed = self._counters.seed if stochastic_rounding else None
         options = BuildOptions(device, debug_nans, rounding_seed, nan_on_overflow=scaling is not None)
-        self._programs: Programs[Program] = Programs(store, options)
+        self._programs: Programs[_Built] = Programs(store, options)
         self._first_batch: BatchType | None = None
 
     @entry_point
@@ -209,18 +225,23 @@ class Trainer:
         with self._store.lock:
             live = _Live(self._store, self._model.shared())
             seed = int(seed_words(self._counters.seed, zlib.crc32(live.model.prefix.encode()))[0])
-            options = {**self._passed_on, "seed": seed, **options}
-            return Trainer(loss_fn, live, optimizer, replicas=self._replicas, **options)
+            passed_on = {name: value for name, value in self._options.items() if name not in _NOT_PASSED_ON}
+            trainer = Trainer(
+                loss_fn, live, optimizer, replicas=self._replicas, **{**passed_on, "seed": seed, **options}
+            )
+            trainer._options.update({name: self._options[name] for name in ("sharded", "remote", "offload")})
+            return trainer
 
     @entry_point
     def report(self, *batch: Any) -> Report:
         """What a step on this batch would cost; with none, the latest step built. Nothing is compiled or run."""
         with self._store.lock:
-            built = [program for program in self._programs.by_key.values() if program.executable.scope.training]
+            built = [program for program in self._programs.by_key.values() if program.executable.builder.training]
             program = (
                 built[-1] if built and not batch else self._prepare("Trainer.step", 1, with_blanks(batch), True)[0]
             )
-            return Report(program.executable)
+            options = {**self._options, **self._model.specs}
+            return Report(program.executable, Trained(options, functools.partial(_rebuilt, options, program)))
 
     @property
     @entry_point
@@ -311,36 +332,36 @@ class Trainer:
     def __exit__(self, *exception: Any) -> None:
         self.close()
 
-    def _prepare(
-        self, caller: str, steps: int, args: Sequence[Any], training: bool
-    ) -> tuple[Program, list[np.ndarray]]:
+    def _prepare(self, caller: str, steps: int, args: Sequence[Any], training: bool) -> tuple[_Built, list[np.ndarray]]:
         """The program for this batch, built but perhaps not yet compiled, and the batch's arrays."""
         batch, arrays = read_batch(caller, args, self._model.half)
-        key = batch, steps, self._coefficients.form if training else None
-        return self._programs.find(key) or self._programs.keep(key, self._build(caller, steps, batch, training)), arrays
+        scaling = self._recipe.loss_scale
+        # While the loss scale can still fall, a NaN in the backward pass is an ordinary overflow.
+        is_last_scale = not training or scaling is None or self.loss_scale <= np.float32(scaling._floor)
+        nan_phases = (FORWARD, BACKWARD)[: 1 + is_last_scale] if self._programs.options.debug_nans else ()
+        key = batch, steps, self._coefficients.form if training else None, nan_phases
+        program = self._programs.find(key)
+        if program is None:
+            program = self._programs.keep(key, self._build(caller, steps, batch, training, PassSettings(nan_phases)))
+        return program, arrays
 
-    def _build(self, caller: str, steps: int, batch: BatchType, training: bool) -> Program:
-        def draft(recomputation: Recomputation) -> Program:
-            def emit(executable: Executable) -> Program:
-                with attributed(current_origin(caller)):
-                    if training and self._first_batch is not None:
-                        check_like_first(batch, self._first_batch)
-                    program = Program(self._recipe, executable, batch, Division(steps, self._accumulate, self._data))
-                    program.emit_step(recomputation) if training else program.emit_evaluation()
-                return program
+    def _build(self, caller: str, steps: int, batch: BatchType, training: bool, settings: PassSettings) -> _Built:
+        if training and self._first_batch is not None:
+            with attributed(current_origin(caller)):
+                check_like_first(batch, self._first_batch)
+        division = Division(steps, self._recipe.loss.accumulate, self._data)
+        emit = functools.partial(trace_step, self._recipe, caller, batch, division)
+        builder = self._programs.trace(emit, training, steps)
 
-            return self._programs.draft(emit, training, steps)
-
-        def measured(plan: Plan) -> tuple[Program, Passes, dict[int, int]]:
-            recomputation = Recomputation(plan)
-            program = draft(recomputation)
-            return program, recomputation.passes, peak_bytes(program.executable)
+        def counted(settings: PassSettings) -> tuple[Executable, dict[int, int]]:
+            executable = Executable(builder, settings)
+            return executable, Outline(executable.emitted).peaks
 
         if self._budget is None or not training:
-            return draft(Recomputation())
-        return fitted(self._budget, measured, self._pipeline)
+            return _Built(Executable(builder, settings), batch, division)
+        return _Built(within_budget(self._budget, settings, counted, self._recipe.loss.pipeline), batch, division)
 
-    def _run(self, program: Program, arrays: Sequence[np.ndarray], *more: np.ndarray) -> tuple[list[Any], Any]:
+    def _run(self, program: _Built, arrays: Sequence[np.ndarray], *more: np.ndarray) -> tuple[list[Any], Any]:
         dealt = [program.division.deal(array, part.divided) for array, part in zip(arrays, program.batch.parts)]
         return program.executable.run([*dealt, *more], self._counters.seed, self._counters.step_count)
 
@@ -373,13 +394,13 @@ class Trainer:
                 self.skipped_steps += not (math.isfinite(loss) and math.isfinite(norm))
                 self.loss_scale = next_scale
 
-    def _result(self, program: Program, summary: np.ndarray, aux: list[np.ndarray], several: bool) -> Any:
+    def _result(self, program: _Built, summary: np.ndarray, aux: list[np.ndarray], several: bool) -> Any:
         loss = summary[:, 0].copy() if several else summary[0, 0]
         if not self._has_aux:
             return loss
-        division = program.division
+        division, aux_structure = program.division, program.executable.builder.result
         stacked = [division.stacked(leaf) for leaf in aux]
         if self._stack_aux:
-            return loss, program.aux_structure.unflatten(stacked if several else [leaf[0] for leaf in stacked])
-        tree = program.aux_structure.unflatten(stacked)
+            return loss, aux_structure.unflatten(stacked if several else [leaf[0] for leaf in stacked])
+        tree = aux_structure.unflatten(stacked)
         return loss, optree.tree_map(lambda x: division.combined(x, several), tree, is_leaf=lambda x: type(x) is Mean)

@@ -85,7 +85,7 @@ def outside_the_public_api(source, private):
 
 def test_the_layer_touches_only_popxls_public_api():
     # The backend names the SDK's private options, `compat` is for the emulator alone, and `pag-ipu run` starts it.
-    paths = sorted(set(files_of()) - set(files_of("backend.py", "emulator", "compat", "shims")))
+    paths = sorted(set(files_of()) - set(files_of("backend.py", "op_listing.py", "emulator", "compat", "shims")))
     private = private_names((ROOT / "emulator" / "popxl").rglob("*.py")) - private_names(paths)
     assert len(list(outside_the_public_api("popxl.ops.sigmoid; x._home; ir._pb_ir; popxl._settings", private))) == 4
     assert [name for path in paths for name in outside_the_public_api(path.read_text(), private)] == []

@@ -155,7 +155,7 @@ def test_weights_and_optimiser_state_live_where_they_are_used(options):
     shapes = [(3, 4), (4, 5), (5, 6)]
     trainer = pag.Trainer(layers, list(map(np.ones, shapes)), pag.optim.Adam(), **options)
     executable = step_of(trainer, np.ones((8, 3)))
-    homes = collections.Counter((x.shape[-2:], x.ipu) for x in executable.on_chip.values() if x.shape)
+    homes = collections.Counter((x.shape[-2:], x.ipu) for x in executable.variables.values() if x.shape)
     assert homes == {(shape, ipu): 3 for ipu, shape in enumerate(shapes)}
     assert not {shape for shape, _ in copies(executable)} & set(shapes)
     assert not misplaced(executable)

@@ -11,7 +11,7 @@ import pytest
 import pag_ipu as pag
 from pag_ipu import ops, popxl
 from pag_ipu.cli import transformer
-from pag_ipu.core.primitive import size
+from pag_ipu.core.analyses import size
 from pag_ipu.ops.elementwise import elementwise
 from tests.ops import harness, table
 

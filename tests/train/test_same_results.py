@@ -6,7 +6,8 @@ import re
 import pytest
 
 from pag_ipu import backend
-from pag_ipu.train import budget, recall
+from pag_ipu.passes import remat
+from pag_ipu.passes.settings import PassSettings
 from tests.graphs import misplaced, step_of
 from tests.marks import in_ci
 from tests.train.models import assert_close
@@ -58,12 +59,13 @@ def test_all_features_at_once():
 @pytest.mark.slow
 @pytest.mark.parametrize("variant", ["offload", "pipeline"])
 def test_any_value_may_be_recomputed(variant, monkeypatch):
-    def everything(plan, forward):
-        return [x for node in filter(recall.is_repeatable, forward) for x in node.outputs]
+    def everything(program):
+        forward = [node for node in program.nodes if node.origin.phase == "forward" and remat.is_repeatable(node)]
+        return {x for node in forward for x in node.outputs}
 
     model = RandomModel.draw(11, FEATURES)
     expected(model)
-    monkeypatch.setattr(budget.Plan, "values", everything)
+    monkeypatch.setattr("pag_ipu.train.trainer.PassSettings", lambda phases: PassSettings(phases, everything))
     check(model, variant)
 
 

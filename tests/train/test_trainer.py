@@ -81,7 +81,7 @@ def test_gradients_share_a_collective_and_optimiser_state_is_divided():
 
     assert [op.kind for op in live_ops(step())].count("replicated_all_reduce") == 1
     state = [
-        sum(variable.nelms for name, variable in executable.on_chip.items() if "optimizer" in name)
+        sum(variable.nelms for name, variable in executable.variables.items() if "optimizer" in name)
         for executable in (step(), step(shard_optimizer=True))
     ]
     assert state == [640, 160]

@@ -9,13 +9,15 @@ from typing import Any, Callable, NamedTuple, Sequence
 import numpy as np
 
 from pag_ipu.backend import popxl
-from pag_ipu.control.scan.lowering import Results, Style
+from pag_ipu.control.scan.loop import Results, Style
 from pag_ipu.control.scan.primitive import StepFunction, run_loop, trace_step
-from pag_ipu.control.sums import joined, parts_of
-from pag_ipu.control.tracing import Spec, split
+from pag_ipu.control.tracing import split
 from pag_ipu.core import trees
 from pag_ipu.core.origin import attributed, current_origin, placed
+from pag_ipu.core.record import Spec
+from pag_ipu.core.scope import current_scope
 from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.creation import zeros_of
 from pag_ipu.ops.float32_sums import Totals, carrying_totals, is_total
 from pag_ipu.ops.operands import as_tensor, convert, widen
 from pag_ipu.ops.shape import concat, reshape, slice
@@ -69,7 +71,7 @@ def flat_scan(
         return run_loop(step, init, xs, length, style)
     body, results = trace_step(step, init, xs)
     if not length:
-        sums, ys = [Spec.of(term).zeros() for term in results.sums], [Spec.of(y).stacked(0).zeros() for y in results.ys]
+        sums, ys = [zeros_of(term) for term in results.sums], [zeros_of(Spec.of(y).stacked(0)) for y in results.ys]
         return Results(init, sums, ys)
 
     def replayed_step(carries: list[Tensor], rows: list[Tensor]) -> Results:
@@ -161,8 +163,6 @@ def scan_with_sums(
     carries, carry_structure = trees.flatten(init)
     stacks, xs_structure = trees.flatten(xs)
     structures = [carry_structure]
-    # For each term, its IPU and the number of its parts.
-    places: list[tuple[int | None, int]] = []
 
     def step(entered: list[Tensor], rows: list[Tensor]) -> Results:
         with attributed(None):
@@ -170,14 +170,10 @@ def scan_with_sums(
         carry, *others = unpacked(result, "carry", "terms", "ys")
         (terms, terms_structure), (ys, ys_structure) = map(trees.flatten, others)
         structures[1:] = terms_structure, ys_structure
-        parts = [parts_of(summable(term), lambda value: value.ipu) for term in terms]
-        places[:] = [(term._value.ipu, len(each)) for term, each in zip(terms, parts)]
-        return Results(next_carry(carry, carry_structure, entered), [x for each in parts for x in each], ys)
+        return Results(next_carry(carry, carry_structure, entered), list(map(summable, terms)), ys)
 
     with attributed(current_origin("scan")):
         results = run(step, carries, stacks, _length(stacks, xs_structure, length), style, memory)
-        totals = iter(results.sums)
-        results = results._replace(sums=[joined([next(totals) for _ in range(count)], ipu) for ipu, count in places])
     carry, sums, ys = (structure.unflatten(map(as_tensor, leaves)) for structure, leaves in zip(structures, results))
     return carry, sums, ys
 
@@ -209,7 +205,8 @@ def scan(
             carry, y = unpacked(result, "carry", "y")
         return carry, None, y
 
-    style, memory = Style(bool(reverse), batches=True), Memory(checkpoint_every, swap_interval)
     with attributed(origin):
+        every = current_scope().checkpoints.get(origin.line, checkpoint_every)
+        style, memory = Style(bool(reverse), batches=True), Memory(every, swap_interval)
         carry, _, ys = scan_with_sums(without_sums, init, xs, length, style, memory, _exact_scan)
     return carry, ys

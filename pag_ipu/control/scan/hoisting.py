@@ -1,14 +1,16 @@
-"""Takes out of a loop what does not change, what nothing needs, and products that can be taken for all steps."""
+"""Loop-invariant code motion. It also takes out of a loop what nothing needs, and products for all steps at once."""
 
 from __future__ import annotations
 
 import functools
 from typing import Callable, Iterable, Sequence
 
-from pag_ipu.control.scan.lowering import Loop, Results, Style
+from pag_ipu.control.scan.loop import Loop, Results, Style
+from pag_ipu.core.analyses import ancestors, invariants, producers
 from pag_ipu.core.definition import Role
+from pag_ipu.core.interpreter import replay
 from pag_ipu.core.origin import attributed, placed
-from pag_ipu.core.program import Program, ancestors
+from pag_ipu.core.program import Program
 from pag_ipu.core.record import Node, Value
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.creation import broadcast_to, cast
@@ -21,7 +23,7 @@ class Hoisting:
 
     def __init__(
         self,
-        nodes: Sequence[Node],
+        body: Program,
         bound: dict[Value, Tensor],
         carries: dict[Value, Value],
         rows: Iterable[Value],
@@ -29,7 +31,7 @@ class Hoisting:
         style: Style,
         apply: Callable[[Loop, Sequence[Tensor]], Sequence[Tensor]],
     ) -> None:
-        self._nodes = nodes
+        self._nodes, self._makers = body.nodes, producers(body.nodes)
         self._bound = bound
         self._rows = set(rows)
         self._length = length
@@ -41,7 +43,7 @@ class Hoisting:
     def run(self, carries: Sequence[Value], sums: Sequence[Value], ys: Sequence[Value]) -> Results:
         """Emit the last values of these carries, the sums of `sums` over the steps, and the stacks of `ys`."""
         outputs = [*[self._carries[old] for old in self._needed_carries([*carries, *sums, *ys])], *sums, *ys]
-        self._nodes = ancestors(self._nodes, outputs, self._bound)
+        self._nodes = ancestors(self._nodes, outputs, self._bound, effects=True)
         self._hoist_invariants(outputs)
         if self._style.batches:
             self._hoist_input_products()
@@ -63,7 +65,7 @@ class Hoisting:
 
     def _producer(self, value: Value, *roles: Role) -> Node | None:
         """The node behind a value, if it has one of these roles and nothing is lost by looking through it."""
-        node = value.node
+        node = self._makers.get(value)
         if node is None or value in self._bound or value.hooks or node.detached:
             return None
         return node if node.primitive.role in roles else None
@@ -75,12 +77,7 @@ class Hoisting:
 
     def _closure(self, start: set[Value]) -> set[Value]:
         """The values that follow from `start` alone. A hook stays in the loop, to see each step's gradient."""
-        reached = {value for value in start if not value.hooks}
-        for node in self._nodes:
-            movable = not node.primitive.pinned and not any(output.hooks for output in node.outputs)
-            if movable and reached.issuperset(node.inputs):
-                reached.update(node.outputs)
-        return reached
+        return invariants(self._nodes, [value for value in start if not value.hooks], _is_movable)
 
     def _needed_carries(self, values: Sequence[Value]) -> list[Value]:
         needed: list[Value] = []
@@ -94,16 +91,17 @@ class Hoisting:
 
     def _outside(self, values: Sequence[Value]) -> list[Tensor]:
         constants = [value for value in self._bound if value in self._invariant]
-        return Program(constants, self._nodes, values).run([self._bound[value] for value in constants])
+        program = Program(constants, ancestors(self._nodes, values, self._bound), values)
+        return replay(program, [self._bound[value] for value in constants])
 
     def _hoist_invariants(self, outputs: Sequence[Value]) -> None:
-        needed, hoisted = set(outputs), []
-        for node in reversed(self._nodes):
-            wanted = [output for output in node.outputs if output in needed]
-            if node.outputs[0] in self._invariant and self._is_worth_keeping(node):
-                hoisted += wanted
-            elif wanted:
-                needed.update(node.inputs)
+        def reads(node: Node) -> Sequence[Value]:
+            leaves = self._invariant.issuperset(node.outputs) and not node.effect and self._is_worth_keeping(node)
+            return () if leaves else node.inputs
+
+        needed = ancestors(self._nodes, outputs, reads=reads, effects=True)
+        read = {*outputs, *[value for node in needed for value in reads(node)]}
+        hoisted = [x for node in needed if node.inputs and not reads(node) for x in node.outputs if x in read]
         self._bound.update(zip(hoisted, self._outside(hoisted)))
 
     def _is_worth_keeping(self, node: Node) -> bool:
@@ -184,3 +182,7 @@ def _matrix(stack: Tensor) -> Tensor:
 def _add(a: Tensor, b: Tensor) -> Tensor:
     with placed(a._value.ipu):
         return a + b
+
+
+def _is_movable(node: Node) -> bool:
+    return not node.primitive.pinned and not node.effect and not any(output.hooks for output in node.outputs)

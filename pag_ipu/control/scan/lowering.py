@@ -1,188 +1,131 @@
-"""A loop as data, and as PopXL's `repeat`, which has neither a counter nor stacked inputs and outputs."""
+"""A loop as PopXL's `repeat`, which has neither a counter nor stacked inputs and outputs.
+
+Sums and stacks are changed in place, and each term joins its sum as soon as it is made.
+"""
 
 from __future__ import annotations
 
 import functools
-import math
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Callable, Iterable, Sequence
 
 import numpy as np
 
-from pag_ipu.backend import ipu_of, popxl
-from pag_ipu.control.emission import distinct, inputs_like, new_graph, ordered, raw_zeros, replay, set_outputs
-from pag_ipu.control.tracing import Item, Spec, split
-from pag_ipu.core.definition import Writer
-from pag_ipu.core.origin import placed
-from pag_ipu.core.primitive import nbytes
+from pag_ipu.backend import popxl
+from pag_ipu.control.scan.loop import Loop
+from pag_ipu.control.subgraphs import call
+from pag_ipu.core.analyses import producers, size
+from pag_ipu.core.definition import Role
+from pag_ipu.core.interpreter import reading, rewriting
+from pag_ipu.core.lowering import Lowering
+from pag_ipu.core.origin import attributed, current_origin, placed
 from pag_ipu.core.program import Program
-from pag_ipu.core.record import Node
-from pag_ipu.ops.narrow_ints import in_int32, recast, sliceable_dtype
-from pag_ipu.ops.placement import current_ipu
-from pag_ipu.ops.rearrange import write_flip
+from pag_ipu.core.record import Node, Spec, Value, current_record
+from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops import buffers
+from pag_ipu.ops.creation import zeros_of
+from pag_ipu.ops.narrow_ints import sliceable_dtype
+from pag_ipu.ops.operands import as_tensor, convert
+from pag_ipu.ops.remote import remote_store
+from pag_ipu.ops.shape import reshape
 
 
-class Style(NamedTuple):
-    reverse: bool = False
-    # For a backward pass: "costly" saves carries and costly results, "carries" those alone, and "remote" is
-    # "costly" in remote buffers.
-    saves: str = "costly"
-    # Whether products may be taken for all steps at once, outside the loop, which needs their operands stacked.
-    batches: bool = False
+class Frame:
+    """Some of a body's nodes, while they are copied into the graph that will run them.
+
+    `known` has what stands for some of the body's values there, and `fetch` gives any other that they do not make.
+    """
+
+    def __init__(self, known: dict[Value, Value], fetch: Callable[[Value], Tensor]) -> None:
+        self._known, self._fetch = dict(known), fetch
+        self._due: dict[Value, list[Callable[[Tensor], Any]]] = {}
+
+    def read(self, value: Value) -> Tensor:
+        if value not in self._known:
+            self._known[value] = (self._fetch(value) if size(value) else zeros_of(value))._value
+        return Tensor(self._known[value])
+
+    def when_made(self, value: Value, use: Callable[[Tensor], Any]) -> None:
+        if size(value):
+            self._due.setdefault(value, []).append(use)
+
+    def run(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            with attributed(node.origin):
+                current_record().nodes.append(reading(node, {x: self.read(x)._value for x in node.inputs}))
+                for value in node.outputs:
+                    self._known.setdefault(value, value)
+                    self._use(value)
+        for value in list(self._due):
+            self._use(value)
+
+    def _use(self, value: Value) -> None:
+        for use in self._due.pop(value, ()):
+            with placed(value.ipu):
+                use(self.read(value))
 
 
-class Swap:
-    """A remote buffer with an entry for each step. It is made on first use, since a scratch graph needs none."""
-
-    def __init__(self, spec: Spec, entries: int) -> None:
-        self.spec = spec
-        self.entries = entries
-        self._batched: dict[int, Swap] = {}
-
-    def batched(self, size: int) -> Swap:
-        """The buffer that stands for this one under `vmap`, for the loop that stores and for the one that loads."""
-        return self._batched.setdefault(size, Swap(self.spec.stacked(size), self.entries))
-
-    @functools.cached_property
-    def buffer(self) -> Any:
-        return popxl.remote_buffer(self.spec.shape, self.spec.dtype, self.entries)
+def new_buffer(value: Value, makers: dict[Value, Node], rows: int | None = None) -> Tensor:
+    """Zeros for one of a body's values, or for so many of them. A report puts them down to the op that makes those."""
+    with attributed(makers[value].origin if value in makers else current_origin("scan")):
+        return zeros_of(value) if rows is None else buffers.new_stack(value, rows)
 
 
-class Inputs(NamedTuple):
-    """What a loop takes. Its body takes a row of each of `xs`."""
-
-    carries: list[Any]
-    xs: list[Any]
-    constants: list[Any]
-
-
-class Results(NamedTuple):
-    """What a loop gives. Its body gives a term of each of `sums`, and a row of each of `ys`."""
-
-    carries: list[Any]
-    sums: list[Any]
-    ys: list[Any]
+def uncast(term: Value, makers: dict[Value, Node]) -> Value:
+    """A float32 sum takes float16 terms as they are."""
+    node = makers.get(term)
+    is_widened = node is not None and node.primitive.role is Role.CAST and node.inputs[0].dtype == popxl.float16
+    return node.inputs[0] if node is not None and is_widened and term.dtype == popxl.float32 else term
 
 
-class Loop(NamedTuple):
-    """After its `Results`, the body gives a value for each of `swaps`, and the op one token for their order."""
-
-    body: Program
-    length: int
-    carries: int
-    xs: int
-    sums: int
-    style: Style
-    swaps: tuple[Swap, ...] = ()
-
-    def split_inputs(self, items: Sequence[Item]) -> Inputs:
-        return Inputs(*split(items, self.carries, self.xs))
-
-    def split_outputs(self, items: Sequence[Item]) -> Results:
-        return Results(*split(items[: len(self.body.outputs) - len(self.swaps)], self.carries, self.sums))
-
-    def swapped(self, items: Sequence[Item]) -> Sequence[Item]:
-        return items[len(self.body.outputs) - len(self.swaps) :]
-
-    @property
-    def specs(self) -> Results:
-        """Of one step's results."""
-        return self.split_outputs(list(map(Spec.of, self.body.outputs)))
-
-    def without_swaps(self) -> Loop:
-        outputs = self.body.outputs[: len(self.body.outputs) - len(self.swaps)]
-        return self._replace(body=Program(self.body.inputs, self.body.nodes, outputs), swaps=())
+def sliceable(x: Tensor) -> Tensor:
+    with placed(x._value.ipu):
+        return convert(x, sliceable_dtype(x.dtype))
 
 
-def sketch_loop(*inputs: Any, **params: Any) -> list[Any]:
-    loop = Loop(**params)
-    carries, sums, ys = loop.specs
-    return [*map(raw_zeros, [*carries, *sums, *[y.stacked(loop.length) for y in ys]]), *_token(loop)]
+def as_repeat(loop: Loop, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """The results of a loop, as nodes of a rewrite."""
+    given, inner = loop.split_inputs(inputs), loop.split_inputs(loop.body.inputs)
+    makers, (carries, terms, ys) = producers(loop.body.nodes), loop.split_outputs(loop.body.outputs)
+    sums = [new_buffer(term, makers) for term in terms]
+    stacks = [new_buffer(y, makers, loop.length) for y in ys]
+    xs = dict(zip(inner.xs, map(sliceable, given.xs)))
 
+    # Each IPU counts for itself, so that no index has to be copied.
+    counters: dict[int | None, Value] = {}
 
-def emit_loop(*inputs: Any, **params: Any) -> list[Any]:
-    loop = Loop(**params)
-    (init, xs, constants), specs = loop.split_inputs(inputs), loop.specs
-    with ordered(loop.body, pinned=bool(loop.swaps)):
-        start = popxl.constant(np.array([loop.length - 1 if loop.style.reverse else 0], np.int32), popxl.int32)
-        carried = [start, *init, *map(raw_zeros, specs.sums)]
-        xs = [recast(x, sliceable_dtype(x.dtype)) for x in xs]
-        stacks = [raw_zeros(Spec((loop.length, 1, *y.shape), sliceable_dtype(y.dtype), y.ipu)) for y in specs.ys]
-        with new_graph("loop") as graph:
-            _emit_step(loop, inputs_like(carried), inputs_like(stacks, by_ref=True), inputs_like([*xs, *constants]))
-        final = popxl.ops.repeat(graph, loop.length, *distinct([*carried, *stacks, *xs, *constants]))
-        filled = [_filled(stack, y.stacked(loop.length)) for stack, y in zip(stacks, specs.ys)]
-        return [*final[1:], *filled, *_token(loop)]
+    def index(x: Tensor | Value) -> Tensor:
+        ipu = Spec.of(x).ipu
+        return Tensor(counters.setdefault(ipu, Value((1,), popxl.int32, ipu, current_record())))
 
-
-def _emit_step(loop: Loop, carried: list[Any], stacks: list[Any], fixed: list[Any]) -> None:
-    (counter,), carries, totals = split(carried, 1, loop.carries)
-    home = current_ipu()
-    following = popxl.ops.add(counter, popxl.constant(np.array([-1 if loop.style.reverse else 1]), popxl.int32))
-
-    @functools.lru_cache(maxsize=None)
-    def counter_on(ipu: int | None) -> Any:
-        return counter if ipu in (None, home) else popxl.ops.ipu_copy(counter, ipu, home)
-
-    xs, constants = split(fixed, loop.xs)
-    rows = [_row(x, counter_on(value.ipu), Spec.of(value)) for x, value in zip(xs, loop.body.inputs[loop.carries :])]
-    outputs = replay(loop.body, [*carries, *rows, *constants])
-    step, ipus = loop.split_outputs(outputs), loop.split_outputs([value.ipu for value in loop.body.outputs])
-    for place, (term, ipu) in enumerate(zip(step.sums, ipus.sums)):
-        with placed(ipu):
-            totals[place] = in_int32(popxl.ops.add)(totals[place], term)
-    for stack, y, ipu in zip(stacks, step.ys, ipus.ys):
-        if math.prod(y.shape):
-            index = counter_on(ipu)
+    with rewriting() as nodes:
+        known = dict(zip(inner.carries + inner.constants, inner.carries + [x._value for x in given.constants]))
+        frame = Frame(known, lambda row: buffers.get_row(xs[row], index(xs[row]), row))
+        for total, term in zip(sums, terms):
+            frame.when_made(uncast(term, makers), functools.partial(buffers.accumulate, total))
+        for stack, y in zip(stacks, ys):
+            frame.when_made(y, lambda x, stack=stack: buffers.set_row(stack, index(stack), x))  # type: ignore[misc]
+        for swap, value in zip(loop.swaps, loop.swapped(loop.body.outputs)):
+            frame.when_made(value, lambda x, to=swap: remote_store(x, reshape(index(x), ()), buffer=to))  # type: ignore[misc]
+        frame.run(loop.body.nodes)
+        results, starts, following = list(map(frame.read, carries)), [], []
+        for ipu, counter in counters.items():
             with placed(ipu):
-                row = popxl.ops.reshape(recast(y, stack.dtype), (1, 1, *y.shape))
-                popxl.ops.dynamic_update_(stack, index, row, [0], [1], True)
-    for swap, value in zip(loop.swaps, loop.swapped(outputs)):
-        if math.prod(value.shape):
-            index = counter_on(ipu_of(value))
-            with placed(ipu_of(value)):
-                popxl.ops.remote_store(swap.buffer, popxl.ops.reshape(index, ()), value)
-    set_outputs([following, *step.carries, *totals])
+                following.append(Tensor(counter) + (-1 if loop.style.reverse else 1))
+    for ipu in counters:
+        starts.append(as_tensor(np.array([loop.length - 1 if loop.style.reverse else 0], np.int32)))
+        starts[-1]._value.settle(ipu)
+    body = Program.closed([*counters.values(), *inner.carries], nodes, [x._value for x in following + results])
+    others = map(Tensor, body.inputs[len(body.outputs) :])
+    final = call(*starts, *given.carries, *others, body=body, kind="loop", times=loop.length)[len(starts) :]
+    return [
+        *final,
+        *[buffers.finished(total, Spec.of(total)) for total in sums],
+        *[buffers.finished(stack, Spec.of(y).stacked(loop.length)) for stack, y in zip(stacks, ys)],
+        *[zeros_of(Spec((), popxl.int32, None)) for _ in loop.swaps[:1]],
+    ]
 
 
-def _row(x: Any, index: Any, spec: Spec) -> Any:
-    if not math.prod(spec.shape):
-        return raw_zeros(spec)
-    with placed(spec.ipu):
-        return recast(popxl.ops.reshape(popxl.ops.dynamic_slice(x, index, [0], [1], True), spec.shape), spec.dtype)
-
-
-def _filled(stack: Any, spec: Spec) -> Any:
-    if not math.prod(spec.shape):
-        return raw_zeros(spec)
-    # A view that is made after the loop, so that whatever reads it is ordered after the writes at no cost.
-    with placed(spec.ipu):
-        return recast(popxl.ops.reshape_(stack, spec.shape), spec.dtype)
-
-
-def write_loop(g: Writer, node: Node, *inputs: str, **params: Any) -> list[str]:
-    loop = Loop(**params)
-    if loop.swaps:
-        raise NotImplementedError("swap_interval needs remote buffers, which have no ONNX form; use checkpoint_every")
-    given, specs = loop.split_inputs(inputs), loop.specs
-
-    def step(inner: Writer, counter: str, going: str, *carried: str) -> list[str]:
-        index = inner.Sub(loop.length - 1, counter) if loop.style.reverse else counter
-        carries, totals = split(carried, loop.carries)
-        rows = [inner.Gather(x, index) for x in given.xs]
-        results = loop.split_outputs(inner.run(loop.body, [*carries, *rows, *given.constants]))
-        return [going, *results.carries, *map(inner.Add, totals, results.sums), *results.ys]
-
-    counter, going = np.int64(0), np.array(True)
-    body = g.body([counter, going, *specs.carries, *specs.sums], step, [going, *loop.body.outputs])
-    start = [loop.length, going, *given.carries, *[g.zeros(spec.shape, spec.dtype) for spec in specs.sums]]
-    carries, sums, ys = loop.split_outputs(g.node("Loop", start, len(loop.body.outputs), body=body))
-    return [*carries, *sums, *[write_flip(g, node, y, (0,)) if loop.style.reverse else y for y in ys]]
-
-
-def swapped_bytes(node: Node) -> int:
-    loop = Loop(**node.params)
-    return loop.length * sum(map(nbytes, loop.swapped(loop.body.outputs)))
-
-
-def _token(loop: Loop) -> list[Any]:
-    return [popxl.ops.init((), popxl.int32)] if loop.swaps else []
+def lower_loop(lowering: Lowering, node: Node, *inputs: Any) -> list[Any]:
+    with rewriting() as nodes:
+        results = as_repeat(Loop(**node.params), list(map(Tensor, node.inputs)))
+    return lowering.run(Program(node.inputs, nodes, [x._value for x in results]), inputs)

@@ -12,13 +12,14 @@ import numpy as np
 from pag_ipu.control import residuals
 from pag_ipu.control.residuals import DENSE, ROWS, Mask, Reversal
 from pag_ipu.control.scan.hoisting import Hoisting
-from pag_ipu.control.scan.lowering import Loop, Results, Style, Swap, emit_loop, sketch_loop, swapped_bytes, write_loop
+from pag_ipu.control.scan.loop import Loop, Results, Style, Swap, loop_types, write_loop
+from pag_ipu.control.scan.lowering import lower_loop
 from pag_ipu.control.scan.swapping import differentiated_as, load_swapped
-from pag_ipu.control.tracing import Body, Spec, present, split, spread, trace
+from pag_ipu.control.tracing import Body, present, split, spread, trace
 from pag_ipu.control.vmap_interpreter import batched, mapped_outputs
 from pag_ipu.core.origin import placed
 from pag_ipu.core.primitive import Call, Cotangent, Primitive, Tangent
-from pag_ipu.core.record import Node, Value, current_record
+from pag_ipu.core.record import Node, Spec, Value, current_record
 from pag_ipu.core.scope import current_scope
 from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.core.tracking import no_grad
@@ -45,7 +46,7 @@ def run_loop(
     old, rows = split(body.arguments, len(init))
     bound = dict(zip(body.program.inputs, body.operands([*init, *xs])))
     carries = dict(zip(old + body.old_state, results.carries + body.new_state))
-    plan = Hoisting(body.program.nodes, bound, carries, rows, length, style, apply_loop)
+    plan = Hoisting(body.program, bound, carries, rows, length, style, apply_loop)
     returned = old if wanted is None else [old[place] for place in wanted]
     final, sums, stacks = plan.run(returned + body.old_state, results.sums, results.ys)
     body.put_state(final[len(returned) :])
@@ -112,8 +113,6 @@ def apply_loop(loop: Loop, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     runs_again = loop.swaps or record.is_rehearsal or record is current_scope().pipelined
     deferred = loop.style.saves == "remote" and runs_again
     if any(awaiting) and not deferred:
-        if loop.style.saves == "costly" and current_scope().lean_loops:
-            loop = loop._replace(style=loop.style._replace(saves="carries"))
         loop = _saving(loop, _tracked(loop, awaiting))
     return (_swapping_scan if loop.swaps else _scan)(*inputs, **loop._asdict())
 
@@ -281,15 +280,21 @@ def _rebind(*inputs: Tensor, **params: Any) -> Sequence[Tensor]:
 
 _scan = Primitive(
     "scan",
-    emit_loop,
+    None,
     _vjp,
     _jvp,
     costly=True,
     spans_ipus=True,
-    sketch=sketch_loop,
+    types=loop_types,
+    lower=lower_loop,
     rebind=_rebind,
     onnx=write_loop,
-    repeats=lambda node: node.params["length"],
     batch=_batch,
 )
-_swapping_scan = dataclasses.replace(_scan, name="remote_store", pinned=True, moved=swapped_bytes)
+# A trainer's loop over its micro-batches. It has no derivative, and is left whole for the passes.
+micro_batches = dataclasses.replace(_scan, name="micro_batches", vjp=None, jvp=None, rebind=None)
+_swapping_scan = dataclasses.replace(_scan, pinned=True)
+
+
+def is_loop(node: Node) -> bool:
+    return node.primitive.lower is lower_loop

@@ -2,45 +2,38 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any, Sequence
 
-from pag_ipu.backend import popxl
-from pag_ipu.control.emission import raw_zeros
-from pag_ipu.control.scan.lowering import Swap
+from pag_ipu.control.scan.loop import Swap
 from pag_ipu.control.tracing import split
 from pag_ipu.control.vmap_interpreter import with_mapped_rules
 from pag_ipu.core.linearize import FlatFunction, Linearisation
 from pag_ipu.core.origin import placed
-from pag_ipu.core.primitive import Call, Cotangent, Primitive, Tangent, nbytes
+from pag_ipu.core.primitive import Call, Cotangent, Primitive, Tangent
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.batching import Batch
+from pag_ipu.ops.creation import zeros_of
 from pag_ipu.ops.placement import ipu_holding, move
+from pag_ipu.ops.remote import remote_load
 
 
-def _batch_load(batch: Batch, index: Tensor, token: Tensor, swap: Swap) -> Tensor | None:
+def _batch_load(batch: Batch, index: Tensor, token: Tensor, buffer: Swap) -> Tensor | None:
     """A token with rows says that the loop stored whole batches."""
-    return None if batch.mapped[0] else batch.apply(index, batch.first(1), swap=swap.batched(batch.size))
+    return None if batch.mapped[0] else batch.apply(index, batch.first(1), buffer=buffer.batched(batch.size))
 
 
-_load = Primitive(
-    "remote_load",
-    lambda index, token, swap: popxl.ops.remote_load(swap.buffer, index),
-    pinned=True,
-    spans_ipus=True,
-    sketch=lambda index, token, swap: raw_zeros(swap.spec),
-    moved=lambda node: nbytes(node.outputs[0]),
-    batch=_batch_load,
-)
+_load = dataclasses.replace(remote_load, spans_ipus=True, batch=_batch_load)
 
 
 def load_swapped(swap: Swap, index: Tensor, token: Tensor) -> Tensor:
     """What step `index` stored. The token is not read, but keeps the loop that stores in the program."""
     if 0 in swap.spec.shape:
-        return swap.spec.zeros()
+        return zeros_of(swap.spec)
     if swap.spec.ipu is not None:
         index = move(index, swap.spec.ipu, ipu_holding(index))
     with placed(swap.spec.ipu):
-        return _load(index, token, swap=swap)
+        return _load(index, token, buffer=swap)
 
 
 def _vjp(call: Call, gradients: Sequence[Tangent], needed: Sequence[bool]) -> list[Cotangent]:
@@ -60,7 +53,9 @@ def _emit(*tensors: Any, count: int, reference: FlatFunction) -> Sequence[Any]:
     return tensors[:count]
 
 
-_differentiated_as = Primitive("differentiated_as", _emit, _vjp, _jvp, spans_ipus=True, batch=with_mapped_rules)
+_differentiated_as = Primitive(
+    "differentiated_as", _emit, _vjp, _jvp, spans_ipus=True, forwards=True, batch=with_mapped_rules
+)
 
 
 def differentiated_as(reference: FlatFunction, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> Sequence[Tensor]:

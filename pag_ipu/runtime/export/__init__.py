@@ -8,10 +8,10 @@ from typing import Any, Callable, Sequence
 import optree
 
 from pag_ipu.backend import popxl
-from pag_ipu.control.tracing import Spec, trace
+from pag_ipu.control.tracing import trace
 from pag_ipu.core import trees
 from pag_ipu.core.origin import attributed, current_origin, entry_point
-from pag_ipu.core.record import record_of
+from pag_ipu.core.record import Spec, record_of
 from pag_ipu.core.scope import Scope
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.operands import as_dtype, device_array

@@ -13,10 +13,11 @@ from onnx import GraphProto, NodeProto, helper, numpy_helper
 
 from pag_ipu import storage
 from pag_ipu.backend import popxl
-from pag_ipu.control.tracing import Spec, trace
-from pag_ipu.core.origin import attributed
+from pag_ipu.control.tracing import trace
+from pag_ipu.core.interpreter import interpret
+from pag_ipu.core.lowering import as_list
 from pag_ipu.core.program import Program, programs_of
-from pag_ipu.core.record import Node
+from pag_ipu.core.record import Node, Spec
 
 OPSET = 18
 _IR_VERSION = 8
@@ -56,13 +57,7 @@ class Graph:
         return self.ConstantOfShape(shape, value=numpy_helper.from_array(np.zeros(1, dtype.as_numpy())))
 
     def run(self, program: Program, arguments: Sequence[str]) -> list[str]:
-        names = dict(zip(program.inputs, arguments))
-        for node in program.nodes:
-            with attributed(node.origin):
-                results = self._write(node, [names[value] for value in node.inputs])
-            for value, name in zip(node.outputs, results):
-                names.setdefault(value, name)
-        return [names[value] for value in program.outputs]
+        return interpret(program, arguments, self._write)
 
     def body(self, inputs: Sequence[Any], write: Callable[..., Sequence[str]], outputs: Sequence[Any]) -> GraphProto:
         inner, names = Graph(self._numbers), [self._fresh() for _ in inputs]
@@ -98,9 +93,8 @@ class Graph:
         return [self.cast(x, value.dtype) for x, value in zip(results, node.outputs)] if widens else results
 
     def _without_form(self, node: Node, inputs: list[str]) -> Sequence[str]:
-        passed_on = {id(value.raw): name for value, name in zip(node.inputs, inputs)}
-        if all(id(output.raw) in passed_on for output in node.outputs):
-            return [passed_on[id(output.raw)] for output in node.outputs]
+        if node.primitive.forwards:
+            return as_list(node.primitive.emit(*inputs, **node.params))
         composite = node.primitive.composite
         if composite is None:
             raise NotImplementedError(f"'{node.primitive.name}' has no ONNX form")

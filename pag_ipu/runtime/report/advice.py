@@ -1,23 +1,27 @@
-"""What to change. Each gain is found by altering the lives of buffers, or the schedule, as that change would."""
+"""What to change. Each piece of advice is tried: the program is built again with that change, and counted."""
 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from typing import Callable, Iterable, Iterator, NamedTuple, Sequence, Tuple
+import warnings
+from collections import Counter
+from typing import Any, Callable, Iterator, Mapping, NamedTuple
 
-from pag_ipu.backend import popxl
-from pag_ipu.core.origin import Site
-from pag_ipu.core.primitive import size
-from pag_ipu.runtime import costs
-from pag_ipu.runtime.layouts import dealt
-from pag_ipu.runtime.liveness import COPIES, GRADIENTS, OPTIMISER, SAVED, TEMPORARIES, WEIGHTS, Buffer, Step
+import numpy as np
+
+from pag_ipu.core.analyses import lifetimes
+from pag_ipu.core.origin import FORWARD, Site
+from pag_ipu.core.program import Program
+from pag_ipu.core.record import Node, Value
+from pag_ipu.passes.remat import is_repeatable
+from pag_ipu.runtime.executable import Executable
+from pag_ipu.runtime.liveness import COPIES, GRADIENTS, OPTIMISER, SAVED, TEMPORARIES, WEIGHTS
 from pag_ipu.runtime.report import chips
-from pag_ipu.runtime.report.estimate import SHOWN, Estimate, in_mb, in_ms, rounded, short
+from pag_ipu.runtime.report.estimate import Estimate, in_mb, in_ms, rounded, short
 
-# Bytes, and the first and last step at which they are live.
-Life = Tuple[float, int, int]
-_LEAST_GAIN, _LINES_TRIED, _LINES_SHOWN = 0.03, 8, 3
+_LEAST_GAIN, _LINES_TRIED = 0.03, 3
+# Advice that makes a step so many times as long is a last resort.
+_MUCH_SLOWER = 1.5
 # The share of an IPU that hand-tuned programs have filled with tensors.
 _WELL_FILLED = 0.7
 
@@ -54,260 +58,138 @@ class Terms(NamedTuple):
     offload_weights: str = 'offload the dense weights, as with offload="*"'
     pipeline: str = "pass pipeline=True"
     shard_optimizer: str = "pass shard_optimizer=True"
-    # The axis of a micro-batch's arguments that counts its examples.
-    batch_axis: int = 0
 
 
-def advise(estimate: Estimate, terms: Terms) -> list[Advice]:
-    """Memory comes first, unless there is plenty, and more hardware last."""
-    adviser, peak, seconds = _Adviser(estimate, terms), estimate.peaks[estimate.fullest], estimate.schedule().seconds
-    tight = estimate.verdict()[0] != "likely"
+class Trained(NamedTuple):
+    """A trainer's `options`, and `rebuilt(**changes)`, its step with some of those changed."""
+
+    options: Mapping[str, Any]
+    rebuilt: Callable[..., Executable]
+
+
+def advise(executable: Executable, estimate: Estimate, trained: Trained | None, terms: Terms) -> list[Advice]:
+    """Memory comes first, unless there is plenty. Then comes more hardware, and last what is much slower."""
+    adviser, peak = _Adviser(executable, estimate, terms), estimate.peaks[estimate.fullest]
+    seconds, is_tight = estimate.timeline().seconds, estimate.verdict()[0] != "likely"
 
     def shares(advice: Advice) -> tuple[float, float]:
         memory, time = advice.bytes / (peak or 1), advice.seconds / (seconds or 1)
-        return (memory, time) if tight else (max(time, 0), memory)
+        return (memory, time) if is_tight else (max(time, 0), memory)
 
-    found = [
-        advice
-        for advice in [*adviser.on_memory(), *adviser.on_time()]
-        if advice.change and max(shares(advice)) > _LEAST_GAIN
-    ]
-    return [*sorted(found, key=shares, reverse=True), *adviser.more_ipus()]
-
-
-def _life(buffer: Buffer, scale: float = 1) -> list[Life]:
-    return [(buffer.bytes * scale, buffer.first, buffer.last)]
-
-
-def _within(step: Step, sites: Sequence[Site]) -> bool:
-    return step.sites[: len(sites)] == sites
-
-
-def _is_reading(step: Step) -> bool:
-    return step.phase == "forward" and step.is_users
-
-
-def _task_of(step: Step) -> Step | None:
-    """The trainer's loop, or the one run of a pipeline's stage, that a step is in."""
-    outer = step.outer
-    while outer is not None and outer.is_users:
-        outer = outer.outer
-    return outer
+    checkpoints = adviser.checkpoints()
+    found = [*checkpoints, *adviser.loop_checkpoints(), *adviser.balance()]
+    found += [] if trained is None else adviser.options(trained, checkpoints)
+    found = sorted([x for x in found if x.change and max(shares(x)) > _LEAST_GAIN], key=shares, reverse=True)
+    slow = [advice for advice in found if seconds - advice.seconds > _MUCH_SLOWER * seconds]
+    first = [*[advice for advice in found if advice not in slow], *adviser.more_ipus()]
+    return first + slow if first else []
 
 
 class _Adviser:
-    def __init__(self, estimate: Estimate, terms: Terms) -> None:
-        self._terms = terms
-        self._estimate, self._outline, self._ipu = estimate, estimate.outline, estimate.fullest
-        self._steps = [step for step in self._outline.steps if step.ipu == self._ipu]
-        self._buffers = [buffer for buffer in self._outline.buffers if buffer.ipu == self._ipu]
-        self._schedule = estimate.schedule()
-        self._trains = any(not step.is_users for step in self._outline.main)
-        self._accumulates = any(step.phase == "backward" and _task_of(step) for step in self._steps)
-        self._last_backward = max([step.index for step in self._steps if step.phase == "backward"], default=0)
-        self._of_weights = self._gradients_of_weights()
+    def __init__(self, executable: Executable, estimate: Estimate, terms: Terms) -> None:
+        self._executable, self._estimate, self._terms = executable, estimate, terms
+        self._ipu, self._peak = estimate.fullest, estimate.peaks[estimate.fullest]
 
-    def _gradients_of_weights(self) -> set[Buffer]:
-        """Those that outlive the backward pass, and what they are made from, back to a product or a reduction."""
-        found: set[Buffer] = set()
-        for buffer in reversed(self._buffers):
-            if buffer.kind == GRADIENTS and buffer.maker is not None:
-                lasts = max(buffer.last, (buffer.stash or buffer).last) > self._last_backward
-                if lasts or buffer in found:
-                    operands = () if costs.flops(buffer.maker.node) else buffer.maker.reads
-                    found.update([buffer], [each for each in operands if size(each.value) == size(buffer.value)])
-        return found
+    def _holds(self, *kinds: str) -> bool:
+        """Whether a change to these kinds of memory could gain enough to be worth trying."""
+        buffers = self._estimate.at_peak[self._ipu]
+        return sum(buffer.tensor.bytes for buffer in buffers if buffer.kind in kinds) > _LEAST_GAIN * self._peak
 
-    def _saving(
-        self, change: str, lives: Callable[[Buffer], Iterable[Life]], seconds: float = 0, more: Sequence[Life] = ()
-    ) -> Advice:
-        changed = [(self._ipu, *life) for each in [more, *map(lives, self._buffers)] for life in each]
-        gain = self._estimate.peaks[self._ipu] - self._outline.levels(changed)[self._ipu].max()
-        return Advice(change, self._ipu, int(gain), seconds)
+    def _tried(self, change: str, build: Callable[..., Executable], *args: Any, **options: Any) -> list[Advice]:
+        """Nothing if the program cannot be built so, as where the batch does not divide."""
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                after = [Estimate(build(*args, **options))] if change else []
+        except (TypeError, ValueError):
+            return []
+        seconds = self._estimate.timeline().seconds
+        return [
+            Advice(change, self._ipu, self._peak - x.peaks[self._ipu], seconds - x.timeline().seconds) for x in after
+        ]
 
-    def on_memory(self) -> Iterator[Advice]:
-        checkpoints = self._checkpoints()
-        yield from checkpoints
-        yield from self._loop_checkpoints()
-        yield from self._even_memory()
-        if self._trains:
-            yield from self._smaller_micro_batches()
-            yield self._saving(self._terms.shard_optimizer, self._sharded)
-            yield from self._float16()
-            yield from self._offloading()
-            yield from map(self._budget, checkpoints[:1])
-
-    def _checkpoints(self) -> list[Advice]:
-        kept: dict[str, int] = defaultdict(int)
+    def checkpoints(self) -> list[Advice]:
+        kept: Counter[str] = Counter()
         for buffer in self._estimate.at_peak[self._ipu]:
             if buffer.kind == SAVED and buffer.source is not None:
-                for line in dict.fromkeys(site.line for site in buffer.source.sites):
-                    kept[line] += buffer.bytes
-        # Of a call and the one line of its function, which gain the same, the call comes first and is kept.
-        by_gain: dict[int, Advice] = {}
-        for advice in map(self._checkpoint, sorted(kept, key=lambda line: -kept[line])[:_LINES_TRIED]):
-            by_gain.setdefault(advice.bytes, advice)
-        return [by_gain[gain] for gain in sorted(by_gain, reverse=True)[:_LINES_SHOWN]]
+                kept.update(dict.fromkeys([site.line for site in buffer.source.sites], buffer.tensor.bytes))
+        # Of a call and the one line of its function, which keep the same, the call comes first and is tried.
+        lines = {count: line for line, count in reversed(kept.most_common()) if count > _LEAST_GAIN * self._peak}
+        builder, settings, found = self._executable.builder, self._executable.settings, []
+        for count in sorted(lines, reverse=True)[:_LINES_TRIED]:
+            recomputing = settings._replace(recompute=_also_within(lines[count], settings.recompute))
+            found += self._tried(f"checkpoint {short(lines[count])}", Executable, builder, recomputing)
+        return sorted(found, key=lambda advice: -advice.bytes)
 
-    def _checkpoint(self, line: str) -> Advice:
-        """Each run of the line keeps its inputs, and makes the rest again when the backward pass gets there."""
-        runs: dict[tuple[Step | None, tuple[Site, ...]], list[Step]] = defaultdict(list)
-        for step in self._steps:
-            depth = next((depth for depth, site in enumerate(step.sites, 1) if site.line == line), 0)
-            if depth:
-                runs[_task_of(step), step.sites[:depth]].append(step)
-        changed: dict[Buffer, list[Life]] = {}
-        stashed: dict[tuple[Site, ...], list[Life]] = {}
-        seconds, remade = 0.0, 0
-        for (_, sites), steps in runs.items():
-            forward = [step for step in steps if step.phase == "forward"]
-            seconds += sum(self._schedule.each.get(step, 0) for step in forward)
-            touched = {buffer for step in forward for buffer in step.reads + step.makes}
-            inputs = {buffer for buffer in touched if buffer.maker is None or not _within(buffer.maker, sites)}
-            own = [x for x in touched - inputs if all(_within(each, sites) for each in filter(_is_reading, x.readers))]
-            # A loop may have taken some of the backward ops out, to before its first pass.
-            done = max([step.index for step in forward], default=len(self._outline.steps))
-            again = min([step.index for step in steps if step.phase == "backward" and step.index > done], default=0)
-            for buffer in inputs if again else ():
-                changed[buffer] = [(buffer.bytes, buffer.first, max(buffer.last, again))]
-            for buffer in own:
-                if again and buffer.last >= again:
-                    used = max([buffer.first, *[each.end for each in filter(_is_reading, buffer.readers)]])
-                    changed[buffer] = [(buffer.bytes, buffer.first, used), (buffer.bytes, again, buffer.last)]
-            # In a pipeline, stashes of the inputs take the place of the run's own.
-            stashes = [(buffer, buffer.stash) for buffer in own if buffer.stash is not None]
-            if stashes:
-                changed.update({stash: [] for _, stash in stashes})
-                remade = max(remade, sum(buffer.bytes for buffer, _ in stashes))
-                (example, stash), new = stashes[0], [x for x in inputs if x.kind == TEMPORARIES and x.stash is None]
-                stashed[sites] = [(x.bytes * stash.bytes / example.bytes, stash.first, stash.last) for x in new]
-        more = [life for lives in stashed.values() for life in lives] + [(remade, 0, self._last_backward)]
-        return self._saving(f"checkpoint {short(line)}", lambda x: changed.get(x, _life(x)), -seconds, more)
+    def loop_checkpoints(self) -> Iterator[Advice]:
+        stacking = {x.source.origin.line for x in self._estimate.at_peak[self._ipu] if x.kind == SAVED and x.source}
+        loops = [x for x in self._estimate.timeline().loops if x.phase == FORWARD and not x.origin.is_trainers]
+        lengths = {x.origin.line: x.op.emitted.times for x in loops if x.origin.op in ("scan", "loop", "while_loop")}
+        for line, every in [(line, round(math.sqrt(length))) for line, length in lengths.items() if stacking]:
+            change = self._terms.loop_checkpoint.format(every=every, line=short(line))
+            yield from self._tried(change, self._with_checkpoints, {line: every})
 
-    def _loop_checkpoints(self) -> list[Advice]:
-        loops: dict[str, list[Step]] = defaultdict(list)
-        for loop in self._schedule.loops:
-            if loop.is_users and loop.phase == "forward" and any(buffer.kind == SAVED for buffer in loop.makes):
-                loops[loop.node.origin.line].append(loop)
-        return [self._loop_checkpoint(line, found) for line, found in loops.items()]
+    def _with_checkpoints(self, checkpoints: Mapping[str, int]) -> Executable:
+        return Executable(self._executable.builder.again(checkpoints=checkpoints), self._executable.settings)
 
-    def _loop_checkpoint(self, line: str, loops: Sequence[Step]) -> Advice:
-        """Of the stacks that only a loop's own passes read, one stretch is left, and a carry for each stretch."""
-        length = loops[0].node.primitive.repeats(loops[0].node)
-        every, origins = round(math.sqrt(length)), {loop.sites for loop in loops}
+    def options(self, trained: Trained, checkpoints: list[Advice]) -> Iterator[Advice]:
+        (now, rebuilt), terms, count = trained, self._terms, 2 * trained.options["accumulate"]
+        is_single = any(
+            x.op.emitted.name.startswith(("matmul", "conv")) and x.op.emitted.inputs[0].dtype == "float32"
+            for x in self._estimate.outline.steps
+        )
+        for change, option, value, may_gain in [
+            (terms.accumulate.format(count=count), "accumulate", count, self._holds(SAVED, TEMPORARIES, GRADIENTS)),
+            (terms.shard_optimizer, "shard_optimizer", True, self._executable.replicas > 1 and self._holds(OPTIMISER)),
+            (terms.float16, "dtype", np.float16, is_single and now["dtype"] is None),
+            (terms.offload_optimizer, "offload_optimizer", True, self._holds(OPTIMISER)),
+            (terms.offload_weights, "offload", "*", self._holds(WEIGHTS, COPIES)),
+            (terms.pipeline, "pipeline", True, count > 2 and len(self._estimate.peaks) > 1),
+        ]:
+            if may_gain and now[option] != value:
+                yield from self._tried(change, rebuilt, **{option: value})
+        # Most of what the best checkpoint gains, which the budget's own search should find too.
+        for best in [advice for advice in checkpoints[:1] if advice.bytes > _LEAST_GAIN * self._peak]:
+            budget = float(f"{self._peak - 0.8 * best.bytes:.3g}")
+            change = terms.budget.format(mb=rounded(budget / 1e6).replace(",", ""))
+            yield from self._tried(change, rebuilt, memory_budget=budget)
 
-        def lives(buffer: Buffer) -> list[Life]:
-            steps = [buffer.maker, *buffer.readers]
-            own = all(
-                step and any(step.sites[:depth] in origins for depth in range(len(step.sites) + 1)) for step in steps
-            )
-            stack = own and buffer.maker is not None and buffer.maker.times == loops[0].times
-            return _life(buffer, min(1.5 * every / length, 1) if stack else 1)
-
-        seconds = sum(self._schedule.loops[loop].seconds * length * loop.times for loop in loops)
-        return self._saving(self._terms.loop_checkpoint.format(every=every, line=short(line)), lives, -seconds)
-
-    def more_ipus(self) -> Iterator[Advice]:
-        peak, total = self._estimate.peaks[self._ipu], sum(self._estimate.peaks.values())
-        needed = 2 ** math.ceil(math.log2(max(total / (_WELL_FILLED * chips.MEMORY), 1)))
-        if needed > len(self._estimate.peaks) and peak > chips.MEMORY:
-            yield Advice(self._terms.divide.format(ipus=needed), self._ipu, peak - total // needed)
-
-    def _even_memory(self) -> Iterator[Advice]:
-        peaks = self._estimate.peaks
-        if peaks[self._ipu] > chips.LIKELY_BELOW:
+    def balance(self) -> Iterator[Advice]:
+        """Where the model is cut is the user's choice, so these and `more_ipus` give the gain of a perfect cut."""
+        peaks, timeline = self._estimate.peaks, self._estimate.timeline()
+        if self._peak > chips.LIKELY_BELOW:
             change = (
                 f"even out the stages' memory, from IPU {self._ipu} towards IPU {min(peaks, key=peaks.__getitem__)}"
             )
-            yield Advice(change, self._ipu, peaks[self._ipu] - sum(peaks.values()) // len(peaks))
-
-    def _is_activation(self, buffer: Buffer) -> bool:
-        """Or an activation's gradient."""
-        if buffer.maker is None or buffer.maker.phase == "update":
-            return False
-        return buffer.kind in (SAVED, TEMPORARIES) or (buffer.kind == GRADIENTS and buffer not in self._of_weights)
-
-    def _micro_batches(self) -> tuple[int, int]:
-        """Their number and size, going by the largest argument. The last holds the optimiser's coefficients."""
-        shape = max(self._estimate.argument_shapes[:-1], key=math.prod, default=())
-        count, *sizes = (*shape, 1, 1, 1) if self._accumulates else (1, *shape, 1, 1)
-        return count, sizes[self._terms.batch_axis]
-
-    def _smaller_micro_batches(self) -> Iterator[Advice]:
-        count, examples = self._micro_batches()
-        if examples % 2:
-            return
-
-        def lives(buffer: Buffer) -> list[Life]:
-            if self._is_activation(buffer):
-                return _life(buffer, 0.5)
-            needs_sum = (
-                not self._accumulates and buffer.kind == GRADIENTS and buffer.first <= self._last_backward < buffer.last
-            )
-            return _life(buffer) + [(buffer.bytes, 0, self._last_backward)] * needs_sum
-
-        yield self._saving(self._terms.accumulate.format(count=2 * count), lives)
-
-    def _sharded(self, buffer: Buffer) -> list[Life]:
-        if buffer.kind != OPTIMISER or buffer.maker is not None or buffer.variable is None:
-            return _life(buffer)
-        replicas = self._estimate.replicas
-        return _life(buffer, dealt(self._estimate.declared[buffer.variable], replicas).size / replicas)
-
-    def _budget(self, checkpoint: Advice) -> Advice:
-        """Most of what the best checkpoint gains, which the budget's own search should then find."""
-        peaks = self._estimate.peaks
-        budget = float(f"{peaks[self._ipu] - 0.8 * checkpoint.bytes:.3g}")
-        change = self._terms.budget.format(mb=rounded(budget / 1e6).replace(",", ""))
-        return checkpoint._replace(change=change, bytes=int(peaks[self._ipu] - budget))
-
-    def _offloading(self) -> Iterator[Advice]:
-        """What is off the chip is on it only while it is used. A weight and its gradient move for each micro-batch."""
-        held = {
-            kind: sum(x.bytes for x in self._buffers if x.kind == kind and not x.maker) for kind in (WEIGHTS, OPTIMISER)
-        }
-
-        def without_state(buffer: Buffer) -> list[Life]:
-            if buffer.kind != OPTIMISER or buffer.maker is not None or not buffer.readers:
-                return _life(buffer)
-            return [(buffer.bytes, buffer.readers[0].index, buffer.readers[-1].index)]
-
-        def without_weights(buffer: Buffer) -> list[Life]:
-            if buffer.kind not in (WEIGHTS, COPIES) and (buffer.kind != GRADIENTS or self._is_activation(buffer)):
-                return without_state(buffer)
-            uses = {step.index for step in [buffer.maker, *buffer.readers] if step is not None and not step.body}
-            return [(buffer.bytes, index, index) for index in uses]
-
-        state = 2 * held[OPTIMISER] / SHOWN.remote_rate
-        yield self._saving(self._terms.offload_optimizer, without_state, -state)
-        moves = 4 * self._micro_batches()[0] + 4 if self._accumulates else 6
-        if held[WEIGHTS]:
-            seconds = state + moves * held[WEIGHTS] / SHOWN.remote_rate
-            yield self._saving(self._terms.offload_weights, without_weights, -seconds)
-
-    def _float16(self) -> Iterator[Advice]:
-        products = [step.node for step in self._outline.steps if costs.flops(step.node)]
-        if not products or any(node.inputs[0].dtype == popxl.float16 for node in products):
-            return
-
-        def lives(buffer: Buffer) -> list[Life]:
-            if buffer.kind == WEIGHTS:
-                return [*_life(buffer), (buffer.bytes / 2, 0, self._last_backward)]
-            halved = buffer.value.dtype == popxl.float32 and (buffer.kind == COPIES or self._is_activation(buffer))
-            return _life(buffer, 0.5 if halved else 1)
-
-        seconds = self._schedule.seconds - self._estimate.schedule(half=True).seconds
-        yield self._saving(self._terms.float16, lives, seconds)
-
-    def on_time(self) -> Iterator[Advice]:
-        schedule, busy = self._schedule, self._schedule.busy_by_ipu()
-        for loop, once in schedule.loops.items():
-            work, count = once.busy_by_ipu().values(), loop.node.primitive.repeats(loop.node)
-            if not loop.is_users and loop.outer is None and len(work) > 1:
-                cycle = max(work) + once.parts.get(chips.COPIES, 0) / max(len(work) - 1, 1)
-                yield Advice(self._terms.pipeline, 0, 0, count * once.seconds - (count + 2 * len(work) - 2) * cycle)
-        working = sum(seconds for part, seconds in schedule.parts.items() if part not in (chips.COPIES, chips.STREAMS))
-        if sum(busy.values()) > 1.2 * working:
+            yield Advice(change, self._ipu, self._peak - sum(peaks.values()) // len(peaks))
+        busy = timeline.busy_by_ipu()
+        if sum(busy.values()) > 1.2 * (timeline.seconds - timeline.parts.get(chips.COPIES, 0)):
             slowest, idlest = max(busy, key=busy.__getitem__), min(busy, key=busy.__getitem__)
             change = f"even out the stages' work, from IPU {slowest} towards IPU {idlest}"
             yield Advice(change, slowest, 0, busy[slowest] - sum(busy.values()) / len(busy))
+
+    def more_ipus(self) -> Iterator[Advice]:
+        total = sum(self._estimate.peaks.values())
+        needed = 2 ** math.ceil(math.log2(max(total / (_WELL_FILLED * chips.MEMORY), 1)))
+        if needed > len(self._estimate.peaks) and self._peak > chips.MEMORY:
+            yield Advice(self._terms.divide.format(ipus=needed), self._ipu, self._peak - total // needed)
+
+
+def _also_within(line: str, chosen: Callable[[Program], Any] | None) -> Callable[[Program], set[Value]]:
+    """What `pag.checkpoint` around a line drops: what one run of it makes, and the rest of the pass does not read."""
+
+    def run_of(node: Node) -> Site | None:
+        site = node.origin.site
+        while site is not None and site.line != line:
+            site = site.caller
+        return site
+
+    def dropped(program: Program) -> set[Value]:
+        forward = [node for node in program.nodes if node.origin.phase == FORWARD]
+        runs, lives = [*map(run_of, forward), None], lifetimes(forward, program.outputs).items()
+        within = [
+            x for x, (made, read) in lives if runs[made] and runs[made] is runs[read] and is_repeatable(forward[made])
+        ]
+        return {*within, *(chosen(program) if chosen else ())}
+
+    return dropped

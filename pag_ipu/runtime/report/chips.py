@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from pag_ipu.core.primitive import nbytes, size
-from pag_ipu.core.program import programs_of
-from pag_ipu.core.record import Node
-from pag_ipu.runtime import costs
-from pag_ipu.runtime.liveness import Step, computes
+import numpy as np
+
+from pag_ipu.op_listing import EmittedOp
+from pag_ipu.runtime.liveness import Step
 
 TILES = 1472
 MEMORY = TILES * 638_976
@@ -38,7 +37,7 @@ CHIPS = {
 # Beyond one rack, a collective crosses gateway links.
 _RACK, _GATEWAY_RATE = 64, 6.25e9
 _LINK_LATENCY, _REMOTE_LATENCY = 1e-6, 3e-6
-_OP_CYCLES, _BYTES_A_CYCLE, _VECTOR_FLOPS_A_CYCLE = 1000, 4 * TILES, 2 * TILES
+_OP_CYCLES, _BYTES_A_CYCLE = 1000, 4 * TILES
 
 PRODUCTS, OTHER_OPS, LOOKUPS = "products and convolutions", "other ops", "lookups"
 COPIES, COLLECTIVES, REMOTE, STREAMS = "copies between IPUs", "collectives", "remote memory", "host streams"
@@ -64,48 +63,37 @@ def pass_seconds(touched: float, chip: Chip) -> float:
     return (_OP_CYCLES + touched / _BYTES_A_CYCLE) / chip.clock
 
 
-class Clock:
-    """Times ops on `ipus` such chips. With `half`, it supposes that all floats are float16."""
+def cost(step: Step, chip: Chip, ipus: int) -> tuple[str, float]:
+    """What an op spends its time on, and the seconds, on `ipus` such chips. A body's ops have their own."""
+    op = step.op.emitted
+    if op.is_view or step.op.graphs:
+        return OTHER_OPS, 0
+    given, made = [x.bytes for x in op.inputs], [x.bytes for x in op.outputs]
+    moved = max(given + made, default=0)
+    if op.name.startswith("replicated_"):
+        members = getattr(step.node and step.node.params.get("group"), "size", ipus)
+        moved = 2 * moved * (1 - 1 / members) if "all_reduce" in op.name else abs(made[0] - given[0])
+        return COLLECTIVES, _LINK_LATENCY * ipus + moved / (chip.link_rate if ipus <= _RACK else _GATEWAY_RATE)
+    if op.name in ("ipu_copy", "all_reduce"):
+        return COPIES, _LINK_LATENCY + moved * max(2 * len(given) - 2, 1) / chip.link_rate
+    if op.name.startswith(("remote_", "host_")):
+        is_remote = op.name.startswith("remote_")
+        return (REMOTE, _REMOTE_LATENCY + moved / chip.remote_rate) if is_remote else (STREAMS, moved / HOST_RATE)
+    if op.name.startswith(("matmul", "conv")):
+        terms = product_terms(_flops(op), np.dtype(op.inputs[0].dtype).itemsize)
+        return PRODUCTS, sum(term * cycles for term, cycles in zip(terms, PRODUCT_CYCLES)) / chip.clock
+    if op.name == "dynamic_slice" or (op.name == "dynamic_update" and op.writes):
+        return OTHER_OPS, pass_seconds(2 * (made[0] if op.name == "dynamic_slice" else given[2]), chip)
+    if op.name in ("gather", "scatter_reduce", "sparse_accumulate"):
+        # The table is not read whole, but the larger it is, the fewer tiles can share the indices out.
+        indices = math.prod(op.inputs[2 if op.name == "sparse_accumulate" else 1].shape)
+        touched = sum(given + made * (not op.writes)) - moved
+        return LOOKUPS, indices * math.sqrt(moved) / 126 / chip.clock + pass_seconds(touched, chip)
+    return OTHER_OPS, pass_seconds(sum(given + made), chip)
 
-    def __init__(self, chip: Chip, ipus: int, half: bool = False) -> None:
-        self.chip, self.ipus, self.half = chip, ipus, half
-        self._known: dict[Node, tuple[str, float]] = {}
 
-    def cost(self, step: Step) -> tuple[str, float]:
-        """What a step spends its time on, and the seconds, without those of its body."""
-        if step.node not in self._known:
-            self._known[step.node] = self._transfer(step) or self._work(step)
-        return self._known[step.node]
-
-    def _transfer(self, step: Step) -> tuple[str, float] | None:
-        node, chip, moved = step.node, self.chip, costs.moved(step.node)
-        if moved is None:
-            return None
-        if node.primitive.collective:
-            rate = chip.link_rate if self.ipus <= _RACK else _GATEWAY_RATE
-            return COLLECTIVES, _LINK_LATENCY * self.ipus + moved[1] / rate
-        if not moved[0].startswith("remote"):
-            return COPIES, _LINK_LATENCY + moved[1] / chip.link_rate
-        # PopXL moves one entry of a remote buffer at a time.
-        entries = max([node.primitive.repeats(node), *[size(x) for x in node.inputs if x.dtype.is_int]])
-        return REMOTE, _REMOTE_LATENCY * entries + moved[1] / chip.remote_rate
-
-    def _work(self, step: Step) -> tuple[str, float]:
-        node, flops = step.node, costs.flops(step.node)
-        if programs_of(node) or not (computes(node) or step.makes or len(node.inputs) > len(node.outputs)):
-            return OTHER_OPS, 0
-        # Distances are composites, which the units for products cannot work.
-        if flops and node.primitive.composite is None and node.inputs[0].dtype.is_floating_point:
-            terms = product_terms(flops, 2 if self.half else nbytes(node.inputs[0]) // size(node.inputs[0]))
-            return PRODUCTS, sum(term * cycles for term, cycles in zip(terms, PRODUCT_CYCLES)) / self.chip.clock
-        touched = [nbytes(x) for x in node.inputs] + [buffer.bytes for buffer in step.makes]
-        indices = sum(size(x) for x in node.inputs if x.dtype.is_int)
-        if indices == 1 and len(node.inputs) > 1 and node.inputs[1].dtype.is_int:
-            # A row of a stack.
-            return OTHER_OPS, pass_seconds(2 * (sum(touched) - touched[0]), self.chip)
-        if indices > 1 and any(x.dtype.is_floating_point for x in node.inputs):
-            # The table is not read whole, but the larger it is, the fewer tiles can share the indices out.
-            searching = indices * math.sqrt(max(touched)) / 126 / self.chip.clock
-            return LOOKUPS, searching + pass_seconds(sum(touched) - max(touched), self.chip)
-        arithmetic = flops / _VECTOR_FLOPS_A_CYCLE / self.chip.clock
-        return OTHER_OPS, arithmetic + pass_seconds(sum(touched) / (1 + self.half), self.chip)
+def _flops(op: EmittedOp) -> int:
+    if op.name == "matmul":
+        return 2 * math.prod(op.outputs[0].shape) * op.inputs[0].shape[-1]
+    image = op.inputs[0] if op.name == "conv_transpose" else op.outputs[0]
+    return 2 * math.prod(image.shape) * math.prod(op.inputs[1].shape[1:])

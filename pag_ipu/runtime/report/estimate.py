@@ -1,19 +1,20 @@
-"""What is known of one built program on each chip: its memory, its verdict and its schedule."""
+"""What is known of one built program on each chip: its memory, its verdict and its timeline."""
 
 from __future__ import annotations
 
 import functools
-import math
 import os
 
 import numpy as np
 
-from pag_ipu.core.primitive import nbytes
+from pag_ipu.core.analyses import nbytes
+from pag_ipu.core.lowering import made_in
+from pag_ipu.ops.remote import RemoteBuffer
 from pag_ipu.runtime.executable import Executable
 from pag_ipu.runtime.liveness import SAVED, Buffer, Outline, Step
 from pag_ipu.runtime.report import chips
-from pag_ipu.runtime.report.chips import Chip, Clock
-from pag_ipu.runtime.report.schedule import Schedule
+from pag_ipu.runtime.report.chips import Chip
+from pag_ipu.runtime.report.timeline import Timeline
 
 # The chip that the words and the page are about.
 SHOWN = chips.CHIPS["bow"]
@@ -40,25 +41,20 @@ class Estimate:
     """`ipus` counts all the replicas' IPUs, and `remote_bytes` is what one replica keeps off the chip."""
 
     def __init__(self, executable: Executable) -> None:
-        self.outline = Outline(executable)
-        self.replicas, self.declared = executable.replicas, executable.declared
-        self.argument_shapes = [port.shape for port in executable.inputs]
-        self.levels = self.outline.levels()
-        self.peaks = {ipu: int(self.levels[ipu].max()) for ipu in self.outline.ipus}
+        self.outline = Outline(executable.emitted)
+        self.levels, self.peaks = self.outline.levels, self.outline.peaks
         self.fullest = max(self.peaks, key=self.peaks.__getitem__)
-        self.ipus = self.replicas * len(self.levels)
-        remote = [x for x in self.declared.values() if x.table is not None]
-        # A weight that is trained off the chip has its gradient there too.
-        for held in executable.offloaded.values():
-            remote += [held.variable] * (2 if held.is_written and held.variable.name.startswith("params/") else 1)
-        self.remote_bytes = sum(math.prod(x.layout.block_shape) * np.dtype(x.dtype).itemsize for x in remote)
-        self._streamed = sum(nbytes(port.value) for port in executable.inputs + executable.outputs)
-        self._schedules: dict[tuple[Chip, bool], Schedule] = {}
+        self.ipus = executable.replicas * len(self.levels)
+        buffers = [x for x in made_in(executable.ir) if isinstance(x, RemoteBuffer)]
+        self.remote_bytes = sum(x.entries * nbytes(x.spec) for x in buffers)
+        self.remote_bytes += sum(table.rows * table.entry_bytes for table in executable.tables.values())
+        self._timelines: dict[Chip, Timeline] = {}
 
-    def schedule(self, chip: Chip = SHOWN, half: bool = False) -> Schedule:
-        if (chip, half) not in self._schedules:
-            self._schedules[chip, half] = Schedule(self.outline.main, Clock(chip, self.ipus, half), self._streamed)
-        return self._schedules[chip, half]
+    def timeline(self, chip: Chip = SHOWN) -> Timeline:
+        if chip not in self._timelines:
+            cost = functools.lru_cache(maxsize=None)(lambda step: chips.cost(step, chip, self.ipus))
+            self._timelines[chip] = Timeline(self.outline.main, cost)
+        return self._timelines[chip]
 
     @functools.cached_property
     def at_peak(self) -> dict[int, list[Buffer]]:
@@ -66,15 +62,15 @@ class Estimate:
         moments = self.levels.argmax(axis=1).tolist()
         live: dict[int, list[Buffer]] = {ipu: [] for ipu in self.peaks}
         for buffer in self.outline.buffers:
-            if buffer.first <= moments[buffer.ipu] <= buffer.last:
-                live[buffer.ipu].append(buffer)
+            if buffer.first <= moments[buffer.tensor.ipu] <= buffer.last:
+                live[buffer.tensor.ipu].append(buffer)
         return live
 
     @functools.cached_property
     def saved(self) -> list[tuple[Buffer, Step]]:
         """The saved activations with their sources. A stage's are listed once, however many cycles it runs in."""
         found = [(x, x.source) for x in self.outline.buffers if x.kind == SAVED and x.source is not None]
-        return list({(buffer.value, step.sites): (buffer, step) for buffer, step in found}.values())
+        return list({(buffer.tensor, step.sites): (buffer, step) for buffer, step in found}.values())
 
     def verdict(self, chip: Chip = SHOWN) -> tuple[str, str]:
         """ "no", "unknown" or "likely", and why."""

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from html import escape
 from typing import Sequence
 
-from pag_ipu.core.origin import Site
-from pag_ipu.core.primitive import size
+from pag_ipu.core.origin import FORWARD, Site
 from pag_ipu.runtime.liveness import Buffer, Step
 from pag_ipu.runtime.report.estimate import Estimate, in_mb, in_ms, short
 
@@ -41,12 +40,12 @@ def _path(step: Step) -> list[Site]:
 
 def _is_data(buffer: Buffer) -> bool:
     """The seed and the fault code link lines that have nothing to do with each other."""
-    return buffer.value.dtype.is_floating_point or size(buffer.value) > 2
+    return "float" in buffer.tensor.dtype or buffer.tensor.bytes > 8
 
 
 def _fold(estimate: Estimate) -> dict[str, dict[str, _Line]]:
     functions: dict[str, dict[str, _Line]] = {}
-    seconds = estimate.schedule().each
+    seconds = estimate.timeline().each
     paths = {step: _path(step) for step in estimate.outline.steps}
     for step, path in paths.items():
         for depth, site in enumerate(path):
@@ -59,7 +58,7 @@ def _fold(estimate: Estimate) -> dict[str, dict[str, _Line]]:
             if depth + 1 < len(path):
                 line.callees[_function(path[depth + 1])] = None
             else:
-                line.ops[step.node.origin._replace(backward=False).title] = None
+                line.ops[step.origin._replace(phase=FORWARD).title] = None
         for buffer in filter(_is_data, step.reads) if step.phase == "forward" else ():
             pairs = zip(path, paths[buffer.maker]) if buffer.maker is not None else ()
             here, there = next(((a, b) for a, b in pairs if a is not b), (None, None))
@@ -67,12 +66,12 @@ def _fold(estimate: Estimate) -> dict[str, dict[str, _Line]]:
                 functions[_function(here)][here.line].reads.add(there.line)
     for buffer, source in estimate.saved:
         for site in paths[source]:
-            functions[_function(site)][site.line].saved += buffer.bytes
+            functions[_function(site)][site.line].saved += buffer.tensor.bytes
     return functions
 
 
 def folded_graph(estimate: Estimate) -> str:
-    functions, total = _fold(estimate), sum(estimate.schedule().each.values()) or 1
+    functions, total = _fold(estimate), sum(estimate.timeline().each.values()) or 1
     anchors = {name: f"function-{number}" for number, name in enumerate(list(functions)[:_MOST_FUNCTIONS])}
     parts = []
     for number, (name, anchor) in enumerate(anchors.items()):

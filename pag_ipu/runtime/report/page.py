@@ -108,7 +108,7 @@ def _memory_bars(estimate: Estimate) -> str:
 def _memory_chart(estimate: Estimate) -> str:
     top, height, steps, full = 8, 200, estimate.outline.steps, _full_scale(estimate)
     # A column shows the most of the steps that take its time. A long step has many columns.
-    seconds = estimate.schedule().each
+    seconds = estimate.timeline().each
     ends = np.cumsum([seconds.get(step, 0) / (step.times or 1) for step in steps] or [0])
     starts = np.searchsorted(ends, np.linspace(0, ends[-1], _WIDTH, endpoint=False))
     levels, column, x, parts = np.maximum.reduceat(estimate.levels, starts, axis=1), _WIDTH / len(starts), 0.0, []
@@ -138,8 +138,8 @@ def _memory_chart(estimate: Estimate) -> str:
 
 
 def _timeline(estimate: Estimate) -> str:
-    schedule = estimate.schedule()
-    rows, scale = {ipu: row * _ROW for row, ipu in enumerate(estimate.peaks)}, _WIDTH / (schedule.drawn or 1)
+    timeline = estimate.timeline()
+    rows, scale = {ipu: row * _ROW for row, ipu in enumerate(estimate.peaks)}, _WIDTH / (timeline.drawn or 1)
     bottom = len(rows) * _ROW
     parts = [_rect(0, y, _WIDTH, _BAR, "#f0f0f0", "waiting") for y in rows.values()]
     parts += [_text(_LEFT - 8, y + 13, f"IPU {ipu}", "end") for ipu, y in rows.items()]
@@ -152,11 +152,11 @@ def _timeline(estimate: Estimate) -> str:
             _PHASE_COLOURS[span.phase],
             in_ms(span.seconds),
         )
-        for span in schedule.spans
+        for span in timeline.spans
         if span.seconds * scale > 0.1
     ]
-    parts += [f'<path class="limit" d="M{_LEFT + gap.at * scale:.1f} 0V{bottom}"/>' for gap in schedule.gaps]
-    left_out = dict.fromkeys(f"{gap.passes:,} more passes of {in_ms(gap.seconds)}" for gap in schedule.gaps)
-    words = f"{in_ms(schedule.drawn)} are drawn, and grey is waiting"
+    parts += [f'<path class="limit" d="M{_LEFT + gap.at * scale:.1f} 0V{bottom}"/>' for gap in timeline.gaps]
+    left_out = dict.fromkeys(f"{gap.passes:,} more passes of {in_ms(gap.seconds)}" for gap in timeline.gaps)
+    words = f"{in_ms(timeline.drawn)} are drawn, and grey is waiting"
     words += f"; a dashed line stands for {' or '.join(list(left_out)[:3])}" * bool(left_out)
     return _svg([*parts, _text(_LEFT, bottom + 13, words)], bottom + 18)

@@ -12,9 +12,9 @@ from pag_ipu.runtime.report.advice import Advice
 from pag_ipu.runtime.report.estimate import SHOWN, Estimate, in_ms, rounded, short
 
 NOTE = (
-    "All of this is an estimate, for one step on one replica. Memory leaves out code, exchange buffers and the "
-    "temporaries inside an op, and the limit is that of the fullest tile. FLOPs are those of products, convolutions "
-    "and distances."
+    "All of this is an estimate, from the PopXL ops of one step on one replica. Memory leaves out code, exchange "
+    "buffers and the temporaries inside an op, and the limit is that of the fullest tile. FLOPs are those of products, "
+    "convolutions and distances."
 )
 PHASES = ("forward", "backward", "update")
 _HEADLINES = {"no": "Does not fit", "unknown": "May fit", "likely": "Likely to fit"}
@@ -29,7 +29,7 @@ class Figure(str):
 Tables = Dict[str, List[Sequence[object]]]
 
 
-def _mb(count: float) -> Figure:
+def in_table(count: float) -> Figure:
     return Figure(f"{count / 1e6:,.1f}" if count >= 1e5 else rounded(count / 1e6))
 
 
@@ -43,17 +43,17 @@ def _share(part: float, whole: float) -> Figure:
 
 def lead(estimate: Estimate) -> tuple[str, str]:
     """The verdict on memory, and that on time."""
-    (answer, reason), schedule = estimate.verdict(), estimate.schedule()
-    low, high = schedule.bounds
+    (answer, reason), timeline = estimate.verdict(), estimate.timeline()
+    low, high = timeline.bounds
     machine = f"{estimate.ipus} {SHOWN.name} IPU{'s' * (estimate.ipus > 1)}"
-    time = f"A step on {machine} is estimated at {in_ms(schedule.seconds)}, between {in_ms(low)} and {in_ms(high)}."
+    time = f"A step on {machine} is estimated at {in_ms(timeline.seconds)}, between {in_ms(low)} and {in_ms(high)}."
     return f"{_HEADLINES[answer]}: {reason}.", time
 
 
 def by_kind(buffers: Iterable[Buffer]) -> dict[str, int]:
     totals = dict.fromkeys(KINDS, 0)
     for buffer in buffers:
-        totals[buffer.kind] += buffer.bytes
+        totals[buffer.kind] += buffer.tensor.bytes
     return totals
 
 
@@ -68,14 +68,14 @@ def memory_tables(estimate: Estimate) -> Tables:
         totals = sorted([(line, by_kind(each)) for line, each in held.items()], key=lambda row: -sum(row[1].values()))
         for line, each in totals[: _LINES_AN_IPU if len(kinds) > 2 else _MOST_ROWS]:
             largest = sorted(KINDS, key=lambda kind: -each[kind])[:2]  # noqa: B023
-            mostly = ", ".join(f"{kind} {_mb(each[kind])}" for kind in largest if each[kind])
+            mostly = ", ".join(f"{kind} {in_table(each[kind])}" for kind in largest if each[kind])
             if sum(each.values()) > estimate.peaks[ipu] / 200:
-                lines.append((ipu, line, _mb(sum(each.values())), mostly))
+                lines.append((ipu, line, in_table(sum(each.values())), mostly))
     return {
         "Memory at each IPU's peak, in MB": [
             ("kind", *[f"IPU {ipu}" for ipu in kinds]),
-            *[(kind, *[_mb(totals[kind]) for totals in kinds.values()]) for kind in present],
-            ("in all", *map(_mb, estimate.peaks.values())),
+            *[(kind, *[in_table(totals[kind]) for totals in kinds.values()]) for kind in present],
+            ("in all", *map(in_table, estimate.peaks.values())),
         ],
         "Memory by line, with each weight where it is first used": [("IPU", "line", "MB", "mostly"), *lines],
     }
@@ -84,31 +84,31 @@ def memory_tables(estimate: Estimate) -> Tables:
 def _line_of(buffer: Buffer) -> str:
     if buffer.source is None:
         return "(no line)"
-    if not buffer.source.is_users:
+    if buffer.source.origin.is_trainers:
         return "(the trainer)"
     # A comprehension or a lambda is no help in finding the place.
     sites = [site for site in buffer.source.sites if site.caller is None or site.caller.line != site.line]
     if not sites:
-        return short(buffer.source.node.origin.line)
+        return short(buffer.source.origin.line)
     return f"{short(sites[-1].line)} in {sites[-1].function}" + "".join(f", from {short(x.line)}" for x in sites[-2:-1])
 
 
 def time_tables(estimate: Estimate) -> Tables:
-    schedule = estimate.schedule()
-    parts = sorted(schedule.parts.items(), key=lambda part: -part[1])
-    busy = schedule.busy_by_ipu()
+    timeline = estimate.timeline()
+    parts = sorted(timeline.parts.items(), key=lambda part: -part[1])
+    busy = timeline.busy_by_ipu()
     stages = [
-        (ipu, *[_ms(schedule.busy.get((ipu, phase), 0)) for phase in PHASES], _share(busy[ipu], schedule.seconds))
+        (ipu, *[_ms(timeline.busy.get((ipu, phase), 0)) for phase in PHASES], _share(busy[ipu], timeline.seconds))
         for ipu in sorted(busy)
     ]
     on_chips = []
     for chip in chips.CHIPS.values():
-        each = estimate.schedule(chip)
+        each = estimate.timeline(chip)
         on_chips.append((chip.name, estimate.verdict(chip)[0], _ms(each.seconds), *map(_ms, each.bounds)))
     return {
         "What takes the time": [
             ("part", "ms", "share"),
-            *[(part, _ms(seconds), _share(seconds, schedule.seconds)) for part, seconds in parts],
+            *[(part, _ms(seconds), _share(seconds, timeline.seconds)) for part, seconds in parts],
         ],
         "Balance of the stages, in ms": [("IPU", *PHASES, "busy"), *stages * (len(stages) > 1)],
         "On each chip": [("chip", "fits", "ms", "from", "to"), *on_chips],
@@ -121,7 +121,7 @@ def largest(rows: Iterable[tuple[int, tuple[str, ...]]]) -> list[Sequence[object
     for count, labels in rows:
         found[labels].append(count)
     ranked = sorted(found.items(), key=lambda row: -sum(row[1]))[:_MOST_ROWS]
-    return [(*labels, len(counts), _mb(sum(counts))) for labels, counts in ranked]
+    return [(*labels, len(counts), in_table(sum(counts))) for labels, counts in ranked]
 
 
 def is_number(cell: object) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 import optree
 
 from pag_ipu.backend import popxl
+from pag_ipu.core.lowering import tensor_of
 from pag_ipu.core.origin import op, placed
 from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.core.tracking import no_grad
@@ -20,8 +21,8 @@ from pag_ipu.ops.placement import current_ipu, ipu_holding, on_ipu
 from pag_ipu.runtime.parameters import leaf_names
 from pag_ipu.train.optim.settings import COMMON, Settings, checked_setting
 from pag_ipu.train.update.apply import ParameterGroup, Update
-from pag_ipu.train.update.dense import EMA, Piece, Slots
-from pag_ipu.train.update.sparse import RowPiece
+from pag_ipu.train.update.dense import EMA, Part, Slots, dense_part
+from pag_ipu.train.update.sparse import sparse_part
 
 
 class Optimizer(abc.ABC):
@@ -149,21 +150,21 @@ class Optimizer(abc.ABC):
             raise ValueError(f"the state was made for {list(state['slots'])}, but the variables are {names}")
         patterns = self._settings.patterns_of(names)
         with no_grad():
-            pieces = [
-                _piece(name, leaf, gradient, state["slots"][name])
+            parts = [
+                _part(name, leaf, gradient, state["slots"][name])
                 for name, leaf, gradient in zip(names, leaves, structure.flatten_up_to(grads))
                 if gradient is not None
             ]
-            if not pieces:
+            if not parts:
                 raise ValueError("every gradient is None, so there is nothing to update")
             if "copies" in state:
-                for piece in pieces:
-                    piece.copies = as_tensor(state["copies"])[names.index(piece.name)]
-            rows = {each: self._row(each, lr) for each in dict.fromkeys(patterns[piece.name] for piece in pieces)}
-            for piece in pieces:
-                if not piece.is_whole and self._for(patterns[piece.name])._whole:
-                    raise ValueError(f"the optimiser works on whole tensors, but the gradient of {piece.name} is Rows")
-            update = Update(pieces, {piece.name: rows[patterns[piece.name]] for piece in pieces})
+                for part in parts:
+                    part.copies = as_tensor(state["copies"])[names.index(part.name)]
+            rows = {each: self._row(each, lr) for each in dict.fromkeys(patterns[part.name] for part in parts)}
+            for part in parts:
+                if not part.is_whole and self._for(patterns[part.name])._whole:
+                    raise ValueError(f"the optimiser works on whole tensors, but the gradient of {part.name} is Rows")
+            update = Update(parts, {part.name: rows[patterns[part.name]] for part in parts})
             if "max_grad_norm" in self._settings.defaults:
                 update.clip(update.gradient_norm(), self._settings.defaults["max_grad_norm"])
             step = write_(state["step"], as_tensor(state["step"]) + 1)
@@ -174,7 +175,7 @@ class Optimizer(abc.ABC):
                     with placed(ipu_holding(as_tensor(leaf))):
                         write_(average, where(on_ipu(current_ipu(), step) == 1, widen(as_tensor(leaf)), average))
             update.begin(step, None)
-            update.apply(pieces)
+            update.apply(parts)
 
     def _row(self, patterns: tuple[str, ...], lr: Any) -> ParameterGroup:
         own = self._settings.per_parameter
@@ -193,13 +194,13 @@ class Optimizer(abc.ABC):
 
 def _variable(name: str, leaf: Any) -> Any:
     storage = leaf._value.storage if isinstance(leaf, Tensor) else None
-    owner = leaf if storage is None else storage.owner
+    owner = leaf if storage is None else tensor_of(storage.first)
     if not hasattr(owner, "replica_grouping") or not owner.dtype.is_floating_point:
         raise TypeError(f"{name or 'the variable'} must be a float popxl.variable, or wrap one, but is {leaf!r}")
     return owner
 
 
-def _piece(name: str, variable: Any, gradient: Any, slots: Mapping[str, Any]) -> Piece:
+def _part(name: str, variable: Any, gradient: Any, slots: Mapping[str, Any]) -> Part:
     weight = as_tensor(variable)
     if isinstance(gradient, Rows):
         needed, values = (math.prod(gradient.indices.shape), *weight.shape[1:]), gradient.values
@@ -208,5 +209,6 @@ def _piece(name: str, variable: Any, gradient: Any, slots: Mapping[str, Any]) ->
     if values.shape != needed:
         raise ValueError(f"the gradient of {name or 'the variable'} is {values._value}, but must have shape {needed}")
     if isinstance(gradient, Rows):
-        return RowPiece(name, gradient, variable, slots)
-    return Piece(name, widen(values), variable, slots)
+        with placed(ipu_holding(values)):
+            return sparse_part(name, gradient, variable, slots)
+    return dense_part(name, widen(values), variable, slots)

@@ -1,8 +1,9 @@
-"""What an update is given of each parameter: the elements that this replica updates, and where their state is."""
+"""What an update is given of a parameter: the elements that this replica updates, and the way to their state."""
 
 from __future__ import annotations
 
-from typing import Any, Dict, Mapping
+from dataclasses import dataclass
+from typing import Any, Callable, Dict, Mapping, NamedTuple
 
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.inplace import write_
@@ -16,50 +17,63 @@ Slots = Dict[str, Tensor]
 EMA = "ema"
 
 
+def unchanged(x: Tensor) -> Tensor:
+    return x
+
+
+class Access(NamedTuple):
+    """How a rule reaches an array, in float32. A variable that `read` gives may be overwritten in place.
+
+    A skipped step writes what it read. For weights, `write` gives them as the `EMA` slot holds their average.
+    """
+
+    read: Callable[[], Tensor]
+    write: Callable[[Tensor], Tensor]
+
+
+@dataclass
+class Part:
+    """The part of one parameter that this replica updates.
+
+    Attributes:
+        gradient: in float32, and not yet scaled. The rule is given it as it is `seen`.
+        ndim: the parameter's own rank, and `shape` the shape that the rule sees.
+        counted: gives its argument with zeros for the elements that only fill up the part.
+        copies: how many replicas have these very elements. None means all of them.
+        peers: the replicas that apply the rule to these very elements, if known.
+        is_whole: whether the rule sees the whole parameter, in its own shape.
+    """
+
+    name: str
+    gradient: Tensor
+    weight: Access
+    slots: dict[str, Access]
+    shape: tuple[int, ...]
+    ndim: int
+    is_whole: bool = True
+    seen: Callable[[Tensor], Tensor] = unchanged
+    counted: Callable[[Tensor], Tensor] = unchanged
+    copies: Any = None
+    peers: Holders | None = None
+
+    @property
+    def ipu(self) -> int:
+        return ipu_holding(self.gradient)
+
+
 def put(variable: Any, new: Tensor) -> Tensor:
     """Make `new` the variable's value, which it already is if a rule left it alone or updated it in place."""
     old, storage = as_tensor(variable)._value.storage, new._value.storage
-    if old is None or storage is None or storage.owner is not old.owner:
+    if old is None or storage is None or storage.first is not old.first:
         return write_(variable, new)
     return variable._rebind(new) if isinstance(variable, Tensor) else new
 
 
-class Piece:
-    """All that this replica holds of a parameter. Subclasses stand for less of it, or more.
+def whole_of(variable: Any) -> Access:
+    return Access(lambda: widen(as_tensor(variable)), lambda new: widen(put(variable, convert(new, variable.dtype))))
 
-    An update calls `read` and `load` just before it applies the rule, and `store` and `commit` just after, all on
-    `ipu`. A variable that the first two give may be overwritten in place. A skipped step stores what it loaded.
 
-    Attributes:
-        gradient: in float32, and not yet scaled.
-        slots: by name, where the optimiser state is.
-        copies: how many replicas have these very elements. None means all of them.
-        twins: the replicas that apply the rule to these very elements, if known.
-        is_whole: whether the rule sees the whole parameter, in its own shape.
-    """
-
-    def __init__(self, name: str, gradient: Tensor, variable: Any, slots: Mapping[str, Any]) -> None:
-        self.name, self.gradient, self.variable, self.slots = name, gradient, variable, slots
-        self.ipu = ipu_holding(gradient)
-        self.copies: Any = None
-        self.twins: Holders | None = None
-        self.is_whole = True
-        self.shape, self.ndim = gradient.shape, gradient.ndim
-
-    def counted(self, x: Tensor) -> Tensor:
-        """`x`, with zeros for the elements that only fill up the piece."""
-        return x
-
-    def read(self) -> tuple[Tensor, Tensor]:
-        """The weights and their gradient, as the rule sees them."""
-        return widen(as_tensor(self.variable)), self.gradient
-
-    def load(self, slot: str) -> Tensor:
-        return as_tensor(self.slots[slot])
-
-    def store(self, slot: str, new: Tensor) -> None:
-        put(self.slots[slot], new)
-
-    def commit(self, weight: Tensor) -> Tensor:
-        """Store the new weights, and give them as the `EMA` slot holds their average."""
-        return widen(put(self.variable, convert(weight, self.variable.dtype)))
+def dense_part(name: str, gradient: Tensor, variable: Any, slots: Mapping[str, Any]) -> Part:
+    """All that this replica holds."""
+    held = {slot: whole_of(x) for slot, x in slots.items()}
+    return Part(name, gradient, whole_of(variable), held, gradient.shape, gradient.ndim)

@@ -13,7 +13,7 @@ from pag_ipu.backend import popxl
 from pag_ipu.core.primitive import Primitive
 from pag_ipu.core.record import Value
 from pag_ipu.core.tensor import Tensor
-from pag_ipu.ops.inplace import overwrite
+from pag_ipu.ops.inplace import in_place, overwrite
 from pag_ipu.ops.operands import as_tensor
 
 _updates = popxl.ops.var_updates
@@ -32,7 +32,7 @@ _sum_of_squares = Primitive("sumsquare", lambda x, keepdims: popxl.ops.sumsquare
 
 def _in_place(emit: Callable[..., Any], otherwise: Callable[..., Tensor]) -> Primitive:
     """It is only ever traced. Whether there is a variable to overwrite is known when it is replayed."""
-    writer = Primitive(emit.__name__, emit)
+    writer = in_place(emit.__name__, emit)
 
     def replay(x: Tensor, *operands: Tensor) -> Any:
         return otherwise(x, *operands) if x._value.storage is None else overwrite(x, writer, *operands)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from typing import Any, Mapping
 
@@ -10,7 +11,7 @@ from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.lookup import take
 from pag_ipu.ops.replicas import per_replica
 from pag_ipu.runtime.layouts import Layout
-from pag_ipu.train.update.dense import EMA, Piece
+from pag_ipu.train.update.dense import EMA, Access, Part
 from pag_ipu.train.update.sharded_optimizer import ChunkLayout, own_chunk
 
 
@@ -35,31 +36,12 @@ def _own_part(whole: Tensor, layout: Any) -> Tensor:
     return take(padded.reshape(*before, layout.shards, length, *after), per_replica(layout.grouping.ranks), axis=axis)
 
 
-class WholePiece(Piece):
+def _gathered(access: Access, layout: Any) -> Access:
+    return Access(lambda: _joined(access.read(), layout), lambda new: access.write(_own_part(new, layout)))
+
+
+def gathered_part(part: Part, layout: Layout, slot_layouts: Mapping[str, Any]) -> Part:
     """Every replica gathers the parameter, its gradient and its slots, applies the rule, and keeps its own parts."""
-
-    def __init__(
-        self,
-        name: str,
-        gradient: Tensor,
-        variable: Tensor,
-        slots: Mapping[str, Any],
-        layout: Layout,
-        slot_layouts: Mapping[str, Any],
-    ) -> None:
-        super().__init__(name, gradient, variable, slots)
-        self.shape, self._layout, self._slot_layouts = layout.shape, layout, slot_layouts
-
-    def read(self) -> tuple[Tensor, Tensor]:
-        weight, gradient = super().read()
-        return _joined(weight, self._layout), _joined(gradient, self._layout)
-
-    def load(self, slot: str) -> Tensor:
-        held = super().load(slot)
-        return held if slot == EMA else _joined(held, self._slot_layouts[slot])
-
-    def store(self, slot: str, new: Tensor) -> None:
-        super().store(slot, new if slot == EMA else _own_part(new, self._slot_layouts[slot]))
-
-    def commit(self, weight: Tensor) -> Tensor:
-        return super().commit(_own_part(weight, self._layout))
+    slots = {slot: x if slot == EMA else _gathered(x, slot_layouts[slot]) for slot, x in part.slots.items()}
+    weight = _gathered(part.weight, layout)
+    return dataclasses.replace(part, weight=weight, slots=slots, shape=layout.shape, seen=lambda x: _joined(x, layout))

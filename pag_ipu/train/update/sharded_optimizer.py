@@ -1,23 +1,22 @@
-"""`shard_optimizer=True`: the replicas that hold a block each keep the optimiser state of one chunk of it."""
+"""ZeRO-1, or replicated tensor sharding: the replicas that hold a block each keep one chunk of its optimiser state."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any, Iterable, Mapping, Sequence
+from typing import Any, Iterable, Mapping
 
 import numpy as np
 
 from pag_ipu import ops
 from pag_ipu.core.origin import placed
-from pag_ipu.core.tensor import Rows, Tensor
-from pag_ipu.ops.lookup import NO_ROW, take
+from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.lookup import take
 from pag_ipu.ops.placement import ipu_holding
 from pag_ipu.ops.replicas import Grouping, per_replica
 from pag_ipu.runtime.layouts import Layout
 from pag_ipu.train.update.buckets import Holders, bucketed
-from pag_ipu.train.update.dense import Piece, put
-from pag_ipu.train.update.sparse import RowPiece
+from pag_ipu.train.update.dense import Access, Part, put, whole_of
 
 
 @dataclass(frozen=True)
@@ -82,49 +81,31 @@ def own_chunk(x: Tensor, holders: Holders) -> Tensor:
     return take(as_chunks(x, holders.size), per_replica(holders.ranks), axis=0)
 
 
-class ChunkPiece(Piece):
-    """This replica's chunk of a block. What it commits reaches the weights in `share_chunks`."""
+class Chunks:
+    """The chunks of weights that have been updated, until their holders exchange them."""
 
-    def __init__(
-        self, name: str, gradient: Tensor, variable: Tensor, slots: Mapping[str, Any], holders: Holders
-    ) -> None:
-        super().__init__(name, gradient, variable, slots)
-        self.holders, self.copies, self.is_whole, self.ndim = holders, 1, False, variable.ndim
+    def __init__(self) -> None:
+        self._updated: dict[str, tuple[Holders, Tensor, Tensor]] = {}
 
-    def counted(self, x: Tensor) -> Tensor:
-        if x.size * self.holders.size == self.variable.size:
-            return x
-        return ops.where(ops.arange(x.size) + per_replica(self.holders.ranks) * x.size < self.variable.size, x, 0)
+    def part(self, name: str, gradient: Tensor, variable: Tensor, slots: Mapping[str, Any], holders: Holders) -> Part:
+        """This replica's chunk of a block."""
 
-    def read(self) -> tuple[Tensor, Tensor]:
-        return own_chunk(self.variable, self.holders), self.gradient
+        def counted(x: Tensor) -> Tensor:
+            if x.size * holders.size == variable.size:
+                return x
+            return ops.where(ops.arange(x.size) + per_replica(holders.ranks) * x.size < variable.size, x, 0)
 
-    def commit(self, weight: Tensor) -> Tensor:
-        self.committed = weight.reshape(1, -1)
-        return weight
+        def keep(weight: Tensor) -> Tensor:
+            self._updated[name] = holders, weight.reshape(1, -1), variable
+            return weight
 
+        weight = Access(lambda: own_chunk(variable, holders), keep)
+        held = {slot: whole_of(x) for slot, x in slots.items()}
+        return Part(name, gradient, weight, held, gradient.shape, variable.ndim, False, counted=counted, copies=1)
 
-def share_chunks(pieces: Sequence[Piece]) -> None:
-    chunks = [piece for piece in pieces if isinstance(piece, ChunkPiece)]
-    blocks = bucketed(Holders.all_gather, {piece.name: (piece.holders, piece.committed) for piece in chunks})
-    for piece in chunks:
-        with placed(piece.ipu):
-            put(piece.variable, blocks[piece.name].reshape(-1)[: piece.variable.size].reshape(piece.variable.shape))
-
-
-class ChunkRowPiece(RowPiece):
-    """Looked-up rows, whose changes are each worked out by the holder that keeps that row's optimiser state."""
-
-    def __init__(
-        self, name: str, gradient: Rows, table: Any, slots: Mapping[str, Any], holders: Holders, length: int
-    ) -> None:
-        self._holders, self._length = holders, length
-        super().__init__(name, gradient, table, slots)
-        self.copies = 1
-
-    def _state_rows(self, indices: Tensor) -> Tensor:
-        local = indices - per_replica(self._holders.ranks) * self._length
-        return ops.where((indices != NO_ROW) & (local >= 0) & (local < self._length), local, NO_ROW)
-
-    def _move(self, change: Tensor) -> None:
-        super()._move(self._holders.all_reduce(change))
+    def exchange(self) -> None:
+        blocks = bucketed(Holders.all_gather, {name: each[:2] for name, each in self._updated.items()})
+        for name, (_, chunk, variable) in self._updated.items():
+            with placed(ipu_holding(chunk)):
+                put(variable, blocks[name].reshape(-1)[: variable.size].reshape(variable.shape))
+        self._updated.clear()

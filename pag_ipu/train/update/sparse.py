@@ -8,19 +8,19 @@ import numpy as np
 
 from pag_ipu import ops
 from pag_ipu.backend import popxl
-from pag_ipu.core.origin import placed
 from pag_ipu.core.primitive import Primitive
 from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.core.variable import Variable
-from pag_ipu.ops.inplace import overwrite
+from pag_ipu.ops.inplace import in_place, overwrite
 from pag_ipu.ops.lookup import NO_ROW, index_add, take
 from pag_ipu.ops.operands import as_tensor, convert, widen
-from pag_ipu.ops.placement import ipu_holding
+from pag_ipu.ops.replicas import per_replica
 from pag_ipu.runtime.remote import RemoteTable
-from pag_ipu.train.update.dense import EMA, Piece, Slots
+from pag_ipu.train.update.buckets import Holders
+from pag_ipu.train.update.dense import EMA, Access, Part, Slots, whole_of
 
 _sort = Primitive("sort", lambda x: popxl.ops.topk(x, x.shape[0], 0, False, True))
-_add_rows = Primitive(
+_add_rows = in_place(
     "add_rows", lambda table, indices, values: popxl.ops.var_updates.sparse_accumulate_(table, values, indices)
 )
 
@@ -41,99 +41,66 @@ def merge_duplicates(rows: Rows) -> Rows:
     return Rows(ops.where(first, indices, NO_ROW), summed)
 
 
-def per_row(mask: Tensor, like: Tensor) -> Tensor:
-    return mask.reshape(-1, *[1] * (like.ndim - 1))
+def _rows_of(table: Any, indices: Tensor, change: Callable[[Tensor], Tensor]) -> Access:
+    """A write adds `change` of the rows' difference."""
+    # The free places add zeros to row 0, since PopXL has no index that is safe to ignore.
+    indices, read = ops.where(indices == NO_ROW, 0, indices), []
+
+    def load() -> Tensor:
+        read.append(widen(take(as_tensor(table), indices, axis=0)))
+        return read[-1]
+
+    def store(new: Tensor) -> Tensor:
+        return widen(overwrite(table, _add_rows, indices, convert(change(new - read[-1]), table.dtype)))
+
+    return Access(load, store)
 
 
-def _read(table: Any, indices: Tensor) -> Tensor:
-    return widen(take(as_tensor(table), indices, axis=0))
+def _only_where(named: Tensor) -> Callable[[Tensor], Tensor]:
+    return lambda x: ops.where(named.reshape(-1, *[1] * (x.ndim - 1)), x, 0)
 
 
-def _add(table: Any, indices: Tensor, values: Tensor) -> None:
-    overwrite(table, _add_rows, indices, convert(values, table.dtype))
+def sparse_part(
+    name: str, gradient: Rows, table: Any, slots: Mapping[str, Any], holders: Holders | None = None
+) -> Part:
+    """The rows that a gradient names. The others keep their weights and optimiser state, but all the average moves.
 
-
-class RowPiece(Piece):
-    """The rows that a gradient names, of tables in variables. The others keep their weights and optimiser state.
-
-    The average of the weights is the exception: all of it moves at every step.
+    With `holders`, each row's change is worked out by the one of them that keeps that row's optimiser state.
     """
-
-    def __init__(self, name: str, gradient: Rows, table: Any, slots: Mapping[str, Any]) -> None:
-        with placed(ipu_holding(gradient.values)):
-            indices, values = merge_duplicates(gradient)
-            state_rows = self._state_rows(indices)
-            self._named = per_row(state_rows != NO_ROW, values)
-            # The free places add zeros to row 0, since PopXL has no index that is safe to ignore.
-            self._indices, self._slot_indices = (ops.where(x == NO_ROW, 0, x) for x in (indices, state_rows))
-            super().__init__(name, values, table, slots)
-        self.is_whole = False
-        self._loaded: Slots = {}
-
-    def _state_rows(self, indices: Tensor) -> Tensor:
-        """Where the optimiser state of these rows is, or `NO_ROW` if another replica has it."""
-        return indices
-
-    def counted(self, x: Tensor) -> Tensor:
-        return ops.where(self._named, x, 0)
-
-    def read(self) -> tuple[Tensor, Tensor]:
-        self._weight = _read(self.variable, self._indices)
-        return self._weight, self.gradient
-
-    def load(self, slot: str) -> Tensor:
-        self._loaded[slot] = super().load(slot) if slot == EMA else _read(self.slots[slot], self._slot_indices)
-        return self._loaded[slot]
-
-    def store(self, slot: str, new: Tensor) -> None:
-        if slot == EMA:
-            super().store(slot, new)
-        else:
-            _add(self.slots[slot], self._slot_indices, self.counted(new - self._loaded[slot]))
-
-    def commit(self, weight: Tensor) -> Tensor:
-        self._move(self.counted(weight - self._weight))
-        return widen(as_tensor(self.variable))
-
-    def _move(self, change: Tensor) -> None:
-        _add(self.variable, self._indices, change)
+    indices, values = merge_duplicates(gradient)
+    own = indices
+    if holders is not None:
+        length = next(len(held) for slot, held in slots.items() if slot != EMA)
+        local = indices - per_replica(holders.ranks) * length
+        own = ops.where((indices != NO_ROW) & (local >= 0) & (local < length), local, NO_ROW)
+    counted = _only_where(own != NO_ROW)
+    weight = _rows_of(table, indices, counted if holders is None else lambda x: holders.all_reduce(counted(x)))
+    held = {slot: whole_of(x) if slot == EMA else _rows_of(x, own, counted) for slot, x in slots.items()}
+    return Part(name, values, weight, held, values.shape, values.ndim, False, counted=counted, copies=holders and 1)
 
 
-class RemoteRowPiece(Piece):
+def remote_part(
+    name: str, gradient: Rows, variable: Variable, slots: Mapping[str, Variable], table_of: Callable[[Any], RemoteTable]
+) -> Part:
     """The same where the weights and slots are columns of remote tables, whose entries move whole."""
+    indices, values = merge_duplicates(gradient)
+    tables = list(dict.fromkeys(table_of(held.table) for held in (variable, *slots.values())))
+    columns: Slots = {}
 
-    def __init__(
-        self,
-        name: str,
-        gradient: Rows,
-        variable: Variable,
-        slots: Mapping[str, Variable],
-        table: Callable[[Any], RemoteTable],
-    ) -> None:
-        with placed(ipu_holding(gradient.values)):
-            self._indices, values = merge_duplicates(gradient)
-            super().__init__(name, values, variable, slots)
-        self.is_whole = False
-        self._tables = list(dict.fromkeys(table(held.table) for held in (variable, *slots.values())))
-        self._columns: Slots = {}
+    def column(held: Variable) -> Access:
+        return Access(lambda: columns[held.name], lambda new: columns.update({held.name: new}) or new)  # type: ignore[func-returns-value]
 
-    def counted(self, x: Tensor) -> Tensor:
-        return ops.where(per_row(self._indices != NO_ROW, x), x, 0)
+    def load() -> Tensor:
+        for table in tables:
+            entries = table.read(indices)
+            columns.update({held.name: entries[:, place] for place, held in enumerate(table.columns)})
+        return columns[variable.name]
 
-    def read(self) -> tuple[Tensor, Tensor]:
-        for table in self._tables:
-            entries = table.read(self._indices)
-            self._columns.update({column.name: entries[:, place] for place, column in enumerate(table.columns)})
-        return self._columns[self.variable.name], self.gradient
-
-    def load(self, slot: str) -> Tensor:
-        return self._columns[self.slots[slot].name]
-
-    def store(self, slot: str, new: Tensor) -> None:
-        self._columns[self.slots[slot].name] = new
-
-    def commit(self, weight: Tensor) -> Tensor:
-        self._columns[self.variable.name] = weight
-        for table in self._tables:
-            table.write(self._indices, ops.stack([self._columns[column.name] for column in table.columns], axis=1))
+    def store(weight: Tensor) -> Tensor:
+        columns[variable.name] = weight
+        for table in tables:
+            table.write(indices, ops.stack([columns[held.name] for held in table.columns], axis=1))
         return weight
+
+    held, counted = {slot: column(x) for slot, x in slots.items()}, _only_where(indices != NO_ROW)
+    return Part(name, values, Access(load, store), held, values.shape, values.ndim, False, counted=counted)

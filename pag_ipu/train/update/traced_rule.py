@@ -7,9 +7,10 @@ from typing import Callable, Sequence
 
 from pag_ipu.control.sharing import shared
 from pag_ipu.control.subgraphs import subgraph
-from pag_ipu.control.tracing import Body, Spec, split, trace
+from pag_ipu.control.tracing import Body, split, trace
+from pag_ipu.core.analyses import descendants
 from pag_ipu.core.program import Program
-from pag_ipu.core.record import Node, Value, current_record
+from pag_ipu.core.record import Node, Spec
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.random import SEED
 from pag_ipu.train.update.fused import is_in_place
@@ -20,27 +21,24 @@ Function = Callable[["list[Tensor]", "list[Tensor]"], Sequence[Tensor]]
 _FEW_OPS = 4
 
 
-class Formula:
+class TracedRule:
     """`function(arrays, scalars)`, for tensors like these on one IPU.
 
     Attributes:
-        prelude: what depends on the scalars alone. Formulas that have equal ones have the same.
+        prelude: what depends on the scalars alone. Rules that have equal ones have the same.
         is_random: it draws from the hidden seed.
         mixing: a node through which one element's result depends on other elements, if one can be told by its sizes.
     """
 
     def __init__(self, function: Function, arrays: Sequence[Tensor], scalars: Sequence[Tensor], ipu: int) -> None:
-        def flat(inputs: list[Tensor]) -> Sequence[Tensor]:
-            # The step's checks are over by now.
-            current_record().observer = None
-            return function(*split(inputs, len(arrays)))
-
-        traced = trace(flat, [Spec(x.shape, x.dtype, ipu) for x in (*arrays, *scalars)])
+        specs = [Spec(x.shape, x.dtype, ipu) for x in (*arrays, *scalars)]
+        traced = trace(lambda inputs: function(*split(inputs, len(arrays))), specs)
         nodes, outputs = traced.program.nodes, traced.program.outputs
         own, common, hidden = split(traced.program.inputs, len(arrays), len(scalars))
-        varying = _downstream([*own, *hidden], nodes, lambda node: any(output.shape for output in node.outputs))
+        shaped = [x for node in nodes if any(output.shape for output in node.outputs) for x in node.outputs]
+        varying = descendants(nodes, [*own, *hidden, *shaped])
         read = [value for node in nodes if node.outputs[0] in varying for value in node.inputs]
-        settled = _downstream(common, nodes) - varying
+        settled = descendants(nodes, common) - varying
         passed = [value for value in dict.fromkeys([*read, *outputs]) if value in settled]
         self.prelude = shared(Program(common, nodes, passed))
         rest = Program([*own, *passed, *hidden], nodes, outputs)
@@ -49,7 +47,7 @@ class Formula:
             is_in_place(node.outputs[0]) for node in rest.nodes
         )
         self.is_random = SEED in traced.state
-        elements = _downstream(own, nodes)
+        elements = descendants(nodes, own)
         self.mixing = next((node for node in nodes if node.outputs[0] in elements and _mixes(node)), None)
 
     def __call__(self, arrays: Sequence[Tensor], from_prelude: Sequence[Tensor], repeated: bool) -> list[Tensor]:
@@ -57,18 +55,7 @@ class Formula:
         return (subgraph(self._replay) if repeated and self._is_worth_sharing else self._replay)(*arrays, *from_prelude)
 
     def _replay(self, *arguments: Tensor) -> list[Tensor]:
-        current_record().observer = None
         return self._body.run(arguments)
-
-
-def _downstream(
-    sources: Sequence[Value], nodes: Sequence[Node], is_source: Callable[[Node], bool] = lambda node: False
-) -> set[Value]:
-    reached = set(sources)
-    for node in nodes:
-        if is_source(node) or not reached.isdisjoint(node.inputs):
-            reached.update(node.outputs)
-    return reached
 
 
 def _mixes(node: Node) -> bool:

@@ -8,13 +8,10 @@ Copies that stand together are one exchange, which PopART's own pipeline also co
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Mapping, NamedTuple, Sequence
+from typing import Callable, Mapping, NamedTuple, Sequence
 
-from pag_ipu.core.primitive import nbytes
-from pag_ipu.core.program import programs_of
 from pag_ipu.runtime.liveness import Step
 from pag_ipu.runtime.report import chips
-from pag_ipu.runtime.report.chips import Clock
 
 _MOST_PASSES_DRAWN = 6
 
@@ -34,23 +31,23 @@ class Gap(NamedTuple):
     seconds: float
 
 
-class Schedule:
+class Timeline:
     """Of some steps, run once.
 
     Attributes:
         parts: the seconds that the whole waits for, by what takes them.
         busy: the seconds of work for each IPU and phase.
         each: the seconds of each step, over all the times that it runs, without its body's.
-        loops: the schedule of one pass of each loop.
+        loops: the timeline of one pass of each loop.
         spans, gaps, drawn: a timeline with long loops cut short, and its length.
     """
 
-    def __init__(self, steps: Sequence[Step], clock: Clock, streamed: int = 0, loop: Step | None = None) -> None:
-        self._clock = clock
+    def __init__(self, steps: Sequence[Step], cost: Callable[[Step], tuple[str, float]]) -> None:
+        self._cost = cost
         self.parts: dict[str, float] = defaultdict(float)
         self.busy: dict[tuple[int, str], float] = defaultdict(float)
-        self.each: dict[Step, float] = defaultdict(float)
-        self.loops: dict[Step, Schedule] = {}
+        self.each: dict[Step, float] = {}
+        self.loops: dict[Step, Timeline] = {}
         self.spans: list[Span] = []
         self.gaps: list[Gap] = []
         self.drawn = 0.0
@@ -59,11 +56,7 @@ class Schedule:
         self._ahead: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
         # The copies since the latest op: the seconds for which each IPU sends, and receives.
         self._links: dict[tuple[int, bool], float] = defaultdict(float)
-        if streamed:
-            self.drawn = self.parts[chips.STREAMS] = streamed / chips.HOST_RATE
         self._run(steps)
-        if loop is not None:
-            self._keep_results(loop)
         self._meet()
 
     @property
@@ -83,30 +76,24 @@ class Schedule:
 
     def _run(self, steps: Sequence[Step]) -> None:
         for step in steps:
-            repeats, (part, seconds) = step.node.primitive.repeats(step.node), self._clock.cost(step)
-            if repeats > 1:
-                self._loop(step, repeats)
+            part, seconds = self._cost(step)
+            if step.op.emitted.times > 1:
+                self._loop(step, step.op.emitted.times)
             elif step.body:
                 self._run(step.body)
-            self.each[step] += seconds * step.times
+            self.each[step] = seconds * step.times
             if part == chips.COPIES:
                 self._copy(step, seconds)
             elif seconds:
                 self._work(step.ipu, step.phase, {part: seconds})
 
-    def _keep_results(self, loop: Step) -> None:
-        """After a pass, each of the body's results is added to its sum, stacked or carried."""
-        for value, buffer in zip(programs_of(loop.node)[0].outputs, loop.makes):
-            seconds = chips.pass_seconds(3 * nbytes(value), self._clock.chip)
-            self._work(buffer.ipu, loop.body[-1].phase if loop.body else loop.phase, {chips.OTHER_OPS: seconds})
-
     def _loop(self, step: Step, repeats: int) -> None:
-        once = self.loops[step] = Schedule(step.body, self._clock, loop=step)
+        once = self.loops[step] = Timeline(step.body, self._cost)
         self.each.update(once.each)
         self.loops.update(once.loops)
         ipus = list(once.busy_by_ipu())
         # A loop on one IPU holds up no other. The trainer's own is drawn pass by pass all the same.
-        if len(ipus) == 1 and step.is_users and chips.COPIES not in once.parts:
+        if len(ipus) == 1 and not step.origin.is_trainers and chips.COPIES not in once.parts:
             self._work(ipus[0], step.phase, {part: seconds * repeats for part, seconds in once.parts.items()})
             return
         self._meet()
@@ -145,7 +132,7 @@ class Schedule:
         if self._ahead:
             self._meet()
         before = max(self._links.values(), default=0)
-        for link in {(buffer.ipu, buffer in step.makes) for buffer in step.reads + step.makes}:
+        for link in {(buffer.tensor.ipu, buffer in step.makes) for buffer in step.reads + step.makes}:
             self._links[link] += seconds
         added = max(self._links.values()) - before
         self.parts[chips.COPIES] += added

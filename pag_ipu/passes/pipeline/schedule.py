@@ -1,4 +1,4 @@
-"""Cuts a loop's body into stages. At cycle `t`, stage `s` works on step `t - s`.
+"""Cuts a loop's body into the stages of a 1F1B pipeline. At cycle `t`, stage `s` works on step `t - s`.
 
 A copy between IPUs takes until the next cycle, so the copies alone decide the cut. A forward pass over P IPUs and its
 backward pass come out as 2P - 1 stages, and nothing here knows which is which.
@@ -7,10 +7,11 @@ backward pass come out as 2P - 1 stages, and nothing here knows which is which.
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from typing import Iterator, NamedTuple, Sequence
 
-from pag_ipu.control.scan.lowering import Loop
-from pag_ipu.core.primitive import size
+from pag_ipu.control.scan.loop import Loop
+from pag_ipu.core.analyses import invariants, producers, size
 from pag_ipu.core.record import Node, Value
 from pag_ipu.ops.placement import is_copy
 
@@ -19,14 +20,15 @@ class Stage(NamedTuple):
     """Its `nodes` run together, and its `copies` after all the stages of the cycle.
 
     Attributes:
-        keeps: what it makes for later stages.
+        copies: each result arrives as an argument of the next stage.
+        keeps: what it makes or receives for later stages, which read it from a ring.
         outputs: the places of the body's outputs that it deals with.
         carries: the places of the carries that it reads, and then replaces.
     """
 
     nodes: list[Node]
     copies: list[Node]
-    keeps: set[Value]
+    keeps: list[Value]
     outputs: list[int]
     carries: list[int]
 
@@ -42,34 +44,33 @@ class Schedule:
         self._loop, self._body = loop, loop.body
         self._old = list(loop.body.inputs[: loop.carries])
         self._given = set(loop.body.inputs)
-        self._anywhere = self._made_anywhere()
+        self._makers = {value: node for value, node in producers(loop.body.nodes).items() if value not in self._given}
+        self._turns = {node: turn for turn, node in enumerate(loop.body.nodes)}
+        # What follows from the loop's constants alone is made by each stage that needs it, so that none is kept.
+        constants = loop.split_inputs(loop.body.inputs).constants
+        self._anywhere = invariants(loop.body.nodes, constants, lambda node: not is_copy(node))
         self._held = [0] * loop.carries
         self._ready = self._settle_carries()
         self._due = [*self._held, *self._given_at(loop.body.outputs[loop.carries :])]
         self._stage_of = self._latest()
         self.depths: dict[Value, int] = {}
-        self._kept: dict[int, set[Value]] = {}
-        self.stages = [self._stage(number) for number in range(max(self._due), -1, -1)][::-1]
+        self._kept: dict[int, dict[Value, None]] = {}
+        self._copies: dict[int, dict[Node, None]] = defaultdict(dict)
+        self._effects: dict[int, list[Node]] = defaultdict(list)
+        for node in filter(lambda node: node.effect, loop.body.nodes):
+            self._effects[self._stage_of[node]].append(node)
+        self.stages = [self._stage(number) for number in range(max([*self._due, *self._effects]), -1, -1)][::-1]
 
-    def cycles(self) -> Iterator[tuple[list[int], int]]:
+    def cycles(self) -> Iterator[tuple[range, int]]:
         """The numbers of the stages at work, and for how many cycles in a row."""
         count, length = len(self.stages), self._loop.length
         turns = sorted({*range(count), *range(length, length + count)})
         for start, stop in zip(turns, itertools.islice(turns, 1, None)):
-            yield [number for number in range(count) if 0 <= start - number < length], stop - start
+            yield range(max(start - length + 1, 0), min(start + 1, count)), stop - start
 
     def first_stage(self, value: Value) -> int | None:
         """The first that could have `value`, or None if all can."""
-        return None if value.node in self._anywhere or value in self._given else self._ready[value]
-
-    def _made_anywhere(self) -> set[Node]:
-        """The nodes that follow from the loop's constants alone. Each stage makes them, so that none is kept."""
-        found, fixed = set(), set(self._loop.split_inputs(self._body.inputs).constants)
-        for node in self._body.nodes:
-            if not is_copy(node) and fixed.issuperset(node.inputs):
-                found.add(node)
-                fixed.update(node.outputs)
-        return found
+        return None if value in self._anywhere or value in self._given else self._ready[value]
 
     def _earliest(self) -> dict[Value, int]:
         """The first stage that could read each value."""
@@ -113,6 +114,8 @@ class Schedule:
         for node in reversed(self._body.nodes):
             if is_copy(node):
                 number = self._ready[node.outputs[0]] - 1
+            elif node.effect:
+                number = max([self._ready.get(value, 0) for value in node.inputs], default=0)
             else:
                 number = min(wanted[value] for value in node.outputs if value in wanted)
             stage_of[node] = number
@@ -123,32 +126,34 @@ class Schedule:
     def _stage(self, number: int) -> Stage:
         """Call it after the later stages, which say what they need of this one."""
         outputs = [place for place, due in enumerate(self._due) if due == number]
-        copies = [node for node in self._body.nodes if is_copy(node) and self._stage_of[node] == number]
-        kept = self._kept.get(number, set()) - {node.outputs[0] for node in copies}
-        needed = {*kept, *[self._body.outputs[place] for place in outputs], *[node.inputs[0] for node in copies]}
-        needed = {value for value in needed if size(value)}
-        nodes = []
-        for node in reversed(self._body.nodes):
-            made = [value for value in node.outputs if value in needed and value not in self._given]
-            if not made:
+        copies, kept = sorted(self._copies[number], key=self._turns.__getitem__), list(self._kept.get(number, ()))
+        nodes, held = set(self._effects[number]), dict(zip(self._old, self._held))
+        pending = [*kept, *[self._body.outputs[place] for place in outputs]]
+        pending += [value for node in (*copies, *nodes) for value in node.inputs]
+        while pending:
+            value = pending.pop()
+            node = self._makers.get(value)
+            if not size(value) or node in nodes:
                 continue
-            if not is_copy(node) and (self._stage_of[node] == number or node in self._anywhere or _is_view(node)):
-                nodes.append(node)
-                needed.update(value for value in node.inputs if size(value))
+            if node is None:
+                self._keep(value, held.get(value, number), number)
+            elif is_copy(node):
+                self._copies[self._stage_of[node]][node] = None
+                self._keep(value, self._stage_of[node] + 1, number)
+            elif self._stage_of[node] == number or value in self._anywhere or _is_view(node):
+                nodes.add(node)
+                pending += node.inputs
             else:
-                for value in made:
-                    self._keep(value, self._stage_of[node], number)
-        for value, held in zip(self._old, self._held):
-            if value in needed and held < number:
-                self._keep(value, held, number)
+                self._keep(value, self._stage_of[node], number)
         carries = [place for place, held in enumerate(self._held) if held == number]
-        return Stage(nodes[::-1], copies, kept, outputs, carries)
+        return Stage(sorted(nodes, key=self._turns.__getitem__), copies, kept, outputs, carries)
 
     def _keep(self, value: Value, maker: int, reader: int) -> None:
-        self._kept.setdefault(maker, set()).add(value)
-        self.depths.setdefault(value, min(reader - maker, self._loop.length))
+        if maker < reader:
+            self._kept.setdefault(maker, {})[value] = None
+            self.depths.setdefault(value, min(reader - maker, self._loop.length))
 
 
 def _is_view(node: Node) -> bool:
-    """It is made again from its input, which may be kept anyway."""
+    """A view is made again from its input, which may be kept anyway."""
     return node.primitive.view and size(node.inputs[0]) <= size(node.outputs[0])

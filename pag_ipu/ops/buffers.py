@@ -1,0 +1,67 @@
+"""Tensors that a loop changes in place: sums, stacks and counters. They have no derivatives.
+
+A write here gives no new value. The buffer goes on under its name, and the order of the nodes says what a read sees,
+so these are used only once nothing will cut or reorder the program any more.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+from pag_ipu.backend import popxl
+from pag_ipu.core.analyses import size
+from pag_ipu.core.origin import placed
+from pag_ipu.core.primitive import Primitive
+from pag_ipu.core.record import Spec, Value
+from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.creation import zeros_of
+from pag_ipu.ops.narrow_ints import in_int32, sliceable_dtype
+from pag_ipu.ops.operands import convert
+from pag_ipu.ops.shape import reshape
+
+_updates = popxl.ops.var_updates
+
+
+def _changing(name: str, change: Callable[..., Any]) -> Primitive:
+    def emit(*tensors: Any, **params: Any) -> None:
+        change(*tensors, **params)
+
+    return Primitive(name, emit, writes=lambda **params: (0,), types=lambda *values, **params: ())
+
+
+def _add(total: Any, term: Any) -> None:
+    if total.dtype.is_floating_point:
+        _updates.accumulate_(total, term)
+    else:
+        _updates.copy_var_update_(total, in_int32(popxl.ops.add)(total, term))
+
+
+accumulate = _changing("accumulate", _add)
+replace = _changing("replace", _updates.copy_var_update_)
+advance = _changing("advance", lambda counter, modulus: popxl.ops.increment_mod_(counter, 1, modulus))
+_set_row = _changing("set_row", lambda stack, index, row: popxl.ops.dynamic_update_(stack, index, row, [0], [1], True))
+_get_row = Primitive("get_row", lambda stack, index: popxl.ops.dynamic_slice(stack, index, [0], [1], True))
+# Made after a loop, it orders whatever reads it after the loop's writes, at no cost.
+_view = Primitive("view", popxl.ops.reshape_, view=True)
+
+
+def new_stack(row: Value, length: int) -> Tensor:
+    return zeros_of(Spec((length, 1, *row.shape), sliceable_dtype(row.dtype), row.ipu or 0))
+
+
+def set_row(stack: Tensor, index: Tensor, x: Tensor) -> None:
+    with placed(stack._value.ipu):
+        _set_row(stack, index, reshape(convert(x, stack.dtype), (1, *stack.shape[1:])))
+
+
+def get_row(stack: Tensor, index: Tensor, like: Value) -> Tensor:
+    with placed(stack._value.ipu):
+        return convert(reshape(_get_row(stack, index), like.shape), like.dtype)
+
+
+def finished(buffer: Tensor, spec: Spec) -> Tensor:
+    """What a loop has left in a buffer."""
+    if not size(spec):
+        return zeros_of(spec)
+    with placed(buffer._value.ipu):
+        return convert(_view(buffer, shape=spec.shape), spec.dtype)

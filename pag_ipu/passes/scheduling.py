@@ -1,0 +1,50 @@
+"""Orders the nodes for less memory: what needs no input comes late, and a parameter's gradient is finished early."""
+
+from __future__ import annotations
+
+from pag_ipu.core.analyses import producers
+from pag_ipu.core.interpreter import everywhere
+from pag_ipu.core.origin import BACKWARD
+from pag_ipu.core.program import Program
+from pag_ipu.core.record import Node, Value
+from pag_ipu.passes.settings import PassSettings
+
+
+def schedule(program: Program, settings: PassSettings) -> Program:
+    return everywhere(program, _scheduled)
+
+
+def is_source(node: Node) -> bool:
+    """Whether it is a constant, a variable or zeros, and so may stand anywhere before its first reader."""
+    return not node.inputs and not node.primitive.pinned and not node.effect
+
+
+def _scheduled(program: Program) -> Program:
+    late = producers(node for node in program.nodes if node.primitive.floats or is_source(node))
+    # The reverse walk reaches a parameter last, so what a trainer does with its gradient would wait for all others.
+    turns: dict[Value, int] = {}
+    ranked = []
+    for turn, node in enumerate(program.nodes):
+        if node.outputs and node.outputs[0] in late:
+            continue
+        if node.origin.is_trainers and node.origin.phase == BACKWARD:
+            turn = max([turns[value] for value in node.inputs if value in turns], default=turn)
+        turns.update(dict.fromkeys(node.outputs, turn))
+        ranked.append((turn, node))
+
+    nodes: dict[Node, None] = {}
+
+    def need(value: Value) -> None:
+        if value in late and late[value] not in nodes:
+            add(late[value])
+
+    def add(node: Node) -> None:
+        for value in node.inputs:
+            need(value)
+        nodes[node] = None
+
+    for _, node in sorted(ranked, key=lambda pair: pair[0]):
+        add(node)
+    for value in program.outputs:
+        need(value)
+    return Program(program.inputs, list(nodes), program.outputs)

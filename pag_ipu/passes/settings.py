@@ -1,0 +1,24 @@
+"""What is chosen about the passes for one program."""
+
+from __future__ import annotations
+
+from typing import Callable, Collection, NamedTuple
+
+from pag_ipu.core.program import Program
+from pag_ipu.core.record import Value
+
+
+class PassSettings(NamedTuple):
+    """With the defaults, no pass changes a result or trades time for memory.
+
+    Attributes:
+        nan_phases: the phases whose results are checked for NaNs.
+        recompute: given one micro-batch, the forward values that its backward pass is to make again.
+        lean_loops: a loop saves only its carries, and its backward pass computes each step again.
+        outlines: repeated layers share their code.
+    """
+
+    nan_phases: tuple[str, ...] = ()
+    recompute: Callable[[Program], Collection[Value]] | None = None
+    lean_loops: bool = False
+    outlines: bool = True
