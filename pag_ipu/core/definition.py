@@ -52,6 +52,8 @@ class Definition:
     linear_in: Sequence[Sequence[int]] | None = None
     # It computes nothing, so a subgraph saves its input and not its result.
     view: bool = False
+    # In place of `emit` where nothing overwrites an input or a result: the same, sharing the inputs' memory.
+    emit_view: Callable[..., Any] | None = None
     # Its `vjp` takes `Rows` as they are.
     passes_rows: bool = False
     # Its result is its input under another handle or dtype, so it is the same `Variable`, and needs no `batch`.

@@ -18,7 +18,8 @@ _known: dict[Hashable, Any] = {}
 
 def inferred(node: Node) -> Any:
     """The `Spec` of a node's result, or a list of them."""
-    if node.primitive.users_calls:
+    # PopXL refuses inputs on several IPUs, for most ops.
+    if node.primitive.users_calls or len({value.ipu for value in node.inputs} - {None}) > 1:
         return _asked(node)
     types = [(value.shape, value.dtype.name) for value in node.inputs]
     key = (node.primitive, popxl.gir().replication_factor, hashable(node.params), *types)

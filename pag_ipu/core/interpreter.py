@@ -97,7 +97,7 @@ def rewritten(
 
 def fresh(value: Value, *leading: int) -> Value:
     """Another value of that type on that IPU, or a stack of them."""
-    return (Spec.of(value).stacked(*leading) if leading else Spec.of(value)).as_input(current_record())
+    return (Spec.of(value).stacked(*leading) if leading else Spec.of(value)).as_input(value.record)
 
 
 def everywhere(program: Program, change: Callable[[Program], Program]) -> Program:

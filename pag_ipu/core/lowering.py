@@ -62,6 +62,7 @@ class Lowering:
     """The PopXL tensors of the values of one graph. If it `is_sequenced`, all its ops are made in `in_sequence`.
 
     Attributes:
+        writes_nothing: it is a kernel's graph, where every op that can be a view is one.
         spans: each node, with the start and the stop of its PopXL ops among `op_listing.ops_of(graph)`.
         from_main: if this is not the main graph, its input for each tensor of that which it uses.
         externals: the value of each PopXL tensor that the user has handed in.
@@ -69,7 +70,7 @@ class Lowering:
     """
 
     def __init__(self, graph: Any) -> None:
-        self.graph, self.is_sequenced = graph, False
+        self.graph, self.is_sequenced, self.writes_nothing = graph, False, False
         self.spans: list[tuple[Node, int, int]] = []
         self.from_main: dict[Any, Any] = {}
         self.externals: dict[Any, Value] = {}
@@ -132,8 +133,12 @@ class Lowering:
         is_ordered = node.effect or primitive.pinned or primitive.lower is not None
         start = len(self._ops)
         with self._in_order(node) if is_ordered else beside_sequence() if constants else _AS_IT_IS:
-            lower = primitive.lower
-            emitted = primitive.emit(*tensors, **node.params) if lower is None else lower(self, node, *tensors)
+            if primitive.lower is not None:
+                emitted = primitive.lower(self, node, *tensors)
+            elif primitive.emit_view and (node.is_view or self.writes_nothing) and not constants:
+                emitted = primitive.emit_view(*tensors, **node.params)
+            else:
+                emitted = primitive.emit(*tensors, **node.params)
         self.spans.append((node, start, len(self._ops)))
         if 0 < constants == len(tensors):
             self._constants.update(map(id, as_list(emitted)))

@@ -116,7 +116,9 @@ def verify(program: Program) -> None:
         given, made, overwritten = set(each.inputs), set(), set()
         for node in each.nodes:
             faults = {
-                "reads a value that is not yet made": any(x not in made and x not in given for x in node.inputs),
+                "reads a value that is not yet made": any(
+                    x not in made and x not in given and x.place.tensor is None for x in node.inputs
+                ),
                 "makes a value that is made already": not made.isdisjoint(node.outputs),
                 "reads a value that was overwritten": not overwritten.isdisjoint(node.inputs),
                 "reads a value on another IPU": not node.primitive.spans_ipus

@@ -117,7 +117,7 @@ class Spec:
     def as_input(self, record: Record) -> Value:
         value = Value(self.shape, self.dtype, self.ipu, record)
         value.variable = passed_on(self.variable)
-        if self.source is not None:
+        if self.source is not None and self.source.record is not record:
             record.sources[value] = self.source
         return value
 
@@ -130,6 +130,7 @@ class Node:
         detached: it was made under `no_grad`.
         effect: it does more than give its outputs, so it is kept though they are unused.
         is_lowered: PopXL has it already, because raw PopXL calls followed it, so no pass can change it.
+        is_view: its results share the memory of its inputs.
     """
 
     primitive: Definition
@@ -141,6 +142,7 @@ class Node:
     outputs: tuple[Value, ...] = ()
     effect: bool = False
     is_lowered: bool = False
+    is_view: bool = False
 
     @property
     def ipu(self) -> int | None:

@@ -10,6 +10,7 @@ from typing import Any, Callable
 
 from pag_ipu.backend import popxl
 from pag_ipu.core.analyses import size
+from pag_ipu.core.lowering import beside_sequence
 from pag_ipu.core.origin import placed
 from pag_ipu.core.primitive import Primitive
 from pag_ipu.core.record import Spec, Value
@@ -17,7 +18,6 @@ from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.creation import zeros_of
 from pag_ipu.ops.narrow_ints import in_int32, sliceable_dtype
 from pag_ipu.ops.operands import convert
-from pag_ipu.ops.shape import reshape
 
 _updates = popxl.ops.var_updates
 
@@ -36,11 +36,21 @@ def _add(total: Any, term: Any) -> None:
         _updates.copy_var_update_(total, in_int32(popxl.ops.add)(total, term))
 
 
+def _emit_set_row(stack: Any, index: Any, row: Any) -> None:
+    with beside_sequence():
+        row = popxl.ops.reshape_(row, (1, *stack.shape[1:]))
+    popxl.ops.dynamic_update_(stack, index, row, [0], [1], True)
+
+
+def _emit_get_row(stack: Any, index: Any, shape: tuple[int, ...]) -> Any:
+    return popxl.ops.reshape_(popxl.ops.dynamic_slice(stack, index, [0], [1], True), shape)
+
+
 accumulate = _changing("accumulate", _add)
 replace = _changing("replace", _updates.copy_var_update_)
 advance = _changing("advance", lambda counter, modulus: popxl.ops.increment_mod_(counter, 1, modulus))
-_set_row = _changing("set_row", lambda stack, index, row: popxl.ops.dynamic_update_(stack, index, row, [0], [1], True))
-_get_row = Primitive("get_row", lambda stack, index: popxl.ops.dynamic_slice(stack, index, [0], [1], True))
+_set_row = _changing("set_row", _emit_set_row)
+_get_row = Primitive("get_row", _emit_get_row)
 # Made after a loop, it orders whatever reads it after the loop's writes, at no cost.
 _view = Primitive("view", popxl.ops.reshape_, view=True)
 
@@ -51,12 +61,12 @@ def new_stack(row: Value, length: int) -> Tensor:
 
 def set_row(stack: Tensor, index: Tensor, x: Tensor) -> None:
     with placed(stack._value.ipu):
-        _set_row(stack, index, reshape(convert(x, stack.dtype), (1, *stack.shape[1:])))
+        _set_row(stack, index, convert(x, stack.dtype))
 
 
 def get_row(stack: Tensor, index: Tensor, like: Value) -> Tensor:
     with placed(stack._value.ipu):
-        return convert(reshape(_get_row(stack, index), like.shape), like.dtype)
+        return convert(_get_row(stack, index, shape=like.shape), like.dtype)
 
 
 def finished(buffer: Tensor, spec: Spec) -> Tensor:

@@ -31,8 +31,8 @@ _stop_gradient = Primitive("stop_gradient", lambda x: x, keeps_variable=True, vi
 
 def _emit_broadcast(x: Any, shape: tuple[int, ...]) -> Any:
     # PopXL has no broadcast op, but its binary ops broadcast.
-    combine = popxl.ops.logical_or if x.dtype == popxl.bool else popxl.ops.add
-    return combine(x, popxl.ops.init(shape, x.dtype))
+    combine = popxl.ops.logical_or if x.dtype == popxl.bool else popxl.ops.add_
+    return combine(popxl.ops.init(shape, x.dtype), x)
 
 
 _broadcast = linear(

@@ -38,10 +38,16 @@ def _batch_product(batch: Batch, a: Tensor, b: Tensor, **options: Any) -> Tensor
     return a * b if a.shape[-1] == 1 else batch.apply(a, b)
 
 
+def emit_product(a: Any, b: Any, **options: Any) -> Any:
+    """The SDK would copy the operands and the result of a product below rank 3, so it gets views of that rank."""
+    result = popxl.ops.matmul(*[x if x.rank > 2 else popxl.ops.reshape_(x, (1, *x.shape)) for x in (a, b)], **options)
+    return result if max(a.rank, b.rank) > 2 else popxl.ops.reshape_(result, result.shape[1:])
+
+
 # Both operands have rank 2 or more.
 product = linear(
     "matmul",
-    popxl.ops.matmul,
+    emit_product,
     lambda g, a, b, **options: _product_for(a, g, swapaxes(b, -1, -2), options),
     lambda g, a, b, **options: _product_for(b, swapaxes(a, -1, -2), g, options),
     costly=True,

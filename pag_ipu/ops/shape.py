@@ -70,6 +70,7 @@ _reshape = linear(
     lambda g, x, shape: reshape(g, x.shape),
     onnx=lambda g, node, x, shape: g.Reshape(x, shape),
     role=Role.RESHAPE,
+    emit_view=popxl.ops.reshape_,
     view=True,
     batch=lambda batch, x, shape: reshape(x, (batch.size, *shape)),
 )
@@ -79,6 +80,7 @@ _transpose = linear(
     lambda g, x, permutation: transpose(g, np.argsort(permutation)),
     onnx=lambda g, node, x, permutation: g.Transpose(x, perm=permutation),
     role=Role.TRANSPOSE,
+    emit_view=popxl.ops.transpose_,
     view=True,
     batch=lambda batch, x, permutation: transpose(x, [0, *[axis + 1 for axis in permutation]]),
 )
@@ -87,6 +89,7 @@ _slice = linear(
     popxl.ops.slice,
     lambda g, x, start, stop, axis: Window(g, axis, start),
     onnx=lambda g, node, x, start, stop, axis: g.Slice(x, [start], [stop], [axis]),
+    emit_view=popxl.ops.slice_,
     batch=along("axis"),
 )
 _concat = Primitive(
@@ -95,6 +98,7 @@ _concat = Primitive(
     _concat_vjp,
     lambda call, tangents: [_concat(*map(or_zeros, tangents, call.inputs), **call.params)],
     onnx=lambda g, node, *parts, axis: g.Concat(*parts, axis=axis),
+    emit_view=lambda *parts, axis: popxl.ops.concat_(list(parts), axis),
     batch=along("axis"),
 )
 # Not composed from slices, whose gradients would each be padded to the whole and then summed.
@@ -104,6 +108,9 @@ _split = Primitive(
     _split_vjp,
     lambda call, tangents: _split(tangents[0], **call.params),
     onnx=lambda g, node, x, sizes, axis: g.node("Split", [x, sizes], len(sizes), axis=axis),
+    emit_view=lambda x, sizes, axis: [
+        popxl.ops.slice_(x, stop - size, stop, axis=axis) for size, stop in zip(sizes, itertools.accumulate(sizes))
+    ],
     batch=along("axis"),
 )
 _sum = linear(

@@ -13,6 +13,7 @@ from pag_ipu.passes.outlining import outline
 from pag_ipu.passes.remat import rematerialise
 from pag_ipu.passes.scheduling import schedule
 from pag_ipu.passes.settings import PassSettings
+from pag_ipu.passes.views import use_views
 
 PASSES: list[Callable[[Program, PassSettings], Program]] = [
     remove_aliases,
@@ -24,4 +25,5 @@ PASSES: list[Callable[[Program, PassSettings], Program]] = [
     # From here on buffers change in place, so the order of the nodes must stay.
     accumulate_or_pipeline,
     outline,
+    use_views,
 ]

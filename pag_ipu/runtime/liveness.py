@@ -12,7 +12,7 @@ from typing import Mapping
 
 import numpy as np
 
-from pag_ipu.core.analyses import live_bytes
+from pag_ipu.core.analyses import live_bytes, nbytes
 from pag_ipu.core.origin import BACKWARD, FORWARD, Origin, Site
 from pag_ipu.core.program import programs_of
 from pag_ipu.core.record import Node
@@ -79,6 +79,12 @@ class Buffer:
     first: int = 0
     last: int = 0
 
+    def __str__(self) -> str:
+        """Its type as the user knows it, who sees no product of rank 3 in place of one of rank 2."""
+        values = self.maker.node.outputs if self.maker and self.maker.node else ()
+        alike = [x for x in values if nbytes(x) == self.tensor.bytes and x.dtype.name == self.tensor.dtype]
+        return str(alike[0] if alike else self.tensor)
+
 
 class Outline:
     """The `steps` of a graph, of which `main` are those outside any body, and its `buffers`."""
@@ -126,8 +132,7 @@ class Outline:
         return steps
 
     def _step(self, op: Op, outer: Step | None, runs: bool, origins: Mapping[Node, Origin]) -> Step:
-        in_kernel = outer is not None and outer.node is not None and not programs_of(outer.node)
-        if outer is not None and (in_kernel or op.node is None):
+        if outer is not None and (_is_kernel(outer) or op.node is None):
             node, opens, origin, sites = outer.node, False, outer.origin, outer.sites
         else:
             node, opens, origin = op.node, op.opens, _RAW if op.node is None else origins.get(op.node, op.node.origin)
@@ -155,6 +160,9 @@ class Outline:
             step.body = self._walk(graph, within, step, graph is costlier, params.get("origins", {}))
             results = [self._read(x, within, self.steps[-1]) for x in graph.outputs]
         held.update(zip(op.outputs[::-1], results[::-1]))
+        if _is_kernel(step) and step.origin.phase == BACKWARD and not _is_kernel(step.outer):
+            for buffer in [x for buffers in results for x in buffers if x.first > step.index]:
+                buffer.kind = GRADIENTS
         # The next pass reads a loop's inputs again.
         for x in op.inputs if op.name == "repeat" else ():
             self._read(x, held, self.steps[-1])
@@ -178,7 +186,7 @@ class Outline:
                 buffer.kind = OTHER if maker.origin.is_trainers else SAVED
 
     def _new(self, x: EmittedTensor, step: Step) -> Buffer:
-        kind = GRADIENTS if step.origin.phase == BACKWARD else TEMPORARIES
+        kind = GRADIENTS if step.origin.phase == BACKWARD and not _is_kernel(step.outer) else TEMPORARIES
         buffer = Buffer(x, kind, step, None, step, step.index, step.index)
         node, large = step.node, [operand for operand in step.reads if operand.tensor.bytes > 4]
         variable = node.outputs[0].variable if node is not None and node.outputs else None
@@ -197,6 +205,10 @@ class Outline:
         step.makes.append(buffer)
         self.buffers.append(buffer)
         return buffer
+
+
+def _is_kernel(step: Step | None) -> bool:
+    return step is not None and step.node is not None and not programs_of(step.node)
 
 
 def _weight(graph: Graph) -> tuple[int, int]:

@@ -64,6 +64,7 @@ class Objective:
         """The gradients are those of `scale` times the loss, unless that is None."""
         self._loss_fn, self._model, self._has_aux, self._accumulate, self._pipeline = loss
         self._builder, self._masters, self._scale = builder, masters, scale
+        self._origin = current_origin("")
         self.sent: dict[str, RemoteBuffer] = {}
 
     def emit(self, state: list[Tensor], batch: BatchType, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Sums, Each]:
@@ -72,7 +73,8 @@ class Objective:
         def body(state: list[Tensor], divided: Sequence[Tensor]) -> tuple[list[Tensor], Sums, Each]:
             pending = iter(divided)
             leaves = [next(pending) if part.divided else Tensor(x._value) for part, x in zip(batch.parts, inputs)]
-            leaves = [self._model.as_data(x, part.kept) for part, x in zip(batch.parts, leaves)]
+            with attributed(self._origin):
+                leaves = [self._model.as_data(x, part.kept) for part, x in zip(batch.parts, leaves)]
             return self._micro_batch(state, trees.unflatten(batch.structure, leaves))
 
         divided, count = [x for part, x in zip(batch.parts, inputs) if part.divided], self._accumulate
@@ -89,7 +91,8 @@ class Objective:
         model, found = self._model, []
 
         def total_of(leaves: Sequence[Tensor]) -> list[Tensor]:
-            arguments = model.arguments(self._builder, dict(zip(model.names, leaves)), state, args)
+            with attributed(self._origin):
+                arguments = model.arguments(self._builder, dict(zip(model.names, leaves)), state, args)
             with attributed(None):
                 result = self._loss_fn(*arguments)
             # Raw PopXL calls may have had the forward pass lowered. The passes are to see the rest.
@@ -111,7 +114,7 @@ class Objective:
         sums, each = Sums(on_ipu(0, total), on_ipu(0, counts[0]) if counts else None, {}), Each({}, aux)
         if self._scale is None:
             return state, sums, each
-        with attributed(current_origin("")._replace(phase=BACKWARD)):
+        with attributed(self._origin._replace(phase=BACKWARD)):
             weight = self._backward(linearisation, sums, each)
             return new_state, sums._replace(weight=on_ipu(0, weight)), each  # type: ignore[return-value]
 

@@ -16,7 +16,7 @@ from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.ops.inplace import resident
 from pag_ipu.ops.lookup import NO_ROW
 from pag_ipu.ops.operands import as_tensor, widen
-from pag_ipu.ops.placement import ipu_holding, on_ipu
+from pag_ipu.ops.placement import ipu_holding, on_ipu, settled
 from pag_ipu.ops.remote import RemoteBuffer, remote_load, remote_store
 from pag_ipu.runtime.builder import Builder
 from pag_ipu.runtime.parameters import shard_rows, write_if
@@ -77,7 +77,7 @@ class _Step:
     def train(self) -> tuple[list[Tensor], Each]:
         builder, loss_scale, path = self._builder, self._recipe.loss_scale, self._model.prefix + SCALE
         scale: Any = 1.0 if loss_scale is None else float(loss_scale.init_scale)
-        scale = builder.variable(path) if path in builder.declared else scale
+        scale = settled(0, builder.variable(path)) if path in builder.declared else scale
         objective = Objective(self._recipe.loss, builder, self._masters, scale)
         state, sums, each = objective.emit(self._state, self._batch, self._inputs)
         with attributed(current_origin("")._replace(phase=UPDATE)):

@@ -18,7 +18,12 @@ ONES = np.ones((4, 4), np.float32)
 def cuts(ir):
     """Kernels write nothing, so they need no order."""
     graphs = [graph for graph in called_graphs(ir) if not graph.name.startswith("pag_kernel")]
-    return [op.after[0].name for graph in graphs for op in graph._ops if op.after and op.after[0].is_erased]
+    return [
+        op.after[0].name
+        for graph in graphs
+        for op in graph._ops
+        if op.after and op.after[0].is_erased and op.after[0].after
+    ]
 
 
 @pytest.mark.parametrize("constant", [slice(0), slice(1), slice(1, None)], ids=["none", "first", "others"])
@@ -36,7 +41,7 @@ def test_no_op_or_gradient_cuts_the_sequence(constant):
 
 def test_the_check_sees_a_cut():
     def program(x):
-        return x + popxl.ops.transpose(popxl.constant(ONES))
+        return x.unwrap() + popxl.ops.transpose(popxl.constant(ONES))
 
     assert cuts(executable_of(program, ONES).ir) == ["transpose"]
 

@@ -7,7 +7,7 @@ import pag_ipu as pag
 from pag_ipu import ops
 
 X = pag.ArraySpec((1000, 1000))
-UNIT = 4_000_000
+UNIT, MASK = 4_000_000, 0.25
 
 
 def peak(function, *args):
@@ -22,10 +22,10 @@ def chain(x, length=8):
 
 @pytest.mark.parametrize("wrap", [lambda f: f, pag.subgraph, lambda f: pag.subgraph(pag.subgraph(f))])
 def test_a_call_takes_the_memory_of_its_body(wrap):
-    # The argument, and an op's input and result.
-    assert peak(wrap(chain), X) == 3
-    # The argument, eight results, and a gradient before and after an op.
-    assert peak(pag.grad(lambda x: wrap(chain)(x).sum()), X) == 11
+    # An op's input and result.
+    assert peak(wrap(chain), X) == 2
+    # Eight results, a gradient before and after an op, and the mask that keeps a zero gradient from an infinity.
+    assert peak(pag.grad(lambda x: wrap(chain)(x).sum()), X) == 8 + 2 + MASK
 
 
 def test_a_checkpoint_holds_one_stretch_at_a_time():
@@ -35,7 +35,7 @@ def test_a_checkpoint_holds_one_stretch_at_a_time():
         return x.sum()
 
     # The inputs of the three stretches still to do, the results of the last, and two gradients.
-    assert peak(pag.grad(loss), X) == 3 + 8 + 2
+    assert peak(pag.grad(loss), X) == 3 + 8 + 2 + MASK
 
 
 def test_a_loop_holds_its_stacks_and_its_inputs_throughout():
@@ -51,12 +51,12 @@ def test_a_branch_takes_its_larger_side():
     def wide(x):
         return ops.broadcast_to(x, (5, *x.shape)).sum(0)
 
-    # The argument, the result, and the wide side's two tensors.
-    assert peak(lambda x, go: pag.cond(go, ops.exp, wide, x), X, True) == 2 + 6
+    # The wide side's two tensors.
+    assert peak(lambda x, go: pag.cond(go, ops.exp, wide, x), X, True) == 5 + 1
 
 
 def test_a_constant_is_always_live():
-    assert peak(lambda x: chain(x).sum() + ops.sum(np.ones(X.shape, np.float32)), X) == 4
+    assert peak(lambda x: chain(x).sum() + ops.sum(np.ones(X.shape, np.float32)), X) == 1 + 2
 
 
 def test_accumulation_is_seen_through():
@@ -73,8 +73,9 @@ def test_accumulation_is_seen_through():
 def test_a_report_reads_no_popxl_tensor_after_compiling(monkeypatch):
     """The SDK's session frees the graphs that bodies were traced in."""
     f = pag.compile(pag.grad(lambda xs: pag.scan(lambda c, x: (ops.tanh(c + x), None), ops.zeros(3), xs)[0].sum()))
-    before = str(f.report(np.ones((4, 3))))
+    before = f.report(np.ones((4, 3)))
     f(np.ones((4, 3)))
     for name in ("ipu", "shape", "dtype", "id", "name"):
         monkeypatch.setattr(pag.popxl.Tensor, name, property(lambda _: pytest.fail("a tensor was read")), raising=False)
-    assert str(f.report()) == before
+    after = f.report()
+    assert (after.ops, after.peak_bytes, after.step_time()) == (before.ops, before.peak_bytes, before.step_time())

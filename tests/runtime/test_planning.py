@@ -18,7 +18,8 @@ WIDTH, LAYERS = 256, 6
 
 
 def holding(megabytes, **options):
-    shape = (*options.values(), megabytes * 250_000)
+    """An argument is there twice, where it lands and where the SDK copies it to."""
+    shape = (*options.values(), megabytes * 125_000)
     return pag.compile(lambda x: x.sum(), **options).report(ArraySpec(shape))
 
 
@@ -111,20 +112,20 @@ CALL = line_of(network, "wrap(block)")
         ({}, f"checkpoint {CALL}", {"wrap": pag.checkpoint}, 0.05),
         ({"wrap": pag.subgraph}, f"checkpoint {CALL}", {"wrap": pag.checkpoint}, 0.05),
         ({"accumulate": 2}, f"checkpoint {CALL}", {"wrap": pag.checkpoint}, 0.05),
-        ({}, "accumulate=2", {"accumulate": 2}, 0.2),
-        ({"accumulate": 2}, "accumulate=4", {"accumulate": 4}, 0.2),
-        ({}, "float16", {"dtype": np.float16}, 0.2),
-        ({"replicas": 4, "rows": 1024}, "shard_optimizer", {"shard_optimizer": True}, 0.05),
-        ({"rows": 256}, "offload_optimizer", {"offload_optimizer": True}, 0.1),
-        ({"rows": 256}, 'offload="*"', {"offload": "*"}, 0.2),
-        ({"rows": 256, "accumulate": 4, "dtype": np.float16}, 'offload="*"', {"offload": "*"}, 0.2),
+        ({}, "accumulate=2", {"accumulate": 2}, 0),
+        ({"accumulate": 2}, "accumulate=4", {"accumulate": 4}, 0),
+        ({}, "float16", {"dtype": np.float16}, 0),
+        ({"replicas": 4, "rows": 1024}, "shard_optimizer", {"shard_optimizer": True}, 0),
+        ({"rows": 256}, "offload_optimizer", {"offload_optimizer": True}, 0),
+        ({"rows": 256}, 'offload="*"', {"offload": "*"}, 0),
+        ({"rows": 256, "accumulate": 4, "dtype": np.float16}, 'offload="*"', {"offload": "*"}, 0),
     ],
 )
 def test_advice_gains_what_it_says_and_is_not_given_twice(before, words, after, error):
     old, new = network(**before), network(**{**before, **after})
     (advice,) = [advice for advice in old.advice if words in advice.change]
     assert advice.bytes == pytest.approx(old.peak_bytes[0] - new.peak_bytes[0], rel=error)
-    assert not advice.seconds or 0.5 < advice.seconds / (old.step_time() - new.step_time()) < 2
+    assert advice.seconds == pytest.approx(old.step_time() - new.step_time(), rel=4 * error)
     assert f"{advice.change}: " in str(old) and not any(words in advice.change for advice in new.advice)
 
 
@@ -132,8 +133,8 @@ def test_the_budget_that_is_advised_can_be_met():
     old = network()
     (advice,) = [advice for advice in old.advice if "memory_budget" in advice.change]
     budget = float(advice.change.partition("=")[2])
-    assert budget == old.peak_bytes[0] - advice.bytes < 0.6 * old.peak_bytes[0]
-    assert network(memory_budget=budget).peak_bytes[0] <= budget
+    assert network(memory_budget=budget).peak_bytes[0] == old.peak_bytes[0] - advice.bytes <= budget
+    assert advice.bytes > 0.4 * old.peak_bytes[0]
 
 
 def test_advice_on_a_long_loop():
@@ -146,7 +147,7 @@ def test_advice_on_a_long_loop():
 
     old = report(None)
     (advice,) = [advice for advice in old.advice if "checkpoint_every=20" in advice.change]
-    assert advice.bytes == pytest.approx(old.peak_bytes[0] - report(20).peak_bytes[0], rel=0.3)
+    assert advice.bytes == old.peak_bytes[0] - report(20).peak_bytes[0]
 
 
 def table(report, title):

@@ -31,7 +31,7 @@ def test_flops_and_bytes_equal_counts_on_paper():
         ("reduce_scatter", "backward", 3 * x_bytes),
     ]
     assert [stream.bytes for stream in report.streams] == [100, x_bytes, 4, 100]
-    assert report.saved[0].tensor == "float32[10, 8, 5]" and "test_report.py" in report.saved[0].source
+    assert report.saved[0].tensor == "float32[10, 1, 8, 5]" and "test_report.py" in report.saved[0].source
     assert "estimate" in str(report) and "leaves out code, exchange buffers" in str(report)
 
 
@@ -44,8 +44,8 @@ def test_a_convolution_and_a_second_ipu():
     report = pag.compile(pag.value_and_grad(loss, (0, 1))).report(np.ones((4, 2, 3)), np.ones((5, 2, 9)))
     assert report.flops == {"forward": 2 * 5 * 4 * 7 * 6, "backward": 4 * 5 * 4 * 7 * 6}
     assert moved(report) == [("ipu_copy", "forward", 560), ("ipu_copy", "backward", 560)]
-    # The loss, its seed of 1, that reshaped, and the gradient of `y`.
-    assert report.peak_bytes[1] == 4 + 4 + 4 + 560
+    # The loss, its seed of 1, and the gradient of `y`.
+    assert report.peak_bytes[1] == 4 + 4 + 560
 
 
 def mlp():

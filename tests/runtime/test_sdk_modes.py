@@ -39,7 +39,8 @@ def test_the_sdk_takes_ipus_by_default_and_its_model_only_with_a_notice(monkeypa
 )
 def test_programs_that_differ_in_a_number_differ_in_a_name(function):
     def names(n):
-        return sorted(t.name for t in executable_of(lambda x: function(x, n), X).ir.main_graph.tensors)
+        tensors = executable_of(lambda x: function(x, n), X).ir.main_graph.tensors
+        return sorted(t.name.partition("__t")[0] for t in tensors)
 
     assert names(2.0) == names(2.0) != names(3.0)
 

@@ -45,7 +45,7 @@ def cost(loss, params, x, optimizer=None, **options):
 
 @pytest.mark.parametrize(
     "loss, layers, options",
-    [(chain, 64, {}), (residual, 12, {"accumulate": 2, "dtype": "float16"}), (scanned, 16, {}), (in_subgraphs, 16, {})],
+    [(chain, 64, {}), (residual, 24, {"accumulate": 2, "dtype": "float16"}), (scanned, 32, {}), (in_subgraphs, 16, {})],
     ids=["chain", "residual", "scanned", "subgraphs"],
 )
 def test_a_budget_is_met_for_one_more_forward_pass_at_most(loss, layers, options):

@@ -74,7 +74,7 @@ def test_any_number_of_micro_batches_gives_the_whole_batchs_step(accumulate):
 def test_a_cycle_runs_every_stage_and_then_every_copy():
     cycle = steady_state(pipelined(chain, weights(4), 32), data(64))
     runs = [(kind, len(list(group))) for kind, group in itertools.groupby(op.kind for op in cycle)]
-    assert runs == [("call", 7), ("ipu_copy", 6), ("call", 6)]
+    assert runs == [("call", 7), ("ipu_copy", 6)]
     assert len(set(stages_in(cycle))) == 7
 
 
@@ -89,7 +89,8 @@ def test_each_stage_is_on_one_ipu_with_dropout_and_checks():
 
     listed = live_ops(step_of(pipelined(loss, weights(3), 8), data(16), *np.zeros((2, 16), int)))
     ipus = collections.defaultdict(set)
-    for op in listed:
+    # What has come early from another IPU is put by in the next stage, wherever that works.
+    for op in [op for op in listed if op.kind != "copy_var_update_"]:
         ipus[name_of(op)].add(op.ipu)
     assert [ipus[f"pipeline_stage_{number}"] for number in range(6)] == [{0}, {1}, {2}, {1}, {0}, set()]
     assert {name_of(op) for op in listed if op.kind == "ipu_copy"} == {"", "pipeline"}
@@ -105,8 +106,7 @@ def test_the_program_does_not_grow_with_the_micro_batches():
 def test_an_ipu_keeps_two_rows_for_each_later_one():
     listed = live_ops(step_of(pipelined(chain, weights(4), 32), data(3 * 32)))
     rings = {(op.ipu, op.inputs[0].shape[0]) for op in listed if op.kind == "dynamic_update_"}
-    # What arrives is kept from the cycle before.
-    assert rings == {(0, 6), (1, 4), (1, 5), (2, 2), (2, 3)}
+    assert rings == {(0, 6), (1, 4), (2, 2)}
 
 
 @inspects

@@ -67,9 +67,9 @@ def test_no_table_sized_temporary_and_no_remote_table_on_the_chip():
 
     assert temporary_bytes(step(sparse="table", replicas=2, sharded="table")) < 50_000
     # Outside the branch that serves the host, a page at a time.
-    sizes = {op.graph: 0 for op in live_ops(step(remote="table"))}
+    sizes = {}
     for op in live_ops(step(remote="table")):
-        sizes[op.graph] = max([sizes[op.graph], *[np.prod(spec.shape) for spec in op.inputs + op.outputs]])
+        sizes[op.graph] = max([sizes.get(op.graph, 0), *[np.prod(spec.shape) for spec in op.inputs + op.outputs]])
     assert sizes[""] < 100 and 4 * max(sizes.values()) <= remote.PAGE_BYTES
 
 

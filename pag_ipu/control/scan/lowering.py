@@ -92,14 +92,19 @@ def as_repeat(loop: Loop, inputs: Sequence[Tensor]) -> list[Tensor]:
 
     # Each IPU counts for itself, so that no index has to be copied.
     counters: dict[int | None, Value] = {}
+    origin = current_origin("scan")
 
     def index(x: Tensor | Value) -> Tensor:
         ipu = Spec.of(x).ipu
         return Tensor(counters.setdefault(ipu, Value((1,), popxl.int32, ipu, current_record())))
 
+    def fetch(row: Value) -> Tensor:
+        with attributed(origin):
+            return buffers.get_row(xs[row], index(xs[row]), row)
+
     with rewriting() as nodes:
         known = dict(zip(inner.carries + inner.constants, inner.carries + [x._value for x in given.constants]))
-        frame = Frame(known, lambda row: buffers.get_row(xs[row], index(xs[row]), row))
+        frame = Frame(known, fetch)
         for total, term in zip(sums, terms):
             frame.when_made(uncast(term, makers), functools.partial(buffers.accumulate, total))
         for stack, y in zip(stacks, ys):

@@ -48,7 +48,7 @@ class Report:
         flops: by phase. A loop counts all its steps, and a branch its costlier side.
         collectives: each transfer between replicas, between IPUs, or to or from a remote buffer.
         streams: each argument and result, as a transfer from or to the host.
-        peak_bytes: by IPU, the most that is live at once, with variables and arguments.
+        peak_bytes: by IPU, the most that is live at once, with the variables and constants.
         saved: the largest saved tensors.
     """
 
@@ -71,7 +71,7 @@ class Report:
         ]
         self.peak_bytes = dict(self._estimate.peaks)
         largest = sorted(self._estimate.saved, key=lambda pair: -pair[0].tensor.bytes)[:_MOST_SAVED]
-        self.saved = [Saved(str(buffer.tensor), buffer.tensor.bytes, str(step.origin)) for buffer, step in largest]
+        self.saved = [Saved(str(buffer), buffer.tensor.bytes, str(step.origin)) for buffer, step in largest]
 
     def _count(self, step: Step) -> None:
         op, node, phase = step.op, step.node if step.opens else None, step.phase
@@ -102,7 +102,7 @@ class Report:
         return advise(self._executable, self._estimate, self._trained, self._terms)
 
     def _tables(self) -> tables.Tables:
-        saved = [(buffer.tensor.bytes, (str(buffer.tensor), _made_by(step))) for buffer, step in self._estimate.saved]
+        saved = [(buffer.tensor.bytes, (str(buffer), _made_by(step))) for buffer, step in self._estimate.saved]
         streams = [(stream.bytes, (stream.kind, stream.source)) for stream in self.streams]
         added = [(why, count, tables.in_table(self._added_bytes[why])) for why, count in self.added.items()]
         found: tables.Tables = {

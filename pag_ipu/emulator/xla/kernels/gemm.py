@@ -149,11 +149,11 @@ def matmul(a: layouts.Value, b: layouts.Value, order: Sequence[int] | None = Non
     if math.prod(shape) * a.shape[-1] < _SMALLEST or shape[-1] < 8:
         return None
     parts = math.gcd(a.shape[-1], _PARTS)
-    if rank == 2 and math.prod(shape) <= _FEW_RESULTS and a.shape[-1] >= _PARTS * _DEPTH and parts > 1:
+    if math.prod(shape[:-2]) == 1 and math.prod(shape) <= _FEW_RESULTS and a.shape[-1] >= _PARTS * _DEPTH and parts > 1:
         # There are too few results to share among threads, so the terms are shared.
-        left = Laid.of(a).reshape(shape[0], parts, a.shape[-1] // parts).transpose(1, 0, 2)
-        sums = matmul(left, Laid.of(b).reshape(parts, a.shape[-1] // parts, shape[1]))
-        return sums and Laid.of(sums.array().sum(0))
+        left = Laid.of(a).reshape(shape[-2], parts, a.shape[-1] // parts).transpose(1, 0, 2)
+        sums = matmul(left, Laid.of(b).reshape(parts, a.shape[-1] // parts, shape[-1]))
+        return sums and Laid.of(sums.array().sum(0).reshape(shape))
     operands, strides = zip(*[_operand(Laid.of(x), rank) for x in (a, b)])
     stored, places = [shape[axis] for axis in order], [order.index(axis) for axis in range(rank)]
     own = tuple(math.prod(stored[place + 1 :]) for place in places)
@@ -169,9 +169,11 @@ def matmul(a: layouts.Value, b: layouts.Value, order: Sequence[int] | None = Non
 
 def order_after(op: Op) -> Sequence[int] | None:
     """The permutation of the transpose that follows an op, if one does."""
-    turns = [
-        later
-        for later in op.graph._ops[op.index : op.index + 16]
-        if later.kind == "transpose" and later.inputs[0] is op.outputs[0]
-    ]
-    return turns[0].attrs["permutation"] if turns else None
+    shown = [op.outputs[0]]
+    for later in op.graph._ops[op.index : op.index + 16]:
+        if later.kind == "reshape" and later.inputs[0] is shown[0] and (1, *later.outputs[0].shape) == shown[0].shape:
+            shown.append(later.outputs[0])
+        elif later.kind == "transpose" and any(later.inputs[0] is x for x in shown):
+            added = shown[0].rank - later.inputs[0].rank
+            return [*range(added), *[axis + added for axis in later.attrs["permutation"]]]
+    return None
