@@ -32,6 +32,7 @@ from pag_ipu.runtime.layouts import Shard
 from pag_ipu.runtime.parameters import shard_rows
 from pag_ipu.train import optim
 from pag_ipu.train.batches import Mean
+from pag_ipu.train.precision import Precision
 from pag_ipu.train.trainer import Trainer
 
 
@@ -50,6 +51,7 @@ __all__ = [
     "ArraySpec",
     "Group",
     "Mean",
+    "Precision",
     "Rows",
     "Shard",
     "Tape",

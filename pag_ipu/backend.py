@@ -238,6 +238,15 @@ def new_ir(replicas: int) -> Any:
     return ir
 
 
+def run_unevenly(session: Any, inputs: Any) -> Any:
+    """`session.run`, where some streams move less often than others, and so fill only the start of their arrays."""
+    if isinstance(session, poprun.Session):
+        return session.run(inputs)
+    outputs = session.create_host_outputs()
+    session.run_with_outputs(inputs, outputs)
+    return outputs
+
+
 def new_session(ir: Any, device: Any) -> Any:
     """A session whose streams and variables are those of all the replicas. Leaving it downloads nothing."""
     if NAME == "emulator" or ir._spreading == "alone":

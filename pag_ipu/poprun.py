@@ -65,7 +65,9 @@ class Session:
         first = popdist().getInstanceIndex() * self._local
         # PopXL leaves out the replicas' axis where an instance has only one.
         own = first if self._local == 1 else np.arange(first, first + self._local)
-        outputs = self._session.run({s: np.asarray(x.take(own, self._axis)) for s, x in self._agreed(inputs).items()})
+        feed = {stream: np.asarray(x.take(own, self._axis)) for stream, x in self._agreed(inputs).items()}
+        outputs = self._session.create_host_outputs()
+        self._session.run_with_outputs(feed, outputs)
         # PopXL keeps the streams in a set, whose order differs between processes.
         streams = sorted(outputs, key=lambda stream: stream.tensor_id)
         gathered = zip(*world().allgather([outputs[stream] for stream in streams]))

@@ -23,8 +23,8 @@ from pag_ipu.ops.random import SEED, derive_seed, split_seed
 
 
 def over_micro_batches(body: Callable[[Any, Any], Any], init: Any, xs: Any, length: int, pipelined: bool) -> Any:
-    """The results of `scan_with_sums`. They have no derivative: `body` holds any backward pass."""
-    return scan_with_sums(body, init, xs, length, Style(pipelined=pipelined), run=_run)
+    """The results of `scan_with_sums`. Those of float16 terms are means. None has a derivative."""
+    return scan_with_sums(body, init, xs, length, Style(pipelined=pipelined, averages_halves=True), run=_run)
 
 
 def _run(step: StepFunction, init: list[Tensor], xs: list[Tensor], length: int, style: Style, _: Memory) -> Results:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from typing import Callable, Container, Iterable, Sequence
 
 import numpy as np
@@ -21,6 +22,15 @@ def nbytes(value: Value | Spec) -> int:
 def producers(nodes: Iterable[Node]) -> dict[Value, Node]:
     """Passes share values between programs, so after the trace this, and not `Value.node`, says what makes each."""
     return {value: node for node in nodes for value in node.outputs}
+
+
+def readers(nodes: Iterable[Node]) -> dict[Value, list[Node]]:
+    """The nodes that read each value, once for each time that they do."""
+    found = defaultdict(list)
+    for node in nodes:
+        for value in node.inputs:
+            found[value].append(node)
+    return found
 
 
 def _all_inputs(node: Node) -> Iterable[Value]:

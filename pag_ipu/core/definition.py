@@ -16,6 +16,9 @@ class Role(enum.Enum):
     TRANSPOSE = "its input with the axes in another order"
     BROADCAST = "its input repeated, which costs less to make again than to keep"
     SUM = "the sum of its two inputs"
+    SCALED = "the elementwise product of its two inputs"
+    CHOICE = "its second input where its first is true, and elsewhere its third"
+    ZEROS = "zeros"
     PRODUCT = "the matrix product of its two inputs"
 
 
@@ -54,6 +57,8 @@ class Definition:
     view: bool = False
     # In place of `emit` where nothing overwrites an input or a result: the same, sharing the inputs' memory.
     emit_view: Callable[..., Any] | None = None
+    # In float16 it gives what float32 would, rounded.
+    rounds_once: bool = False
     # Its `vjp` takes `Rows` as they are.
     passes_rows: bool = False
     # Its result is its input under another handle or dtype, so it is the same `Variable`, and needs no `batch`.

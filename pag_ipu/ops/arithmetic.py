@@ -20,12 +20,30 @@ from pag_ipu.ops.operands import as_float, as_tensor, broadcastable, convert, is
 
 _BOTH, _EACH, _FIRST = [(0, 1)], [(0,), (1,)], [(0,)]
 
-_neg = linear("neg", in_int32(popxl.ops.negate), lambda g, x: -g, onnx="Neg", batch=broadcasting)
+_neg = linear("neg", in_int32(popxl.ops.negate), lambda g, x: -g, onnx="Neg", rounds_once=True, batch=broadcasting)
 _add = elementwise(
-    "add", popxl.ops.add, lambda out, a, b: 1, lambda out, a, b: 1, onnx="Add", role=Role.SUM, linear_in=_BOTH
+    "add",
+    popxl.ops.add,
+    lambda out, a, b: 1,
+    lambda out, a, b: 1,
+    onnx="Add",
+    rounds_once=True,
+    role=Role.SUM,
+    linear_in=_BOTH,
 )
-_sub = elementwise("sub", popxl.ops.sub, lambda out, a, b: 1, lambda out, a, b: -1, onnx="Sub", linear_in=_BOTH)
-_mul = elementwise("mul", popxl.ops.mul, lambda out, a, b: b, lambda out, a, b: a, onnx="Mul", linear_in=_EACH)
+_sub = elementwise(
+    "sub", popxl.ops.sub, lambda out, a, b: 1, lambda out, a, b: -1, onnx="Sub", rounds_once=True, linear_in=_BOTH
+)
+_mul = elementwise(
+    "mul",
+    popxl.ops.mul,
+    lambda out, a, b: b,
+    lambda out, a, b: a,
+    onnx="Mul",
+    rounds_once=True,
+    role=Role.SCALED,
+    linear_in=_EACH,
+)
 _div = elementwise(
     "div",
     popxl.ops.div,

@@ -29,9 +29,9 @@ def _changing(name: str, change: Callable[..., Any]) -> Primitive:
     return Primitive(name, emit, writes=lambda **params: (0,), types=lambda *values, **params: ())
 
 
-def _add(total: Any, term: Any) -> None:
+def _add(total: Any, term: Any, f: Any = None) -> None:
     if total.dtype.is_floating_point:
-        _updates.accumulate_(total, term)
+        _updates.accumulate_(total, term, f)
     else:
         _updates.copy_var_update_(total, in_int32(popxl.ops.add)(total, term))
 
@@ -47,6 +47,7 @@ def _emit_get_row(stack: Any, index: Any, shape: tuple[int, ...]) -> Any:
 
 
 accumulate = _changing("accumulate", _add)
+accumulate_rows = _changing("accumulate_rows", _updates.sparse_accumulate_)
 replace = _changing("replace", _updates.copy_var_update_)
 advance = _changing("advance", lambda counter, modulus: popxl.ops.increment_mod_(counter, 1, modulus))
 _set_row = _changing("set_row", _emit_set_row)

@@ -22,6 +22,7 @@ _zeros = Primitive(
     emit_zeros,
     onnx=lambda g, node, shape, dtype: g.zeros(shape, dtype),
     types=lambda shape, dtype: Spec(shape, dtype, None),
+    role=Role.ZEROS,
 )
 _identity = linear(
     "identity", lambda x: popxl.ops.identity(x), lambda g, x: g, passes_rows=True, keeps_variable=True, onnx="Identity"

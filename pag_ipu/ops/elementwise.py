@@ -102,5 +102,11 @@ def _guarded_jvp(call: Call, tangents: Sequence[Tangent]) -> list[Tangent]:
 
 
 _guarded_mul = Primitive(
-    "guarded_mul", _emit_guarded_mul, _guarded_vjp, _guarded_jvp, composite=_emit_guarded_mul, batch=broadcasting
+    "guarded_mul",
+    _emit_guarded_mul,
+    _guarded_vjp,
+    _guarded_jvp,
+    composite=_emit_guarded_mul,
+    rounds_once=True,
+    batch=broadcasting,
 )

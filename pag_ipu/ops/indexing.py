@@ -21,6 +21,7 @@ from pag_ipu.ops.logic import where
 from pag_ipu.ops.lookup import end_to_end
 from pag_ipu.ops.operands import as_tensor, broadcast_shape, host_array, is_tensor, known_data
 from pag_ipu.ops.rearrange import flip, pad_axis, ravel, spread, subsample
+from pag_ipu.ops.row_updates import with_row
 from pag_ipu.ops.scatter import combined_index, indices_into, merged_axes, take_checked
 from pag_ipu.ops.shape import concat, moveaxis, reshape
 
@@ -166,10 +167,14 @@ def _write_looked_up(region: Tensor, selection: Selection, values: Tensor) -> Te
     assert selection.indices is not None
     at, axes, count = selection.position, selection.looked_up, selection.indices.size
     table = merged_axes(region, axes, at)
-    last = _largest_by_index(arange(1, count + 1), ravel(selection.indices), size=table.shape[at])
-    named = last > 0
-    fetched = take_checked(reshape(values, shapes.resized(table.shape, at, count)), last - named, at)
-    table = where(reshape(named, shapes.resized((1,) * table.ndim, at, -1)), fetched, table)
+    values = reshape(values, shapes.resized(table.shape, at, count))
+    if count == 1 and table.dtype in (popxl.float16, popxl.float32, popxl.int32):
+        table = with_row(table, ravel(selection.indices), values, axis=at)
+    else:
+        last = _largest_by_index(arange(1, count + 1), ravel(selection.indices), size=table.shape[at])
+        named = last > 0
+        fetched = take_checked(values, last - named, at)
+        table = where(reshape(named, shapes.resized((1,) * table.ndim, at, -1)), fetched, table)
     unmerged = reshape(table, (*table.shape[:at], *[region.shape[axis] for axis in axes], *table.shape[at + 1 :]))
     return moveaxis(unmerged, range(at, at + len(axes)), axes)
 

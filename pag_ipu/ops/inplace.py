@@ -81,7 +81,7 @@ def in_place(name: str, emit: Callable[..., Any], **traits: Any) -> Primitive:
     return Primitive(name, emit, writes=lambda **params: (0,), **traits)
 
 
-_write = in_place(
+copy_into = in_place(
     "write",
     popxl.ops.var_updates.copy_var_update_,
     vjp=lambda call, gradients, needed: [None, gradients[0]],
@@ -125,7 +125,7 @@ def write_(variable: Any, value: Any) -> Tensor:
     source = broadcast_to(source, old.shape)
     if old.storage is not None and source._value.storage is old.storage:
         source = identity(source)
-    return overwrite(variable, _write, source)
+    return overwrite(variable, copy_into, source)
 
 
 def overwrite(variable: Any, primitive: Primitive, *operands: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pag_ipu.backend import popxl
-from pag_ipu.core.definition import Writer
+from pag_ipu.core.definition import Role, Writer
 from pag_ipu.core.origin import op
 from pag_ipu.core.primitive import Primitive, jointly_linear
 from pag_ipu.core.record import Node, Value
@@ -47,6 +47,7 @@ _where = jointly_linear(
     lambda g, position, condition, a, b: where(condition, g, 0) if position == 1 else where(condition, 0, g),
     onnx=_write_where,
     linear_in=[(1, 2)],
+    role=Role.CHOICE,
     batch=broadcasting,
 )
 

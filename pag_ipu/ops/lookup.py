@@ -37,12 +37,14 @@ def _take_transpose(g: Tensor, table: Tensor, indices: Tensor, axis: int) -> Ten
 
 def emit_into_rows(table: Any, indices: Any, values: Any, reduction: str = "sum") -> Any:
     count, width = indices.shape[0], math.prod(table.shape[1:])
-    flat_table = popxl.ops.reshape(table, (table.shape[0], width))
-    indices = popxl.ops.reshape(indices, (count, 1))
+    flat_table = popxl.ops.reshape_(table, (table.shape[0], width))
+    indices = popxl.ops.reshape_(indices, (count, 1))
     if count == 1:  # PopXL takes a single index against wider data for a partial broadcast, which it refuses.
         indices = popxl.ops.add(indices, popxl.ops.init((1, width), indices.dtype))
-    flat_values = popxl.ops.reshape(values, (count, width))
-    return popxl.ops.reshape(popxl.ops.scatter_reduce(flat_values, indices, reduction, flat_table, axis=0), table.shape)
+    flat_values = popxl.ops.reshape_(values, (count, width))
+    return popxl.ops.reshape_(
+        popxl.ops.scatter_reduce(flat_values, indices, reduction, flat_table, axis=0), table.shape
+    )
 
 
 def write_into_rows(g: Writer, node: Node, table: str, indices: str, values: str, reduction: str = "add") -> str:

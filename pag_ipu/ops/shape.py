@@ -119,6 +119,7 @@ _sum = linear(
     _sum_transpose,
     onnx=lambda g, node, x, axes: g.ReduceSum(x, axes, keepdims=0),
     batch=along("axes"),
+    rounds_once=True,
 )
 
 

@@ -17,7 +17,7 @@ from pag_ipu.core.record import Node, Value, current_record
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.creation import zeros_of
 from pag_ipu.ops.lookup import index_add
-from pag_ipu.ops.operands import widen
+from pag_ipu.ops.operands import convert, widen
 from pag_ipu.ops.placement import is_copy
 
 # Where a value is computed, such as its IPU. None is for one that can be had anywhere.
@@ -42,10 +42,20 @@ def with_partial_sums(loop: Loop, where: Where, crosses: bool) -> tuple[Loop, li
                 parts[node.outputs[0]] = _divided(node, inputs, parts, where)
         return list(map(Tensor, node.outputs))
 
-    body = rewritten(loop.body, visit, lambda: [x for term in terms for x in parts.get(term, {}).values()])
+    def finished() -> list[Tensor]:
+        for term in [term for term in terms if term in parts]:
+            parts[term] = {key: _as_dtype_of(term, x) for key, x in parts[term].items()}
+        return [x for term in terms for x in parts.get(term, {}).values()]
+
+    body = rewritten(loop.body, visit, finished)
     found = [(n, x._value) for n, term in enumerate(terms) for x in parts.get(term, {0: Tensor(term)}).values()]
     body = Program(body.inputs, body.nodes, [*carries, *[x for _, x in found], *ys])
     return loop._replace(body=body, sums=len(found)), [number for number, _ in found]
+
+
+def _as_dtype_of(term: Value, part: Tensor) -> Tensor:
+    with placed(part._value.ipu):
+        return convert(part, term.dtype)
 
 
 def _addends(node: Node, crosses: bool) -> tuple[Value, ...]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Callable, Collection, NamedTuple
+from typing import Any, Callable, Collection, Mapping, NamedTuple
 
 from pag_ipu.core.program import Program
 from pag_ipu.core.record import Value
@@ -16,9 +16,13 @@ class PassSettings(NamedTuple):
         recompute: given one micro-batch, the forward values that its backward pass is to make again.
         lean_loops: a loop saves only its carries, and its backward pass computes each step again.
         outlines: repeated layers share their code.
+        half_partials: a float16 product keeps its partial sums in float16.
+        memory_proportions: by IPU, the share of its memory that a product may take for its temporaries.
     """
 
     nan_phases: tuple[str, ...] = ()
     recompute: Callable[[Program], Collection[Value]] | None = None
     lean_loops: bool = False
     outlines: bool = True
+    half_partials: bool = False
+    memory_proportions: Mapping[Any, float] = {}

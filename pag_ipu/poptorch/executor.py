@@ -375,8 +375,14 @@ class PoplarExecutor:
         return large if self._is_off_chip(location) else []
 
     @property
-    def _outlines(self) -> bool:
-        return self.options._Popart.options.get("enableOutlining", True)
+    def _pass_options(self) -> dict[str, Any]:
+        popart, proportions = self.options._Popart.options, self.options.available_memory_proportion
+        is_half = self.options.Precision.partials_type == torch.float16 or popart.get("partialsTypeMatMuls") == "half"
+        return {
+            "outlines": popart.get("enableOutlining", True),
+            "half_partials": is_half,
+            "memory_proportions": {int(ipu): share for ipu, share in proportions.items()},
+        }
 
     def _build(self) -> None:
         # The program must not keep its owner alive, or a dropped wrapper would hold the device.
@@ -398,7 +404,7 @@ class PoplarExecutor:
         carried = State(store, whole(state), store.replicas)
         parameters = Parameters(store, weights, self._shards, carried, set(self._offloaded(weights)))
         rounding_seed = given["seed"] if given["stochastic_rounding"] else None
-        options = BuildOptions(given["device"], given["debug_nans"], rounding_seed, outlines=self._outlines)
+        options = BuildOptions(given["device"], given["debug_nans"], rounding_seed, **self._pass_options)
         self._program = Compiled(iterations, store, parameters, store.replicas, (), options)
         self._report()
         self._generation = staleness.generation(self._host_tensors().values())
@@ -468,7 +474,8 @@ class PoplarExecutor:
             self._prepare(args, kwargs)
         self._compiled()
         report = self._report()
-        report._terms = TERMS
+        # Its advice is tried by building the model again, so it keeps this wrapper alive.
+        vars(report).update(_terms=TERMS, _wrapper=self)
         return report
 
     def _report(self) -> Report:

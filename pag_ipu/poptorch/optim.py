@@ -11,7 +11,6 @@ import torch
 from pag_ipu.poptorch.errors import Error
 from pag_ipu.poptorch.option_groups import signature_of
 
-# Accumulators are always float32 here.
 _MOMENTS = "accum_type first_order_momentum_accum_type second_order_momentum_accum_type"
 _TYPES = (*_MOMENTS.split(), "velocity_accum_type")
 

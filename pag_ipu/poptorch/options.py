@@ -6,8 +6,9 @@ import copy
 import functools
 import json
 import os
+import re
 import sys
-from typing import Any, Sequence
+from typing import Any, Mapping, Sequence
 
 import torch
 
@@ -57,11 +58,26 @@ def _sum(value: Any) -> ReductionType:
     return ReductionType(value)
 
 
+def _float_type(dtype: Any) -> Any:
+    if dtype not in (torch.float32, torch.float16):
+        raise ValueError(f"parameter to setPartialsType should be either torch.float or torch.half, not {dtype!r}")
+    return dtype
+
+
+def _proportions(given: Mapping[str, float]) -> dict[int, float]:
+    for name, share in given.items():
+        if not re.fullmatch(r"IPU\d+", str(name)) or not 0 < share <= 1:
+            raise ValueError(f'memory proportions are given as {{"IPU0": 0.5}}, above 0 and up to 1; got {given!r}')
+    return {int(name[3:]): float(share) for name, share in given.items()}
+
+
 class _Precision(Group):
     _popart: _Popart
+    partials_type = torch.float32
     enableFloatingPointExceptions = setter("floating_point_exceptions", bool)
-    # Partial sums and running statistics are always float32, which is the more accurate choice.
-    setPartialsType, runningStatisticsAlwaysFloat = no_effect("dtype"), no_effect("value")
+    setPartialsType = setter("partials_type", _float_type)
+    # Running statistics are always float32, which is the more accurate choice.
+    runningStatisticsAlwaysFloat = no_effect("value")
     halfFloatCasting = no_effect("half_float_casting")
 
     def enableStochasticRounding(self, enabled: bool = True) -> _Precision:
@@ -143,6 +159,7 @@ class Options(Group):
     output_mode: int
     # Here, and not in `__init__`, since a saved model's options may lack it.
     shows_progress = True
+    available_memory_proportion: Mapping[int, float] = {}
 
     def __init__(self) -> None:
         popart = _Popart(options={})
@@ -188,7 +205,7 @@ class Options(Group):
 
     autoRoundNumIPUs, useIpuId = no_effect(auto_round_num_ipus=True), no_effect("ipu_id")
     connectionType, syncPattern = no_effect("connection_type"), no_effect("sync_pattern")
-    setAvailableMemoryProportion = no_effect("available_memory_proportion")
+    setAvailableMemoryProportion = setter("available_memory_proportion", _proportions)
     enableExecutableCaching, enableStableNorm = no_effect("path"), no_effect("enabled")
     logCycleCount, enableProfiling = no_effect("log_cycle_count"), no_effect("profile_dir")
     logDir, maxRepeatLogs, modelName = no_effect("log_dir"), no_effect("max_lines"), no_effect("name")

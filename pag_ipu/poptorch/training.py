@@ -26,10 +26,16 @@ from pag_ipu.poptorch.recording import Recording, Symbol
 from pag_ipu.poptorch.tracer import Tracer, running
 from pag_ipu.runtime.report import Report
 from pag_ipu.train import checkpoint
+from pag_ipu.train.precision import Precision
 from pag_ipu.train.scaling import LossScale
 from pag_ipu.train.trainer import Trainer
 
 _FROZEN, _LOSS = "frozen", ("loss",)
+_SLOTS = {
+    "velocity_accum_type": ["momentum_buffer"],
+    "first_order_momentum_accum_type": ["exp_avg", "grad_avg"],
+    "second_order_momentum_accum_type": ["exp_avg_sq", "square_avg"],
+}
 _LENT = ("destroy", "copyWeightsToHostIfNeeded")
 _being_trained: weakref.WeakValueDictionary[int, TrainingExecutor] = weakref.WeakValueDictionary()
 
@@ -211,11 +217,23 @@ class TrainingExecutor(PoplarExecutor):
             offload_optimizer=self._is_off_chip(locations.optimizer),
             data_group=self._data_group,
             loss_scale=LossScale() if training.automatic_loss_scaling else scale if halves else None,
+            precision=self._precision() if halves else None,
             **self._device_options(),
         )
         programs = self._program._programs
-        programs.options = programs.options._replace(outlines=self._outlines)
+        programs.options = programs.options._replace(**self._pass_options)
         self._program._prepare("Trainer.steps", self.options.device_iterations, (self._sent(self._examples),), True)
+
+    def _precision(self) -> Precision:
+        """Without stochastic rounding, float16 would round small changes away, so all stays in float32."""
+        if not self._device_options()["stochastic_rounding"]:
+            return Precision()
+        types = {name: getattr(self._optimizer, name, None) for name in ("accum_type", *_SLOTS)}
+        halves = [name for name, dtype in types.items() if dtype == torch.float16]
+        if getattr(self._optimizer, "use_combined_accum", False) and "accum_type" in halves:
+            halves.append("velocity_accum_type")
+        state = {slot: np.float16 for name in halves for slot in _SLOTS.get(name, ())}
+        return Precision(np.float16, np.float16 if "accum_type" in halves else np.float32, state)
 
     def _run(self, arrays: list[np.ndarray]) -> Any:
         self._load_optimizer_state()

@@ -163,7 +163,9 @@ def _serve(executable: Executable, service: int, entries: Mapping[RemoteTable, l
             data[page] = _as_on_host([np.pad(part, padding) for part in rows])
         session.write_variables_data(data)
         executable.run(zeros, 0, 0)
+        if service == FROM_PAGES:
+            continue
         session.weights_to_host()
-        for page, (table, rows) in parts.items() if service == TO_PAGES else ():
+        for page, (table, rows) in parts.items():
             for part, read in zip(rows, session.get_tensor_data(page).reshape(len(rows), -1, *table.entry_shape)):
                 part[...] = read[: len(part)]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 from typing import Any, Callable, Generic, Mapping, NamedTuple, Sequence, TypeVar
@@ -29,6 +28,7 @@ from pag_ipu.ops.operands import as_dtype
 from pag_ipu.ops.placement import on_ipu
 from pag_ipu.ops.random import SEED
 from pag_ipu.ops.remote import RemoteBuffer
+from pag_ipu.ops.streams import Port, host_load, host_store
 from pag_ipu.passes.nan_checks import checks_done
 from pag_ipu.passes.offloading import load_variable
 from pag_ipu.runtime.layouts import blank, dealt
@@ -47,33 +47,11 @@ class BuildOptions(NamedTuple):
     nan_on_overflow: bool = False
     # As in `PassSettings`, and in `Scope`.
     outlines: bool = True
+    half_partials: bool = False
+    memory_proportions: Mapping[int, float] = {}
     checkpoints: Mapping[str, int] = {}
 
 
-@dataclasses.dataclass(eq=False)
-class Port:
-    """An input or output as one replica sees it. One that is empty, or that nothing reads, gets no stream."""
-
-    name: str
-    shape: tuple[int, ...]
-    dtype: Any
-
-    def stream(self, make: Callable[..., Any]) -> Any:
-        return once(self, lambda: make(self.shape, self.dtype, name=self.name))
-
-
-_host_load = Primitive(
-    "host_load",
-    lambda port: popxl.ops.host_load(port.stream(popxl.h2d_stream)),
-    pinned=True,
-    types=lambda port: Spec(port.shape, port.dtype, None),
-)
-_host_store = Primitive(
-    "host_store",
-    lambda x, port: popxl.ops.host_store(port.stream(popxl.d2h_stream), x),
-    effect=True,
-    types=lambda x, port: (),
-)
 _seed_rounding = Primitive("seed_rounding", backend.seed_rounding, effect=True, types=lambda seed: ())
 
 
@@ -100,7 +78,7 @@ class Builder(Generic[Result]):
         self.tables: dict[str, RemoteTable] = {}
         self._first_values: dict[str, Value] = {}
         self._backups: dict[Value, Value] | None = None
-        hidden = {SEED: lambda: _host_load(port=self.seed), FAULT: lambda: zeros((), np.int32)}
+        hidden = {SEED: lambda: host_load(port=self.seed), FAULT: lambda: zeros((), np.int32)}
         self.scope = Scope(self.new_record(), training, hidden, checkpoints=options.checkpoints)
         with self.scope.entered(), noting_sites():
             if training and options.rounding_seed is not None and backend.NAME == "emulator":
@@ -115,7 +93,6 @@ class Builder(Generic[Result]):
     def new_record(self) -> Record:
         """That of the graph, in a new `Ir`, which a step is lowered into."""
         ir = backend.new_ir(self.replicas)
-        ir.num_host_transfers = self.repeats
         if self.training and self.options.nan_on_overflow:
             backend.nan_on_overflow(ir)
         if self.training and self.options.rounding_seed is not None:
@@ -134,7 +111,7 @@ class Builder(Generic[Result]):
         """Add an input, which `Executable.run` takes in the order of these calls."""
         port = Port(name, tuple(shape), as_dtype(dtype))
         self.inputs.append(port)
-        return writable(_host_load(port=port)) if math.prod(shape) else zeros(shape, dtype)
+        return writable(host_load(port=port)) if math.prod(shape) else zeros(shape, dtype)
 
     def output(self, x: Tensor, name: str = "output") -> None:
         """Add an output, which `Executable.run` returns in the order of these calls."""
@@ -158,10 +135,10 @@ class Builder(Generic[Result]):
         first = self._first_values[name]
         return Tensor(self.scope.record.latest.get(first, first))
 
-    def halved(self, name: str) -> str:
-        """The name under which it has a float16 copy of an array, in place of that. The store keeps the two in step."""
-        self.declared[f"{name} as float16"] = dataclasses.replace(self.declared[name], dtype=np.float16)
-        return f"{name} as float16"
+    def held_as(self, form: str, variable: Variable) -> str:
+        """The name under which it has another form of one of the store's arrays. The store keeps the two in step."""
+        self.declared[f"{variable.name} as {form}"] = variable
+        return f"{variable.name} as {form}"
 
     def table(self, name: str) -> RemoteTable:
         if name not in self.tables:
@@ -197,7 +174,7 @@ class Builder(Generic[Result]):
         self.scope.record.localise(x._value)
         if x.size:
             with placed(x._value.ipu):
-                _host_store(x, port=port)
+                host_store(x, port=port)
 
     def _may_change(self, name: str, first: Value) -> bool:
         is_written = first in self.scope.record.latest

@@ -15,6 +15,7 @@ from pag_ipu.core import interrupts
 from pag_ipu.core.lowering import lowering_of, made_in
 from pag_ipu.core.origin import BACKWARD, FORWARD, restoring
 from pag_ipu.core.scope import Scope
+from pag_ipu.ops.streams import Port
 from pag_ipu.passes.settings import PassSettings
 from pag_ipu.runtime.builder import Builder
 from pag_ipu.runtime.emitted import Graph, emitted_graph
@@ -56,7 +57,8 @@ class Executable:
         self.inputs, self.outputs = builder.inputs, builder.outputs
         self.leading = tuple(size for size in (self.repeats, self.replicas) if size > 1)
         self.settings = settings or PassSettings((FORWARD, BACKWARD) * builder.options.debug_nans)
-        self.settings = self.settings._replace(outlines=builder.options.outlines)
+        shared = {name: x for name, x in builder.options._asdict().items() if name in PassSettings._fields}
+        self.settings = self.settings._replace(**shared)
         self.device = builder.options.device
         if self.device is None:
             self.device = default_device or backend.default_device()
@@ -71,7 +73,10 @@ class Executable:
             if name in made and (variable.offloaded or ipu_of(made[name]) is not None)
         }
         self.written = [name for name in builder.written if name in self.variables]
-        self._streams = {port: made.get(port) for port in (*self.inputs, *self.outputs, builder.seed, builder.fault)}
+        ports = (*self.inputs, *self.outputs, builder.seed, builder.fault)
+        self._streams = {port: made.get(port, made.get(port.row)) for port in ports}
+        self._by_row = {port for port in ports if port.row in made}
+        self.ir.num_host_transfers = self.repeats * max([port.shape[0] for port in self._by_row], default=1)
         if self._streams[builder.seed] is not None:
             backend.warn_if_seed_is_ignored(self.device)
         self._session = interrupts.Background(backend.new_session, self.ir, self.device)
@@ -118,11 +123,14 @@ class Executable:
         """
         streams = self._streams
         seed_stream, fault_stream = streams[self.builder.seed], streams[self.builder.fault]
-        feed = {streams[port]: array for port, array in zip(self.inputs, arrays) if streams[port] is not None}
+        feed = {port: array for port, array in zip(self.inputs, arrays) if streams[port] is not None}
         if seed_stream is not None:
             words = np.array([seed_words(seed, count + repeat) for repeat in range(self.repeats)])
-            feed[seed_stream] = words.repeat(self.replicas, axis=0).reshape(*self.leading, 2)
-        results = self.session.run(feed)
+            feed[self.builder.seed] = words.repeat(self.replicas, axis=0).reshape(*self.leading, 2)
+        if self._by_row:
+            results = self._run_by_row(feed)
+        else:
+            results = self.session.run({streams[port]: array for port, array in feed.items()})
         failed = fault_stream is not None and any(results[fault_stream].tobytes())
         outputs = [
             np.zeros(self.leading + port.shape, port.dtype.as_numpy())
@@ -131,6 +139,25 @@ class Executable:
             for port in self.outputs
         ]
         return outputs, results[fault_stream].reshape(self.repeats, self.replicas) if failed else None
+
+    def _run_by_row(self, feed: dict[Port, np.ndarray]) -> dict[Any, np.ndarray]:
+        """Every stream's array has a place for each micro-batch. One that moves once a step uses the first places."""
+        count, replicas = self.ir.num_host_transfers, (self.replicas,) * (self.replicas > 1)
+        arrays = {}
+        for port, array in feed.items():
+            array, stream = array.reshape(self.repeats, self.replicas, *port.shape), self._streams[port]
+            if port in self._by_row:
+                arrays[stream] = np.ascontiguousarray(array.swapaxes(1, 2)).reshape(count, *replicas, *port.row.shape)
+            else:
+                arrays[stream] = np.zeros((count, *replicas, *port.shape), array.dtype)
+                arrays[stream][: self.repeats] = array.reshape(self.repeats, *replicas, *port.shape)
+        results = backend.run_unevenly(self.session, arrays)
+        for port in [port for port, stream in self._streams.items() if stream in results]:
+            array = results[self._streams[port]]
+            if port in self._by_row:
+                array = array.reshape(self.repeats, -1, self.replicas, *port.row.shape).swapaxes(1, 2)
+            results[self._streams[port]] = array[: self.repeats].reshape(self.leading + port.shape)
+        return results
 
     def fault(self, codes: np.ndarray) -> Exception:
         """The error for the replicas' fault codes."""

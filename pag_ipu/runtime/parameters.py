@@ -180,12 +180,12 @@ class Parameters:
         builder.scope.parameters = self.variables
         blocks = {}
         for name, variable in self.variables.items():
-            blocks[name] = builder.variable(self.held_name(builder, name)) if variable.table is None else zeros(())
+            blocks[name] = self.block(builder, name) if variable.table is None else zeros(())
             blocks[name]._value.variable = variable
         return blocks
 
-    def held_name(self, builder: Builder[Any], name: str) -> str:
-        return self.variables[name].name
+    def block(self, builder: Builder[Any], name: str) -> Tensor:
+        return builder.variable(self.variables[name].name)
 
     def as_data(self, x: Tensor, kept: bool) -> Tensor:
         return convert(x, popxl.float16) if self.half and not kept and x.dtype == popxl.float32 else x

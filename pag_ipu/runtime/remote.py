@@ -17,25 +17,27 @@ import numpy as np
 
 from pag_ipu.backend import popxl
 from pag_ipu.core.analyses import nbytes
-from pag_ipu.core.lowering import allow_conditionals, inputs_like, new_graph, once, set_outputs
+from pag_ipu.core.lowering import allow_conditionals, beside_sequence, inputs_like, new_graph, once, set_outputs
 from pag_ipu.core.origin import placed, restoring
 from pag_ipu.core.primitive import Primitive
-from pag_ipu.core.record import Spec
+from pag_ipu.core.record import Spec, Value, current_record
 from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.core.variable import Variable
 from pag_ipu.ops.batching import merged
+from pag_ipu.ops.creation import stop_gradient
 from pag_ipu.ops.inplace import resident
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.lookup import NO_ROW
 from pag_ipu.ops.off_chip import off_chip
 from pag_ipu.ops.operands import as_tensor, convert
 from pag_ipu.ops.placement import current_ipu, on_ipu
-from pag_ipu.ops.shape import reshape
+from pag_ipu.ops.shape import concat, reshape
 from pag_ipu.runtime.layouts import blank, dealt
 
 # What a run does besides the program's own work. In the last two, that work changes no table.
 NO_SERVICE, FROM_PAGES, TO_PAGES = 0, 1, 2
-PAGE_BYTES, MOST_PAGES = 1 << 19, 16
+PAGE_BYTES, MOST_PAGES = 1 << 19, 128
+_BLOCK_ROWS = 64
 
 raw = popxl.ops
 
@@ -57,6 +59,7 @@ class RemoteTable:
         self.pages: list[Any] = []
         self.ipu: int | None = None
         self.is_written = False
+        self._loaded: dict[Value, Tensor] = {}
 
     @property
     def lowered(self) -> RemoteTable:
@@ -82,7 +85,8 @@ class RemoteTable:
             here = current_ipu()
             home = self.ipu = here if self.ipu is None else self.ipu
             with placed(home):
-                rows = _load_rows(anchor, reshape(on_ipu(home, indices), indices.size), table=self, columns=1)
+                flat = reshape(on_ipu(home, indices), indices.size)
+                rows, self._loaded[flat._value] = _load_rows(anchor, flat, table=self)
                 rows = convert(reshape(rows, indices.shape + self.entry_shape[1:]), dtype)
             return on_ipu(here, rows)
 
@@ -91,7 +95,16 @@ class RemoteTable:
     def read(self, indices: Tensor) -> Tensor:
         """Whole entries."""
         self.ipu = current_ipu()
-        return _load_rows(as_tensor(0.0), indices, table=self, columns=len(self.columns))
+        return _load_rows(as_tensor(0.0), indices, table=self)[1]
+
+    def already_loaded(self, indices: Tensor) -> Tensor | None:
+        """The entries of a gradient's indices, if those are of lookups outside any body, which have brought them."""
+        node = indices._value.node
+        is_joined = indices._value not in self._loaded and node is not None and node.primitive.name == "concat"
+        parts = node.inputs if node is not None and is_joined else [indices._value]
+        if not all(x in self._loaded and self._loaded[x]._value.record is current_record() for x in parts):
+            return None
+        return concat([stop_gradient(self._loaded[x]) for x in parts])
 
     def write(self, indices: Tensor, entries: Tensor) -> None:
         self.is_written = True
@@ -110,7 +123,7 @@ class RemoteTable:
             _emit_store(indices, raw.remote_load(staging, page), self)
 
         def to_page(page: Any, indices: Any) -> None:
-            raw.remote_store(staging, page, _emit_load(indices, self, len(self.columns)))
+            raw.remote_store(staging, page, _emit_load(indices, self))
 
         allow_conditionals()
         with placed(self.ipu):
@@ -137,49 +150,87 @@ def _number(data: Any) -> Any:
     return popxl.constant(data, popxl.int32)
 
 
-def _for_each_row(table: RemoteTable, indices: Any, rows: Any, visit: Callable[[Any, Any, Any], None]) -> Any:
-    """Call `visit(rows, position, entry)` for each index, in a loop. It gives `rows` back."""
+def _for_each(table: RemoteTable, entries: Any, rows: Any, visit: Callable[[Any, Any, Any], None]) -> Any:
+    """Call `visit(rows, position, entries[position])` for each position, in a loop. It gives `rows` back."""
     with restoring(popxl.in_sequence()):
-        start, spare = raw.init((1,), popxl.int32), _number(table.rows)
-        entries = raw.where(raw.greater(indices, spare), spare, indices)
+        start = raw.init((1,), popxl.int32)
         with new_graph("remote_rows") as body:
             (position, all_entries), (all_rows,) = inputs_like([start, entries]), inputs_like([rows], by_ref=[0])
-            visit(all_rows, position, raw.reshape(raw.dynamic_slice(all_entries, position, [0], [1], False), ()))
+            visit(all_rows, position, _row(all_entries, position))
             set_outputs([position + 1], [table.ipu])
-        raw.repeat(body.graph, indices.shape[0], start, entries, rows)
+        raw.repeat(body.graph, entries.shape[0], start, entries, rows)
         return raw.reshape_(rows, rows.shape)
 
 
-def _emit_load(indices: Any, table: RemoteTable, columns: int) -> Any:
-    shape = (columns, *table.entry_shape[1:])
-
-    def copy_out(rows: Any, position: Any, entry: Any) -> None:
-        wanted = raw.slice(raw.remote_load(table.buffer, entry), 0, columns, axis=0)
-        raw.dynamic_update_(rows, position, raw.reshape(wanted, (1, *shape)), [0], [1], False)
-
-    return _for_each_row(table, indices, raw.init((indices.shape[0], *shape), popxl.float32), copy_out)
+def _row(stack: Any, position: Any) -> Any:
+    return raw.reshape_(raw.dynamic_slice(stack, position, [0], [1], False), stack.shape[1:])
 
 
-def _emit_store(indices: Any, entries: Any, table: RemoteTable) -> tuple[()]:
-    def copy_in(rows: Any, position: Any, entry: Any) -> None:
-        row = raw.dynamic_slice(rows, position, [0], [1], False)
-        raw.remote_store(table.buffer, entry, raw.reshape(row, table.entry_shape))
+def _padded(x: Any, shape: tuple[int, ...], make: Callable[[tuple[int, ...]], Any]) -> Any:
+    """`x` with axis 0 made into `shape`."""
+    spare = math.prod(shape) - x.shape[0]
+    return raw.reshape_(raw.concat([x, make((spare, *x.shape[1:]))]) if spare else x, (*shape, *x.shape[1:]))
 
-    _for_each_row(table, indices, raw.identity(entries), copy_in)
+
+def _in_blocks(indices: Any, table: RemoteTable) -> Any:
+    """The entries to visit. PopLibs keeps all of a sliced axis on the same tiles, so a long one is made into two."""
+    count, spare = indices.shape[0], _number(table.rows)
+    blocks = -(-count // _BLOCK_ROWS)
+    shape = (count,) if blocks <= 2 else (blocks, -(-count // blocks))
+    return _padded(
+        raw.where(raw.greater(indices, spare), spare, indices), shape, lambda n: _number(np.full(n, table.rows))
+    )
+
+
+def _emit_load(indices: Any, table: RemoteTable) -> Any:
+    def loaded(entries: Any) -> Any:
+        if not entries.shape:
+            return raw.remote_load(table.buffer, entries)
+        return _for_each(table, entries, raw.init((*entries.shape, *table.entry_shape), popxl.float32), put)
+
+    def put(rows: Any, position: Any, entries: Any) -> None:
+        raw.dynamic_update_(rows, position, raw.reshape_(loaded(entries), (1, *rows.shape[1:])), [0], [1], False)
+
+    with beside_sequence():
+        entries = _in_blocks(indices, table)
+    rows = raw.reshape_(loaded(entries), (entries.nelms, *table.entry_shape))
+    return raw.slice_(rows, 0, indices.shape[0], axis=0) if entries.nelms > indices.shape[0] else rows
+
+
+def _emit_columns(indices: Any, table: RemoteTable) -> list[Any]:
+    """The first column, and the whole entries."""
+    entries = _emit_load(indices, table)
+    return [raw.reshape_(raw.slice(entries, 0, 1, axis=1), (entries.shape[0], *entries.shape[2:])), entries]
+
+
+def _emit_store(indices: Any, rows: Any, table: RemoteTable) -> tuple[()]:
+    def store(entries: Any, rows: Any) -> None:
+        if not entries.shape:
+            raw.remote_store(table.buffer, entries, rows)
+            return
+        # Only a tensor that nothing has made is laid out for slicing.
+        stack = raw.init(rows.shape, rows.dtype, init_type="undef")
+        raw.var_updates.copy_var_update_(stack, rows)
+        _for_each(table, entries, stack, lambda stack, position, entries: store(entries, _row(stack, position)))
+
+    with beside_sequence():
+        entries = _in_blocks(indices, table)
+    with restoring(popxl.in_sequence()):
+        store(entries, _padded(rows, entries.shape, lambda shape: raw.init(shape, popxl.float32)))
     return ()
 
 
-# The anchor is a scalar that is not read. It stands for the table on the tape.
+# The anchor is a scalar that is not read. It stands for the table on the tape, which follows only the first column.
 _load_rows = Primitive(
     "remote_rows",
-    lambda anchor, indices, table, columns: _emit_load(indices, table.lowered, columns),
-    lambda call, gradients, needed: [Rows(call.inputs[1], gradients[0].squeeze(1)), None],
+    lambda anchor, indices, table: _emit_columns(indices, table.lowered),
+    lambda call, gradients, needed: [None if gradients[0] is None else Rows(call.inputs[1], gradients[0]), None],
     moved=lambda node: node.inputs[1].shape[0] * node.params["table"].entry_bytes,
     costly=True,
-    types=lambda anchor, indices, table, columns: Spec(
-        (*indices.shape, columns, *table.entry_shape[1:]), popxl.float32, None
-    ),
-    batch=lambda batch, anchor, indices, **params: batch.unmerged(batch.apply(anchor, merged(indices))),
+    types=lambda anchor, indices, table: [
+        Spec((*indices.shape, *shape), popxl.float32, None) for shape in (table.entry_shape[1:], table.entry_shape)
+    ],
+    batch=lambda batch, anchor, indices, table: list(map(batch.unmerged, batch.apply(anchor, merged(indices)))),
 )
 _store_rows = Primitive(
     "remote_add",

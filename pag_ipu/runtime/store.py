@@ -52,6 +52,8 @@ class Store:
         self.lock: Any = threading.RLock()
         self._values: Values = {}
         self._versions: collections.Counter[str] = collections.Counter()
+        # For an array that a program has changed in another form, the name and the variable of that.
+        self._moved: dict[str, tuple[str, Variable]] = {}
         self._link = Shared() if backend.SHARES_ARRAYS else ThroughHost()
         self._attached: Executable | None = None
         self._attachment = contextlib.ExitStack()
@@ -79,6 +81,9 @@ class Store:
     def read(self, name: str) -> np.ndarray:
         """A whole array. It may be the device's own memory, so drop it before the next run, or copy it."""
         self._catch_up()
+        if name in self._moved:
+            other, variable = self._moved[name]
+            return variable.layout.from_blocks(one_of_each(self._values[other], self._grouping(variable)))
         self._require([name])
         variable, blocks = self.variables[name], list(self._values[name])
         grouping = self._grouping(variable)
@@ -97,6 +102,7 @@ class Store:
             self.detach()
             for name in names:
                 self._values.pop(name, None)
+                self._moved.pop(name, None)
             for name, whole in zip(names, arrays):
                 self._put(self.variables[name], whole)
 
@@ -138,16 +144,25 @@ class Store:
             with interrupts.held():
                 self._versions.update(self._attached.written)
                 self._values.update(self._link.fetch(self._attached, self._versions))
+                for name in self._attached.written:
+                    variable = self._attached.declared[name]
+                    if name != variable.name:
+                        self._versions[variable.name], self._moved[variable.name] = (
+                            self._versions[name],
+                            (name, variable),
+                        )
+                        self._values.pop(variable.name, None)
                 self._has_run = False
 
     def _refresh_copies(self, executable: Executable) -> None:
-        """A program may hold an array in a narrower dtype, under a name of its own."""
+        """A program may hold an array in another dtype or layout, under a name of its own."""
         for name in executable.variables:
             copy = executable.declared[name]
-            if name != copy.name and (name not in self._values or self._versions[name] != self._versions[copy.name]):
-                blocks = one_of_each(self._values[copy.name], self._grouping(copy))
-                self._values[name] = for_each_replica([x.astype(copy.dtype) for x in blocks], self._grouping(copy))
+            if name not in self._values or self._versions[name] != self._versions[copy.name]:
+                blocks = copy.layout.to_blocks(self.read(copy.name).astype(copy.dtype))
+                self._values[name] = for_each_replica(blocks, self._grouping(copy))
                 self._versions[name] = self._versions[copy.name]
+                self._moved.pop(name, None)
 
     def _grouping(self, variable: Variable) -> Grouping:
         return variable.layout.grouping or Grouping(self.replicas, 1, 1)
@@ -159,7 +174,7 @@ class Store:
 
     def _require(self, names: Iterable[str]) -> None:
         for name in names:
-            if name not in self._values:
+            if name not in self._values and name not in self._moved:
                 raise ValueError(
                     f"{self.variables[name].label} has a shape but no value, as after a pag.ArraySpec or a load that "
                     "broke off; assign params, or load a checkpoint"

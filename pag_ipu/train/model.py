@@ -5,13 +5,15 @@ from __future__ import annotations
 import copy
 import dataclasses
 import itertools
-from typing import Any, Mapping, Sequence
+import math
+from typing import Any, Collection, Mapping, Sequence
 
 import numpy as np
 import optree
 
 from pag_ipu.backend import popxl
-from pag_ipu.core.primitive import linear
+from pag_ipu.core.analyses import nbytes, size
+from pag_ipu.core.primitive import Primitive, linear
 from pag_ipu.core.record import Spec
 from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.core.variable import Variable
@@ -19,8 +21,10 @@ from pag_ipu.ops.lookup import take
 from pag_ipu.ops.operands import as_dtype, as_tensor, convert, plain_cast, widen
 from pag_ipu.runtime.arguments import ArraySpec
 from pag_ipu.runtime.builder import Builder
-from pag_ipu.runtime.parameters import Parameters, State, matching
+from pag_ipu.runtime.layouts import Shard
+from pag_ipu.runtime.parameters import Parameters, State, leaf_names, matching
 from pag_ipu.runtime.store import Store
+from pag_ipu.train.precision import is_half
 from pag_ipu.train.update.buckets import Holders
 from pag_ipu.train.update.sharded_optimizer import ChunkLayout
 
@@ -36,7 +40,29 @@ _cast_table = linear(
 )
 
 
-@dataclasses.dataclass(frozen=True)
+def _emit_working_copy(master: Any, parameter: Parameter) -> Any:
+    x, shape = popxl.ops.cast(master, popxl.float16), parameter.layout.block_shape
+    if not parameter.has_sharded_slots:
+        return x
+    for stage in reversed(parameter.holders.stages):
+        x = popxl.ops.collectives.replicated_all_gather(x, group=stage.to_popxl(), output_shape="new_axis")
+        x = popxl.ops.reshape_(x, (x.nelms,))
+    return popxl.ops.reshape_(popxl.ops.slice_(x, 0, math.prod(shape), axis=0), shape)
+
+
+# It is made once in a step, and gradients are taken by it and not by the master.
+_working_copy = Primitive(
+    "working_copy",
+    _emit_working_copy,
+    floats=True,
+    costly=True,
+    collective=True,
+    types=lambda master, parameter: Spec(parameter.layout.block_shape, popxl.float16, None),
+    moved=lambda node: nbytes(node.outputs[0]) * (1 - size(node.inputs[0]) / size(node.outputs[0])),
+)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Parameter:
     """What one trainer does with one parameter.
 
@@ -46,6 +72,7 @@ class Parameter:
         is_sparse: its gradient is rows, and only those are updated.
         holders: the replicas that hold the same block of it.
         slots: the variables of its optimiser state.
+        master: where a step keeps its float32 values, if that is with the state, sharded or off the chip.
     """
 
     name: str
@@ -55,6 +82,7 @@ class Parameter:
     is_sparse: bool
     holders: Holders
     slots: Mapping[str, Variable] = dataclasses.field(default_factory=dict)
+    master: Variable | None = None
 
     @property
     def layout(self) -> Any:
@@ -87,8 +115,11 @@ class Model(Parameters):
 
     parameters: dict[str, Parameter]
 
-    def __init__(self, store: Store, params: Any, state: Any, sharded: Any, remote: Any, offload: Any) -> None:
-        """It is ready for use after `choose`."""
+    def __init__(
+        self, store: Store, params: Any, state: Any, sharded: Any, remote: Any, offload: Any, halved: Collection[str]
+    ) -> None:
+        """The `halved` parameters are stored in float16. It is ready for use after `choose`."""
+        self._halved = halved
         self.replicas, self.prefix = store.replicas, ""
         super().__init__(store, params, sharded, None if state is None else State(store, state))
         tables, offloaded = (
@@ -128,9 +159,13 @@ class Model(Parameters):
             is_float = layout.dtype.kind == "f"
             if is_sparse and (not is_float or not layout.shape or 0 in layout.shape):
                 raise ValueError(f"sparse parameter {name!r} must be a float table, not {layout.dtype}{layout.shape}")
+            if is_sparse and name in self._halved:
+                raise ValueError(f"{name!r} is stored in float16, so only the first trainer could make it sparse")
             if is_sparse and variable.offloaded:
                 raise ValueError(f"offload= loads all of {name!r}, which is sparse; remote= loads only its rows")
             computed = as_dtype(dtype if is_float and dtype is not None else self._given[name].dtype)
+            if name in self._halved and is_float and not is_half(computed):
+                raise ValueError(f"{name!r} is stored in float16, so dtype cannot be {computed.name}")
             is_trained = is_float and name in wanted and 0 not in layout.shape
             holders = Holders(self.replicas, layout.grouping)
             self.parameters[name] = Parameter(name, variable, computed, is_trained, is_sparse, holders)
@@ -147,10 +182,25 @@ class Model(Parameters):
     def _held_as(self, dtype: np.dtype) -> np.dtype:
         return np.dtype(np.float32) if dtype.kind == "f" else dtype
 
-    def held_name(self, builder: Builder[Any], name: str) -> str:
-        """A float16 weight that nobody trains needs no master copy on the device."""
-        path = self.variables[name].name
-        return builder.halved(path) if self.parameters[name].is_half and name not in self._trained_by_any else path
+    def _declare(self, name: str, array: np.ndarray, shard: Shard | None, replicas: int) -> Variable:
+        variable = super()._declare(name, array, shard, replicas)
+        is_halved = name in self._halved and array.dtype.kind == "f"
+        return dataclasses.replace(variable, dtype=np.dtype(np.float16)) if is_halved else variable
+
+    def block(self, builder: Builder[Any], name: str) -> Tensor:
+        """The device needs a weight's float32 master only to train it, and then perhaps only in part."""
+        parameter = self.parameters[name]
+        if parameter.master is not None and builder.training:
+            return _working_copy(self.master(builder, name), parameter=parameter)
+        is_unchanged = parameter.master is not None or name not in self._trained_by_any
+        if parameter.is_half and is_unchanged and name not in self._halved:
+            return builder.variable(
+                builder.held_as("float16", dataclasses.replace(parameter.variable, dtype=np.float16))
+            )
+        return super().block(builder, name)
+
+    def master(self, builder: Builder[Any], name: str) -> Tensor:
+        return builder.variable(builder.held_as(f"{self.prefix}master", self.parameters[name].master))  # type: ignore[arg-type]
 
     def arguments(
         self, builder: Builder[Any], blocks: Mapping[str, Tensor], state: Sequence[Tensor], args: Sequence[Any]
@@ -158,6 +208,16 @@ class Model(Parameters):
         """Floats are in the dtype of the computation."""
         computed = {name: _as_computed(builder, self.parameters[name], master) for name, master in blocks.items()}
         return super().arguments(builder, computed, state, args)
+
+
+def stored_as_half(params: Any, dtype: Any, sparse: Any, remote: Any) -> tuple[set[str], Any]:
+    """The names that float16 `weights` apply to, and the trainer's dtype: float16, unless some leaves already are."""
+    leaves, structure = optree.tree_flatten(params)
+    names = leaf_names(structure)
+    halves = {name for name, leaf in zip(names, leaves) if getattr(leaf, "dtype", None) == np.float16}
+    if dtype is not None or not halves:
+        halves, dtype = set(names), np.float16 if dtype is None else dtype
+    return halves - {*matching("sparse", sparse, names), *matching("remote", remote, names)}, dtype
 
 
 def _as_computed(builder: Builder[Any], parameter: Parameter, master: Tensor) -> Tensor:

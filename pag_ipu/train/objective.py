@@ -8,6 +8,7 @@ import numpy as np
 import optree
 
 from pag_ipu import ops
+from pag_ipu.backend import popxl
 from pag_ipu.control.micro_batches import over_micro_batches
 from pag_ipu.core import trees
 from pag_ipu.core.linearize import Linearisation
@@ -17,7 +18,7 @@ from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.core.unscaling import scaled_by
 from pag_ipu.ops.creation import zeros_of
 from pag_ipu.ops.float32_sums import unrounded
-from pag_ipu.ops.operands import as_tensor, is_tensor, widen
+from pag_ipu.ops.operands import as_tensor, convert, is_tensor, widen
 from pag_ipu.ops.placement import ipu_holding, on_ipu
 from pag_ipu.ops.remote import RemoteBuffer, remote_add, remote_store
 from pag_ipu.runtime.builder import Builder
@@ -34,6 +35,7 @@ class Loss(NamedTuple):
     has_aux: bool
     accumulate: int
     pipeline: bool
+    half_sums: bool
 
 
 class Sums(NamedTuple):
@@ -56,22 +58,28 @@ class Each(NamedTuple):
 
 
 class Objective:
-    """One program's loss. `sent` has the remote buffer that holds the gradient of each offloaded parameter."""
+    """One program's loss. `sent` has the remote buffer that holds the gradient of each offloaded parameter.
+
+    A sum that is kept in float16 is divided by the number of micro-batches and by `usual_count`, to stay in range.
+    """
 
     def __init__(
         self, loss: Loss, builder: Builder[Any], masters: Mapping[str, Tensor], scale: Tensor | float | None
     ) -> None:
         """The gradients are those of `scale` times the loss, unless that is None."""
-        self._loss_fn, self._model, self._has_aux, self._accumulate, self._pipeline = loss
+        self._loss_fn, self._model, self._has_aux, self._accumulate, self._pipeline, self._half_sums = loss
         self._builder, self._masters, self._scale = builder, masters, scale
         self._origin = current_origin("")
         self.sent: dict[str, RemoteBuffer] = {}
+        self.usual_count = self._labels = 1
+        self._shares: dict[Any, Tensor] = {}
 
     def emit(self, state: list[Tensor], batch: BatchType, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Sums, Each]:
         """The new state, and the results."""
 
         def body(state: list[Tensor], divided: Sequence[Tensor]) -> tuple[list[Tensor], Sums, Each]:
             pending = iter(divided)
+            self._labels = max([1, *[len(x) if x.dtype.is_floating_point else x.size for x in divided]])
             leaves = [next(pending) if part.divided else Tensor(x._value) for part, x in zip(batch.parts, inputs)]
             with attributed(self._origin):
                 leaves = [self._model.as_data(x, part.kept) for part, x in zip(batch.parts, leaves)]
@@ -131,13 +139,17 @@ class Objective:
         is_scaled = weight is not None or isinstance(scale, Tensor) or scale != 1
         with attributed(None), scaled_by(seed if is_scaled else None):
             gradients = linearisation.gradients([seed])
+        # A `Mean` most often counts some of the labels, or of the examples.
+        self.usual_count = 1 if weight is None else self._labels
         for parameter, gradient in zip(self._model.parameters.values(), gradients):
             if gradient is None:
                 continue
             if parameter.variable.offloaded:
                 self._send(parameter.name, _weighted(gradient.whole(), weight))
             elif not parameter.is_sparse:
-                sums.gradients[parameter.name] = _weighted(gradient.whole(), weight)
+                dtype = parameter.dtype if self._half_sums else popxl.float32
+                share = weight if weight is None or dtype == popxl.float32 else self._share(weight)
+                sums.gradients[parameter.name] = _weighted(gradient.whole(), share, dtype)
             elif gradient.dense is None:
                 indices, values = gradient.compact()
                 each.rows[parameter.name] = Rows(
@@ -152,6 +164,12 @@ class Objective:
         if not sums.gradients and not each.rows and not self.sent:
             raise ValueError("the loss depends on no parameter that is trained, so a step would change nothing")
         return weight
+
+    def _share(self, weight: Tensor) -> Tensor:
+        if weight._value not in self._shares:
+            with placed(ipu_holding(weight)):
+                self._shares[weight._value] = weight / self.usual_count
+        return self._shares[weight._value]
 
     def _send(self, name: str, gradient: Tensor) -> None:
         buffer = self.sent[name] = RemoteBuffer(Spec(gradient.shape, gradient.dtype, ipu_holding(gradient)))
@@ -172,11 +190,9 @@ class Objective:
         return named["loss"], named.get("new_state"), named.get("aux")
 
 
-def _weighted(gradient: Tensor, weight: Tensor | None) -> Tensor:
-    if weight is None:
-        return gradient
+def _weighted(gradient: Tensor, weight: Tensor | None, dtype: Any = popxl.float32) -> Tensor:
     with placed(ipu_holding(gradient)):
-        return widen(gradient) * on_ipu(ipu_holding(gradient), weight)
+        return convert(gradient if weight is None else widen(gradient) * on_ipu(ipu_holding(gradient), weight), dtype)
 
 
 def _is_mean(x: Any) -> bool:

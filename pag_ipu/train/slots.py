@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Any, Mapping
 
 import numpy as np
@@ -12,24 +13,47 @@ from pag_ipu.runtime.layouts import Layout
 from pag_ipu.runtime.store import Store
 from pag_ipu.train.coefficients import Coefficients
 from pag_ipu.train.model import Model, Parameter
+from pag_ipu.train.precision import Precision, is_half
 from pag_ipu.train.update.dense import EMA
 from pag_ipu.train.update.sharded_optimizer import ChunkLayout
 
+# In elements. A smaller weight keeps its master, which saves a collective or a transfer of its own.
+SMALLEST_MASTER_APART = 1 << 14
+_USUAL_SLOTS = {"momentum_buffer", "exp_avg", "exp_avg_sq", "grad_avg", "square_avg"}
 
-def add_slots(store: Store, model: Model, coefficients: Coefficients, divided: bool, offloaded: bool) -> None:
+
+def add_slots(
+    store: Store, model: Model, coefficients: Coefficients, divided: bool, offloaded: bool, precision: Precision
+) -> None:
     """Keep the optimiser's state. With `divided`, as in ZeRO-1, each of a parameter's holders keeps a part.
 
-    It is off the chip if its parameter is, or with `offloaded`.
+    It is off the chip if its parameter is, or with `offloaded`. A float16 weight's master goes where its state does.
     """
+    known = {slot for slots in coefficients.slots.values() for slot in slots}
+    for slot in set(precision.state if isinstance(precision.state, Mapping) else ()) - known - _USUAL_SLOTS:
+        raise ValueError(f"Precision names the state {slot!r}, but the optimiser keeps {sorted(known)}")
     for name, slots in coefficients.slots.items():
         whole = coefficients.optimizer_of(name)._whole
         declared = _declared(model.parameters[name], model.prefix, slots, whole, divided, offloaded)
-        model.parameters[name] = dataclasses.replace(model.parameters[name], slots=declared)
+        for slot, held in declared.items():
+            if is_half(precision._of_slot(slot)) and slot != EMA and not whole and not model.parameters[name].is_sparse:
+                declared[slot] = dataclasses.replace(held, dtype=np.float16)
+        master = None if whole else _master(model.parameters[name], declared)
+        model.parameters[name] = dataclasses.replace(model.parameters[name], slots=declared, master=master)
         for slot, first in slots.items():
             if isinstance(first, np.ndarray):
                 store.add(declared[slot], first.astype(np.float32))
             else:
                 store.fill(declared[slot], first)
+
+
+def _master(parameter: Parameter, slots: Mapping[str, Variable]) -> Variable | None:
+    variable, slot = parameter.variable, next(iter(slots.values()), None)
+    stays = parameter.is_sparse or parameter.is_padded or variable.offloaded or is_half(variable.dtype)
+    if stays or not parameter.is_half or math.prod(variable.layout.block_shape) < SMALLEST_MASTER_APART:
+        return None
+    is_apart = slot is not None and (slot.offloaded or isinstance(slot.layout, ChunkLayout))
+    return dataclasses.replace(variable, layout=slot.layout, offloaded=slot.offloaded) if slot and is_apart else None
 
 
 def _declared(

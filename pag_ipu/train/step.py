@@ -82,6 +82,7 @@ class _Step:
         state, sums, each = objective.emit(self._state, self._batch, self._inputs)
         with attributed(current_origin("")._replace(phase=UPDATE)):
             self._terms = self._recipe.loss.accumulate if sums.weight is None else sums.weight
+            self._half_unit = objective.usual_count * self._recipe.loss.accumulate
             self._sent = {name: (buffer, False) for name, buffer in objective.sent.items()}
             return self._update(scale, state, sums, each), each
 
@@ -174,7 +175,9 @@ class _Step:
         scattered = {}
         for name, gradient in gradients.items():
             parameter = self._model.parameters[name]
-            gradient = _without_padding(parameter, unclipped(gradient, self._terms) if parameter.is_half else gradient)
+            if parameter.is_half and gradient.dtype == popxl.float32:
+                gradient = unclipped(gradient, self._terms)
+            gradient = _without_padding(parameter, gradient)
             if parameter.has_sharded_slots and not self._recipe.coefficients.optimizer_of(name)._whole:
                 scattered["gradient", name] = parameter.holders, as_chunks(gradient, parameter.holders.size)
             else:
@@ -186,15 +189,23 @@ class _Step:
 
     def _dense_part(self, parameter: Parameter, gradient: Tensor) -> Part:
         name, master, slots = parameter.name, self._masters[parameter.name], self._slots(parameter)
+        if gradient.dtype == popxl.float16:
+            with placed(ipu_holding(gradient)):
+                gradient = unclipped(widen(gradient)) * self._half_unit
+        apart = None if parameter.master is None else self._model.master(self._builder, name)
         if self._recipe.coefficients.optimizer_of(name)._whole:
             layouts = {slot: held.layout for slot, held in parameter.slots.items()}
-            part = gathered_part(dense_part(name, gradient, master, slots), parameter.layout, layouts)
+            part = gathered_part(
+                dense_part(name, gradient, master, slots, parameter.holders), parameter.layout, layouts
+            )
             part.peers, part.copies = self._everyone, parameter.holders.size if parameter.layout.shards > 1 else None
             return part
         if parameter.has_sharded_slots:
             with placed(ipu_holding(gradient)):
-                return self._chunks.part(name, gradient.reshape(-1), master, slots, parameter.holders)
-        return _among_holders(parameter, dense_part(name, gradient, master, slots))
+                return self._chunks.part(name, gradient.reshape(-1), master, slots, parameter.holders, apart)
+        return _among_holders(
+            parameter, dense_part(name, gradient, master if apart is None else apart, slots, parameter.holders)
+        )
 
     def _sparse_part(self, parameter: Parameter, rows: Rows) -> Part:
         name, variable, layout, holders = parameter.name, parameter.variable, parameter.layout, parameter.holders
@@ -202,6 +213,7 @@ class _Step:
         ipu = ipu_holding(rows.values) if variable.table is None else self._builder.table(variable.table).ipu or 0
         with placed(ipu):
             indices, values = on_ipu(ipu, rows.indices), widen(on_ipu(ipu, rows.values))
+            looked_up = indices if holders.size == 1 else None
             if parameter.is_padded and layout.axis == 0:
                 real = layout.shape[0] - ops.replica_index(layout.grouping) * layout.block_shape[0]
                 indices = ops.where(indices < real, indices, NO_ROW)
@@ -210,7 +222,7 @@ class _Step:
             rows = Rows(holders.all_gather(indices), holders.all_gather(values))
             if variable.table is not None:
                 return _among_holders(
-                    parameter, remote_part(name, rows, variable, parameter.slots, self._builder.table)
+                    parameter, remote_part(name, rows, variable, parameter.slots, self._builder.table, looked_up)
                 )
             if parameter.has_sharded_slots:
                 return sparse_part(name, rows, self._masters[name], self._slots(parameter), holders)

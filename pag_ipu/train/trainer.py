@@ -29,9 +29,10 @@ from pag_ipu.runtime.store import Counters, Programs, Store
 from pag_ipu.train import resuming
 from pag_ipu.train.batches import BatchType, Division, Mean, check_like_first, read_batch
 from pag_ipu.train.coefficients import Coefficients
-from pag_ipu.train.model import Model
+from pag_ipu.train.model import Model, stored_as_half
 from pag_ipu.train.objective import Loss
 from pag_ipu.train.optim.optimizer import Optimizer
+from pag_ipu.train.precision import Precision, is_half
 from pag_ipu.train.scaling import LossScale, Stalls, as_loss_scale
 from pag_ipu.train.slots import Averages, add_slots
 from pag_ipu.train.step import CALM_STEPS, SCALE, UPDATES, StepRecipe, trace_step
@@ -101,6 +102,7 @@ class Trainer:
         shard_optimizer: divide the optimiser state among the replicas that would each hold all of it.
         dtype: with float16, `loss_fn` sees its parameters and the batch's floats as float16, but for arrays wrapped
             in `pag.keep_dtype`. A finite value that float16 cannot hold is refused.
+        precision: a `pag.Precision`, to keep weights, sums of gradients or the optimiser's state in float16 too.
         loss_scale: a `pag.optim.LossScale`, which is the default with float16, or a fixed number. With either, a step
             whose loss or gradient is not finite is skipped, and 64 in a row that no scale can mend raise.
         seed: with the number of the step, decides its random numbers.
@@ -141,6 +143,7 @@ class Trainer:
         data_group: Any = None,
         shard_optimizer: bool = False,
         dtype: Any = None,
+        precision: Precision | None = None,
         loss_scale: LossScale | float | None = None,
         seed: int = 0,
         device: Any = None,
@@ -153,6 +156,9 @@ class Trainer:
                 raise TypeError(f"loss_fn must be a function, not a {type(loss_fn).__name__}")
             if not isinstance(optimizer, Optimizer):
                 raise TypeError(f"the optimiser must be made from pag.optim, as pag.optim.Adam() is; got {optimizer!r}")
+            precision = Precision() if precision is None else precision
+            if not isinstance(precision, Precision):
+                raise TypeError(f"precision must be a pag.Precision, not {precision!r}; for float16 alone, pass dtype=")
             self._replicas = checked_replicas(replicas)
             accumulate, self._budget = checked_count("accumulate", accumulate), checked_budget(memory_budget)
             self._data = as_grouping(data_group, self._replicas or 1)
@@ -160,13 +166,17 @@ class Trainer:
                 store, model, self._counters = params.store, params.model, Counters(checked_seed(seed))
             else:
                 store = Store(self._replicas or 1, checked_seed(seed))
-                model, self._counters = Model(store, params, state, sharded, remote, offload), store.counters
+                halved, dtype = (
+                    stored_as_half(params, dtype, sparse, remote) if is_half(precision.weights) else ((), dtype)
+                )
+                model, self._counters = Model(store, params, state, sharded, remote, offload, halved), store.counters
+                self._options["dtype"] = dtype
             self._store, self._model = store, model
             model.choose(dtype, sparse, frozen, trainable)
             shapes = {x.name: x.layout.shape for x in model.trained}
             self._coefficients = Coefficients(optimizer, model.names, shapes)
             scaling = as_loss_scale(loss_scale, model.has_halves)
-            add_slots(store, model, self._coefficients, shard_optimizer, offload_optimizer)
+            add_slots(store, model, self._coefficients, shard_optimizer, offload_optimizer, precision)
         self._averages = Averages(store, model, UPDATES)
         self.loss_scale = 1.0 if scaling is None else float(scaling.init_scale)
         scalars: dict[str, np.generic] = {UPDATES: np.int32(0)}
@@ -174,11 +184,14 @@ class Trainer:
             scalars.update({SCALE: np.float32(scaling.init_scale), CALM_STEPS: np.int32(0)})
         for path, first in scalars.items():
             store.add(Variable(model.prefix + path, Layout((), first.dtype), first.dtype), np.array(first))
-        self._recipe = StepRecipe(Loss(loss_fn, model, has_aux, accumulate, pipeline), self._coefficients, scaling)
+        loss = Loss(loss_fn, model, has_aux, accumulate, pipeline, is_half(precision.sums))
+        self._recipe = StepRecipe(loss, self._coefficients, scaling)
         self._stalls = None if scaling is None else Stalls(scaling)
         self._has_aux, self._stack_aux = has_aux, stack_aux
-        rounding_seed = self._counters.seed if stochastic_rounding else None
-        options = BuildOptions(device, debug_nans, rounding_seed, nan_on_overflow=scaling is not None)
+        rounding_seed = self._counters.seed if stochastic_rounding or precision._rounds else None
+        options = BuildOptions(
+            device, debug_nans, rounding_seed, scaling is not None, half_partials=is_half(precision.partials)
+        )
         self._programs: Programs[_Built] = Programs(store, options)
         self._first_batch: BatchType | None = None
 
@@ -222,6 +235,9 @@ class Trainer:
         """
         for name in options.keys() & _OF_THE_WEIGHTS:
             raise TypeError(f"share: {name}= belongs to the weights, which both trainers have; give it to the first")
+        weights = [is_half((x.get("precision") or Precision()).weights) for x in (self._options, options)]
+        if "precision" in options and weights[0] != weights[1]:
+            raise TypeError("share: the precision of the weights belongs to them, and cannot differ between trainers")
         with self._store.lock:
             live = _Live(self._store, self._model.shared())
             seed = int(seed_words(self._counters.seed, zlib.crc32(live.model.prefix.encode()))[0])

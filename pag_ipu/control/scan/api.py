@@ -170,7 +170,8 @@ def scan_with_sums(
         carry, *others = unpacked(result, "carry", "terms", "ys")
         (terms, terms_structure), (ys, ys_structure) = map(trees.flatten, others)
         structures[1:] = terms_structure, ys_structure
-        return Results(next_carry(carry, carry_structure, entered), list(map(summable, terms)), ys)
+        terms = [x if style.averages_halves and x.dtype == popxl.float16 else summable(x) for x in terms]
+        return Results(next_carry(carry, carry_structure, entered), terms, ys)
 
     with attributed(current_origin("scan")):
         results = run(step, carries, stacks, _length(stacks, xs_structure, length), style, memory)

@@ -24,6 +24,8 @@ class Style(NamedTuple):
     batches: bool = False
     # Whether each IPU may work on a different step at once.
     pipelined: bool = False
+    # Whether float16 terms stay so. Their mean is then given, since their sum might overflow.
+    averages_halves: bool = False
 
 
 class Swap(RemoteBuffer):

@@ -12,9 +12,9 @@ import numpy as np
 
 from pag_ipu.backend import popxl
 from pag_ipu.control.scan.loop import Loop
+from pag_ipu.control.scan.terms import Piece, Terms
 from pag_ipu.control.subgraphs import call
 from pag_ipu.core.analyses import producers, size
-from pag_ipu.core.definition import Role
 from pag_ipu.core.interpreter import reading, rewriting
 from pag_ipu.core.lowering import Lowering
 from pag_ipu.core.origin import attributed, current_origin, placed
@@ -37,6 +37,7 @@ class Frame:
 
     def __init__(self, known: dict[Value, Value], fetch: Callable[[Value], Tensor]) -> None:
         self._known, self._fetch = dict(known), fetch
+        self._awaited: set[Value] = set()
         self._due: dict[Value, list[Callable[[Tensor], Any]]] = {}
 
     def read(self, value: Value) -> Tensor:
@@ -48,12 +49,26 @@ class Frame:
         if size(value):
             self._due.setdefault(value, []).append(use)
 
-    def run(self, nodes: Iterable[Node]) -> None:
+    def add_to(self, total: Tensor, pieces: Iterable[Piece]) -> None:
+        """Add each piece of a term to its sum, as soon as its largest operand is made."""
+        for piece in pieces:
+            self.when_made(max(piece.operands, key=size), functools.partial(self._add, total, piece))
+
+    def _add(self, total: Tensor, piece: Piece, _: Tensor) -> None:
+        late = [x for x in piece.operands if x in self._awaited]
+        if late:
+            self.when_made(late[0], functools.partial(self._add, total, piece))
+        else:
+            piece.add(total, *map(self.read, piece.operands))
+
+    def run(self, nodes: Sequence[Node]) -> None:
+        self._awaited = set(producers(nodes))
         for node in nodes:
             with attributed(node.origin):
                 current_record().nodes.append(reading(node, {x: self.read(x)._value for x in node.inputs}))
                 for value in node.outputs:
                     self._known.setdefault(value, value)
+                    self._awaited.discard(value)
                     self._use(value)
         for value in list(self._due):
             self._use(value)
@@ -68,13 +83,6 @@ def new_buffer(value: Value, makers: dict[Value, Node], rows: int | None = None)
     """Zeros for one of a body's values, or for so many of them. A report puts them down to the op that makes those."""
     with attributed(makers[value].origin if value in makers else current_origin("scan")):
         return zeros_of(value) if rows is None else buffers.new_stack(value, rows)
-
-
-def uncast(term: Value, makers: dict[Value, Node]) -> Value:
-    """A float32 sum takes float16 terms as they are."""
-    node = makers.get(term)
-    is_widened = node is not None and node.primitive.role is Role.CAST and node.inputs[0].dtype == popxl.float16
-    return node.inputs[0] if node is not None and is_widened and term.dtype == popxl.float32 else term
 
 
 def sliceable(x: Tensor) -> Tensor:
@@ -105,8 +113,9 @@ def as_repeat(loop: Loop, inputs: Sequence[Tensor]) -> list[Tensor]:
     with rewriting() as nodes:
         known = dict(zip(inner.carries + inner.constants, inner.carries + [x._value for x in given.constants]))
         frame = Frame(known, fetch)
+        divided = Terms(loop.body, loop.body.nodes, loop.length)
         for total, term in zip(sums, terms):
-            frame.when_made(uncast(term, makers), functools.partial(buffers.accumulate, total))
+            frame.add_to(total, divided.pieces(term))
         for stack, y in zip(stacks, ys):
             frame.when_made(y, lambda x, stack=stack: buffers.set_row(stack, index(stack), x))  # type: ignore[misc]
         for swap, value in zip(loop.swaps, loop.swapped(loop.body.outputs)):

@@ -7,14 +7,15 @@ from typing import Any, Callable, Sequence
 
 from pag_ipu.backend import popxl
 from pag_ipu.control.scan.loop import Loop
-from pag_ipu.control.scan.lowering import Frame, new_buffer, sliceable, uncast
+from pag_ipu.control.scan.lowering import Frame, new_buffer, sliceable
+from pag_ipu.control.scan.terms import Terms
 from pag_ipu.control.subgraphs import call
 from pag_ipu.control.tracing import split
 from pag_ipu.core.analyses import producers
 from pag_ipu.core.interpreter import fresh, in_place_of, rewriting
 from pag_ipu.core.origin import placed
 from pag_ipu.core.program import Program
-from pag_ipu.core.record import Spec, Value, current_record
+from pag_ipu.core.record import Node, Spec, Value, current_record
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops import buffers
 from pag_ipu.ops.creation import identity, zeros_of
@@ -84,7 +85,10 @@ class Pipeline:
         return [*carries, *dict.fromkeys(sums), *map(buffers.finished, stacks, ys)]
 
     def _cycle(self, numbers: range, is_ramp: bool, arrived: ByStage) -> ByStage:
-        """A copy makes two IPUs wait for each other, so all come after the stages, and together."""
+        """Transfers make IPUs wait for each other, so all stand together, before or after the stages."""
+        if any(stage.loads for stage in self._schedule.stages):
+            loaded = self._run("loads", numbers, is_ramp, [[] for _ in numbers])
+            arrived = [[*copies, *loads] for copies, loads in zip(arrived, loaded)]
         return self._run("copies", numbers, is_ramp, self._run("stage", numbers, is_ramp, arrived))
 
     def _run(self, task: str, numbers: range, is_ramp: bool, arguments: ByStage) -> ByStage:
@@ -101,8 +105,8 @@ class Pipeline:
             ):
                 count *= _BLOCK
             block, own = range(stop - count, stop), arguments[stop - count - numbers.start : stop - numbers.start]
-            if task == "copies" and count == 1:
-                results[:0] = self._copied(block.start, own)
+            if task != "stage" and count == 1:
+                results[:0] = [_transferred(getattr(self._schedule.stages[block.start], task), own[0])]
             else:
                 results[:0] = self._routine(task, block, own)(own, is_ramp=is_ramp)
             stop -= count
@@ -117,13 +121,6 @@ class Pipeline:
         elif key not in self._routines:
             self._routines[key] = _Routine("pipeline_block", functools.partial(self._run, task, block, True), like)
         return self._routines[key]
-
-    def _copied(self, number: int, sent: ByStage) -> ByStage:
-        arrived = []
-        for node, x in zip(self._schedule.stages[number].copies, sent[0]):
-            with in_place_of(node):
-                arrived.append(node.primitive(x, **node.params))
-        return [arrived]
 
     def _work(self, number: int, arrived: ByStage) -> ByStage:
         loop, stage, depths = self._loop, self._schedule.stages[number], self._schedule.depths
@@ -146,7 +143,8 @@ class Pipeline:
             buffers.set_row(stack, index(stack), x)
 
         copies = self._schedule.stages[number - 1].copies if number else []
-        known = {**self._constants, **{node.outputs[0]: x._value for node, x in zip(copies, arrived[0])}}
+        known = {node.outputs[0]: x._value for node, x in zip([*copies, *stage.loads], arrived[0])}
+        known.update(self._constants)
         # Copies, since another carry's next value may be this one's present one.
         known.update({loop.body.inputs[place]: _copy(self._results[place])._value for place in stage.carries})
         frame = Frame(known, fetch)
@@ -154,20 +152,28 @@ class Pipeline:
             frame.when_made(
                 value, functools.partial(buffers.replace if depths[value] == 1 else put, self._stacks[value])
             )
+        terms = Terms(loop.body, stage.nodes, loop.length)
         for place in stage.outputs:
             value, is_term = loop.body.outputs[place], loop.carries <= place < loop.carries + loop.sums
-            give = buffers.accumulate if is_term else buffers.replace if place < loop.carries else put
-            is_made_here = value in self._makers and self._makers[value] in stage.nodes
-            frame.when_made(
-                uncast(value, self._makers) if is_term and is_made_here else value,
-                functools.partial(give, self._results[place]),
-            )
+            if is_term:
+                frame.add_to(self._results[place], terms.pieces(value))
+            else:
+                give = buffers.replace if place < loop.carries else put
+                frame.when_made(value, functools.partial(give, self._results[place]))
         frame.run(stage.nodes)
         sent = [frame.read(node.inputs[0]) for node in stage.copies]
         for (ipu, modulus), counter in counters.items():
             with placed(ipu):
                 buffers.advance(counter, modulus=modulus)
         return [sent]
+
+
+def _transferred(nodes: Sequence[Node], sent: Sequence[Tensor]) -> list[Tensor]:
+    arrived, remaining = [], iter(sent)
+    for node in nodes:
+        with in_place_of(node):
+            arrived.append(node.primitive(*[next(remaining) for _ in node.inputs], **node.params))
+    return arrived
 
 
 def _copy(x: Tensor) -> Tensor:

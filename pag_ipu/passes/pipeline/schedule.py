@@ -14,10 +14,11 @@ from pag_ipu.control.scan.loop import Loop
 from pag_ipu.core.analyses import invariants, producers, size
 from pag_ipu.core.record import Node, Value
 from pag_ipu.ops.placement import is_copy
+from pag_ipu.ops.streams import host_load
 
 
 class Stage(NamedTuple):
-    """Its `nodes` run together, and its `copies` after all the stages of the cycle.
+    """Its `loads` come before all the stages of the cycle, its `nodes` run together, and its `copies` come after.
 
     Attributes:
         copies: each result arrives as an argument of the next stage.
@@ -26,6 +27,7 @@ class Stage(NamedTuple):
         carries: the places of the carries that it reads, and then replaces.
     """
 
+    loads: list[Node]
     nodes: list[Node]
     copies: list[Node]
     keeps: list[Value]
@@ -48,7 +50,7 @@ class Schedule:
         self._turns = {node: turn for turn, node in enumerate(loop.body.nodes)}
         # What follows from the loop's constants alone is made by each stage that needs it, so that none is kept.
         constants = loop.split_inputs(loop.body.inputs).constants
-        self._anywhere = invariants(loop.body.nodes, constants, lambda node: not is_copy(node))
+        self._anywhere = invariants(loop.body.nodes, constants, _is_repeatable)
         self._held = [0] * loop.carries
         self._ready = self._settle_carries()
         self._due = [*self._held, *self._given_at(loop.body.outputs[loop.carries :])]
@@ -146,12 +148,18 @@ class Schedule:
             else:
                 self._keep(value, self._stage_of[node], number)
         carries = [place for place, held in enumerate(self._held) if held == number]
-        return Stage(sorted(nodes, key=self._turns.__getitem__), copies, kept, outputs, carries)
+        work = sorted(nodes, key=self._turns.__getitem__)
+        loads = [node for node in work if node.primitive is host_load]
+        return Stage(loads, [node for node in work if node not in loads], copies, kept, outputs, carries)
 
     def _keep(self, value: Value, maker: int, reader: int) -> None:
         if maker < reader:
             self._kept.setdefault(maker, {})[value] = None
             self.depths.setdefault(value, min(reader - maker, self._loop.length))
+
+
+def _is_repeatable(node: Node) -> bool:
+    return not is_copy(node) and node.primitive is not host_load
 
 
 def _is_view(node: Node) -> bool:

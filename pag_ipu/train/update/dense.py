@@ -69,11 +69,19 @@ def put(variable: Any, new: Tensor) -> Tensor:
     return variable._rebind(new) if isinstance(variable, Tensor) else new
 
 
-def whole_of(variable: Any) -> Access:
-    return Access(lambda: widen(as_tensor(variable)), lambda new: widen(put(variable, convert(new, variable.dtype))))
+def whole_of(variable: Any, holders: Holders | None = None) -> Access:
+    """`holders` must keep equal values, though each would round to float16 in its own way."""
+
+    def write(new: Tensor) -> Tensor:
+        rounded = convert(new, variable.dtype)
+        return widen(put(variable, holders.broadcast(rounded) if holders and new.dtype != rounded.dtype else rounded))
+
+    return Access(lambda: widen(as_tensor(variable)), write)
 
 
-def dense_part(name: str, gradient: Tensor, variable: Any, slots: Mapping[str, Any]) -> Part:
+def dense_part(
+    name: str, gradient: Tensor, variable: Any, slots: Mapping[str, Any], holders: Holders | None = None
+) -> Part:
     """All that this replica holds."""
-    held = {slot: whole_of(x) for slot, x in slots.items()}
-    return Part(name, gradient, whole_of(variable), held, gradient.shape, gradient.ndim)
+    held = {slot: whole_of(x, holders) for slot, x in slots.items()}
+    return Part(name, gradient, whole_of(variable, holders), held, gradient.shape, gradient.ndim)

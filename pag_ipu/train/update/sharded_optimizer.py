@@ -12,6 +12,7 @@ from pag_ipu import ops
 from pag_ipu.core.origin import placed
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.lookup import take
+from pag_ipu.ops.operands import convert, widen
 from pag_ipu.ops.placement import ipu_holding
 from pag_ipu.ops.replicas import Grouping, per_replica
 from pag_ipu.runtime.layouts import Layout
@@ -87,8 +88,16 @@ class Chunks:
     def __init__(self) -> None:
         self._updated: dict[str, tuple[Holders, Tensor, Tensor]] = {}
 
-    def part(self, name: str, gradient: Tensor, variable: Tensor, slots: Mapping[str, Any], holders: Holders) -> Part:
-        """This replica's chunk of a block."""
+    def part(
+        self,
+        name: str,
+        gradient: Tensor,
+        variable: Tensor,
+        slots: Mapping[str, Any],
+        holders: Holders,
+        master: Any = None,
+    ) -> Part:
+        """This replica's chunk of a block. If it keeps that as its `master`, the block is left alone."""
 
         def counted(x: Tensor) -> Tensor:
             if x.size * holders.size == variable.size:
@@ -96,10 +105,10 @@ class Chunks:
             return ops.where(ops.arange(x.size) + per_replica(holders.ranks) * x.size < variable.size, x, 0)
 
         def keep(weight: Tensor) -> Tensor:
-            self._updated[name] = holders, weight.reshape(1, -1), variable
+            self._updated[name] = holders, convert(weight, variable.dtype).reshape(1, -1), variable
             return weight
 
-        weight = Access(lambda: own_chunk(variable, holders), keep)
+        weight = Access(lambda: widen(own_chunk(variable, holders)), keep) if master is None else whole_of(master)
         held = {slot: whole_of(x) for slot, x in slots.items()}
         return Part(name, gradient, weight, held, gradient.shape, variable.ndim, False, counted=counted, copies=1)
 

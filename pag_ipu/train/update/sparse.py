@@ -25,11 +25,11 @@ _add_rows = in_place(
 )
 
 
-def merge_duplicates(rows: Rows) -> Rows:
-    """The same gradient with each row named once. The places that this frees have `NO_ROW` and zeros."""
+def merge_duplicates(rows: Rows) -> tuple[Rows, Tensor]:
+    """The same gradient with each row named once, and where each was. The freed places have `NO_ROW` and zeros."""
     count = len(rows.indices)
     if count == 1:
-        return Rows(rows.indices, widen(rows.values))
+        return Rows(rows.indices, widen(rows.values)), ops.arange(1)
     indices, order = _sort(rows.indices)
     first = indices != ops.concat([np.array([-1], np.int32), indices[:-1]])
     # A running maximum, by doubling, gives each place the start of its run. PopXL's cumsum is quadratic.
@@ -38,7 +38,7 @@ def merge_duplicates(rows: Rows) -> Rows:
         start = ops.maximum(start, ops.concat([ops.zeros(shift, np.int32), start[:-shift]]))
     destination = index_add(ops.zeros(count, np.int32), order, start)
     summed = index_add(ops.zeros(rows.values.shape), destination, widen(rows.values))
-    return Rows(ops.where(first, indices, NO_ROW), summed)
+    return Rows(ops.where(first, indices, NO_ROW), summed), order
 
 
 def _rows_of(table: Any, indices: Tensor, change: Callable[[Tensor], Tensor]) -> Access:
@@ -67,7 +67,7 @@ def sparse_part(
 
     With `holders`, each row's change is worked out by the one of them that keeps that row's optimiser state.
     """
-    indices, values = merge_duplicates(gradient)
+    (indices, values), _ = merge_duplicates(gradient)
     own = indices
     if holders is not None:
         length = next(len(held) for slot, held in slots.items() if slot != EMA)
@@ -80,10 +80,18 @@ def sparse_part(
 
 
 def remote_part(
-    name: str, gradient: Rows, variable: Variable, slots: Mapping[str, Variable], table_of: Callable[[Any], RemoteTable]
+    name: str,
+    gradient: Rows,
+    variable: Variable,
+    slots: Mapping[str, Variable],
+    table_of: Callable[[Any], RemoteTable],
+    looked_up: Tensor | None,
 ) -> Part:
-    """The same where the weights and slots are columns of remote tables, whose entries move whole."""
-    indices, values = merge_duplicates(gradient)
+    """The same where the weights and slots are columns of remote tables, whose entries move whole.
+
+    `looked_up` has the indices as the reverse walk gave them, unless other replicas' have joined those.
+    """
+    (indices, values), order = merge_duplicates(gradient)
     tables = list(dict.fromkeys(table_of(held.table) for held in (variable, *slots.values())))
     columns: Slots = {}
 
@@ -92,7 +100,8 @@ def remote_part(
 
     def load() -> Tensor:
         for table in tables:
-            entries = table.read(indices)
+            loaded = table.already_loaded(looked_up) if looked_up is not None else None
+            entries = table.read(indices) if loaded is None else take(loaded, order, axis=0)
             columns.update({held.name: entries[:, place] for place, held in enumerate(table.columns)})
         return columns[variable.name]
 

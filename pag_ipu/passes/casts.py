@@ -1,0 +1,73 @@
+"""Needless casts: where float16 is widened for one op and rounded again, that op in float16 gives the same result.
+
+A sum, difference or product of two float16 numbers rounds as it does by way of float32, and PopLibs keeps the partial
+sums of a float16 reduction in float32.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from pag_ipu.backend import popxl
+from pag_ipu.core.analyses import producers, readers
+from pag_ipu.core.definition import Role
+from pag_ipu.core.interpreter import everywhere, in_place_of, rewritten
+from pag_ipu.core.program import Program
+from pag_ipu.core.record import Node, Value
+from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.operands import as_tensor, known_data
+from pag_ipu.passes.settings import PassSettings
+
+_MOVES = (Role.RESHAPE, Role.TRANSPOSE)
+
+
+def remove_casts(program: Program, settings: PassSettings) -> Program:
+    return everywhere(program, _without_casts)
+
+
+def _rounds(node: Node) -> bool:
+    return node.primitive.role is Role.CAST and node.outputs[0].dtype == popxl.float16 and not node.is_lowered
+
+
+def _without_casts(program: Program) -> Program:
+    if not any(map(_rounds, program.nodes)):
+        return program
+    makers, read_by = producers(program.nodes), readers(program.nodes)
+    narrowed: dict[Value, Tensor] = {}
+
+    def again(node: Node, inputs: list[Tensor | None]) -> Tensor | None:
+        with in_place_of(node):
+            return None if any(x is None for x in inputs) else node.primitive(*inputs, **node.params)
+
+    def exactly(value: Value) -> Tensor | None:
+        """What has the same numbers in float16."""
+        node = makers.get(value)
+        if node is None or node.is_lowered or value.dtype != popxl.float32:
+            return None
+        if node.primitive.role is Role.CAST and node.inputs[0].dtype == popxl.float16:
+            source = node.inputs[0]
+            is_overwritten = source.storage is not None and source.storage.overwritten_by is not None
+            return None if is_overwritten else narrowed.get(source, Tensor(source))
+        if node.primitive.role in _MOVES:
+            return again(node, [exactly(node.inputs[0])])
+        data = known_data(Tensor(value))
+        with np.errstate(over="ignore"):
+            is_held = data is not None and data.size == 1 and (data.astype(np.float16) == data).all()
+        return as_tensor(data, np.float16) if is_held else None
+
+    def rounded(value: Value) -> Tensor | None:
+        node, same = makers.get(value), exactly(value)
+        if same is not None or node is None or len(read_by[value]) > 1 or value in program.outputs:
+            return same
+        if value.dtype == popxl.float32 and (node.primitive.role in _MOVES or node.primitive.rounds_once):
+            return again(node, list(map(exactly if node.primitive.rounds_once else rounded, node.inputs)))
+        return None
+
+    def visit(node: Node) -> list[Tensor] | None:
+        result = rounded(node.inputs[0]) if _rounds(node) and node.outputs[0].storage is None else None
+        if result is not None:
+            result._value.settle(node.ipu)
+            narrowed[node.outputs[0]] = result
+        return None if result is None else [result]
+
+    return rewritten(program, visit)

@@ -1,0 +1,27 @@
+"""Gives each matrix product the options that were chosen for the whole program, unless it has its own."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from pag_ipu.backend import popxl
+from pag_ipu.core.definition import Role
+from pag_ipu.core.interpreter import everywhere, rewritten
+from pag_ipu.core.program import Program
+from pag_ipu.core.record import Node
+from pag_ipu.passes.settings import PassSettings
+
+
+def set_product_options(program: Program, settings: PassSettings) -> Program:
+    def visit(node: Node) -> Node | None:
+        if node.primitive.role is not Role.PRODUCT or node.is_lowered:
+            return None
+        options = {}
+        if settings.half_partials and node.outputs[0].dtype == popxl.float16:
+            options["partials_type"] = popxl.float16
+        if node.ipu in settings.memory_proportions:
+            options["available_memory_proportion"] = settings.memory_proportions[node.ipu]
+        return dataclasses.replace(node, params={**options, **node.params})
+
+    is_wanted = settings.half_partials or settings.memory_proportions
+    return everywhere(program, lambda each: rewritten(each, visit)) if is_wanted else program
