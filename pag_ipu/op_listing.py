@@ -66,7 +66,9 @@ def emitted(graph: Any) -> tuple[list[EmittedTensor], list[EmittedOp], list[Emit
         name = re.sub(r"(?<!^)(?=[A-Z])", "_", op.opType().replace("Inplace", "")).lower()
         inputs, name = of_sdk(op.getInputTensors()), _SDK_NAMES.get(name, name)
         outputs = of_sdk(op.getOutputTensors(), name in _FOLDED and all(t.is_constant for t in inputs))
-        graphs = [popxl.Graph._from_pb(called) for called in op.getCalledGraphs()]
+        # PopXL puts a loop's body inside a graph that only calls it.
+        callers = [x for called in op.getCalledGraphs() for x in called.getOps()] if name == "repeat" else [op]
+        graphs = [popxl.Graph._from_pb(called) for caller in callers for called in caller.getCalledGraphs()]
         # A transfer fills a tensor that PopXL has just made for it.
         writes = "load" not in name and any(map(op.modifiesIndex, op.getInputIndexMap()))
         is_view = op.isInplaceViewChange() or op.opType() in ("SliceInplace", "ConcatInplace")
@@ -92,8 +94,8 @@ def emitted(graph: Any) -> tuple[list[EmittedTensor], list[EmittedOp], list[Emit
     return of_emulator(graph._inputs), ops, of_emulator(graph._outputs)
 
 
-_SDK_NAMES = {"mat_mul": "matmul", "loop": "repeat", "if": "conditional"}
-_FOLDED = (
+_SDK_NAMES = {"mat_mul": "matmul", "loop": "repeat", "if": "conditional", "subtract": "sub"}
+_FOLDED = [
     "add",
     "sub",
     "mul",
@@ -107,4 +109,4 @@ _FOLDED = (
     "reshape",
     "slice",
     "transpose",
-)
+]

@@ -36,6 +36,13 @@ def _add(total: Any, term: Any, f: Any = None) -> None:
         _updates.copy_var_update_(total, in_int32(popxl.ops.add)(total, term))
 
 
+def emit_sliceable(x: Any) -> Any:
+    """A copy for a loop to slice. PopART lays a tensor out for that only if no op has made it. It needs a sequence."""
+    stack = popxl.ops.init(x.shape, x.dtype, init_type="undef")
+    _updates.copy_var_update_(stack, x)
+    return popxl.ops.reshape_(stack, x.shape)
+
+
 def _emit_set_row(stack: Any, index: Any, row: Any) -> None:
     with beside_sequence():
         row = popxl.ops.reshape_(row, (1, *stack.shape[1:]))
@@ -52,6 +59,7 @@ replace = _changing("replace", _updates.copy_var_update_)
 advance = _changing("advance", lambda counter, modulus: popxl.ops.increment_mod_(counter, 1, modulus))
 _set_row = _changing("set_row", _emit_set_row)
 _get_row = Primitive("get_row", _emit_get_row)
+restack = Primitive("restack", emit_sliceable)
 # Made after a loop, it orders whatever reads it after the loop's writes, at no cost.
 _view = Primitive("view", popxl.ops.reshape_, view=True)
 

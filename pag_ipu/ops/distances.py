@@ -16,12 +16,14 @@ from typing import Any, Callable, Sequence
 
 from pag_ipu.backend import popxl
 from pag_ipu.core.analyses import size
+from pag_ipu.core.lowering import in_sequence, inputs_like, new_graph
 from pag_ipu.core.origin import op
 from pag_ipu.core.primitive import Call, Primitive, Tangent, or_zeros
 from pag_ipu.core.record import Node
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops import euclidean
 from pag_ipu.ops.batching import Batch, by_rows, merged
+from pag_ipu.ops.buffers import emit_sliceable
 from pag_ipu.ops.creation import zeros
 from pag_ipu.ops.elementwise import chain
 from pag_ipu.ops.formulas import above, choose
@@ -35,23 +37,30 @@ raw = popxl.ops
 
 
 def _over_columns(
-    step: Callable[..., list[Any]], shapes: Sequence[tuple[int, ...]], matrices: Sequence[Any], *fixed: Any
+    step: Callable[..., list[Any]],
+    carry: Sequence[Any],
+    matrices: Sequence[Any],
+    fixed: Sequence[Any] = (),
+    written: int = 0,
 ) -> list[Any]:
-    """Carry zeros of `shapes` through `step(k, carry, differences, *fixed)` for each column k.
+    """Take `carry` through `step(k, carry, differences, *fixed)` for each column k. It writes the last of `fixed`.
 
     `matrices` are pairs of (M, K) and (N, K), and `differences` has each pair's (M, N) differences in that column.
     """
-    start = [raw.init((1,), popxl.int32), *[raw.init(shape, popxl.float32) for shape in shapes]]
-    inputs = [*start, *[raw.transpose(matrix) for matrix in matrices], *fixed]
-    graph = popxl.gcg().ir.create_empty_graph("distance_column")
-    with graph:
-        k, *rest = [popxl.graph_input(t.shape, t.dtype) for t in inputs]
-        carry, transposed = rest[: len(shapes)], rest[len(shapes) : len(shapes) + len(matrices)]
-        columns = [raw.dynamic_slice(t, k, [0], [1], False) for t in transposed]
-        differences = [raw.sub(raw.transpose(left), right) for left, right in zip(columns[::2], columns[1::2])]
-        for result in (k + 1, *step(k, carry, differences, *rest[len(shapes) + len(matrices) :])):
-            popxl.graph_output(result)
-    return list(raw.repeat(graph, matrices[0].shape[1], *inputs))[1:]
+    with in_sequence():
+        inputs = [raw.init((1,), popxl.int32), *carry, *[emit_sliceable(raw.transpose_(x)) for x in matrices], *fixed]
+        with new_graph("distance_column") as body:
+            k, *rest = inputs_like(inputs, by_ref=range(len(inputs) - written, len(inputs)))
+            carried, transposed = rest[: len(carry)], rest[len(carry) : len(carry) + len(matrices)]
+            columns = [raw.dynamic_slice(t, k, [0], [1], False) for t in transposed]
+            differences = [raw.sub(raw.transpose_(left), right) for left, right in zip(columns[::2], columns[1::2])]
+            for result in (k + 1, *step(k, carried, differences, *rest[len(carry) + len(matrices) :])):
+                popxl.graph_output(result)
+        return list(raw.repeat(body.graph, matrices[0].shape[1], *inputs))[1:]
+
+
+def _zeros(a: Any, b: Any) -> list[Any]:
+    return [raw.init((a.shape[0], b.shape[0]), popxl.float32)]
 
 
 def _weighted(weight: Any, difference: Any, p: int) -> Any:
@@ -65,7 +74,7 @@ def _emit_distance(a: Any, b: Any, p: int) -> Any:
         (difference,) = differences
         return [carry[0] + (raw.abs(difference) if p == 1 else difference * difference)]
 
-    (total,) = _over_columns(step, [(a.shape[0], b.shape[0])], [a, b])
+    (total,) = _over_columns(step, _zeros(a, b), [a, b])
     return total if p == 1 else raw.sqrt(total)
 
 
@@ -73,19 +82,23 @@ def _emit_push(s: Any, t: Any, a: Any, b: Any, p: int) -> Any:
     def step(k: Any, carry: list[Any], differences: list[Any]) -> list[Any]:
         return [carry[0] + _weighted(differences[0], differences[1], p)]
 
-    return _over_columns(step, [(a.shape[0], b.shape[0])], [s, t, a, b])[0]
+    return _over_columns(step, _zeros(a, b), [s, t, a, b])[0]
 
 
 def _emit_pull(w: Any, a: Any, b: Any, p: int, wanted: str) -> list[Any]:
     sides = [side for side in (0, 1) if wanted[side] == "y"]
 
-    def step(k: Any, carry: list[Any], differences: list[Any], w: Any) -> list[Any]:
-        terms = _weighted(w, differences[0], p)
-        rows = [raw.reshape(-raw.sum(terms, [0]) if side else raw.sum(terms, [1]), (1, -1)) for side in sides]
-        return [raw.dynamic_update(stack, k, row, [0], [1], False) for stack, row in zip(carry, rows)]
+    def step(k: Any, carry: list[Any], differences: list[Any], w: Any, *stacks: Any) -> list[Any]:
+        terms = raw.mul_(differences[0], w) if p == 2 else _weighted(w, differences[0], p)
+        for side, stack in zip(sides, stacks):
+            row = raw.reshape_(-raw.sum(terms, [0]) if side else raw.sum(terms, [1]), (1, -1))
+            raw.dynamic_update_(stack, k, row, [0], [1], False)
+        return []
 
-    stacks = _over_columns(step, [(a.shape[1], w.shape[side]) for side in sides], [a, b], w)
-    return [raw.transpose(stack) for stack in stacks]
+    with in_sequence():
+        stacks = [raw.init((a.shape[1], w.shape[side]), popxl.float32) for side in sides]
+        _over_columns(step, [], [a, b], [w, *stacks], written=len(stacks))
+        return [raw.transpose_(stack) for stack in stacks]
 
 
 _exact, _exact_pull = kernel("distance", _emit_distance), kernel("distance_pull", _emit_pull)

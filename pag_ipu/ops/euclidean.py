@@ -12,6 +12,7 @@ from typing import Any, Callable, Sequence
 from pag_ipu.backend import popxl
 from pag_ipu.core.lowering import allow_conditionals
 from pag_ipu.ops.formulas import above, same
+from pag_ipu.ops.products import emit_product
 
 raw = popxl.ops
 
@@ -47,8 +48,8 @@ def _squares(x: Any) -> Any:
 
 
 def distances(exact: Callable[..., Any], a: Any, b: Any) -> Any:
-    sizes = _squares(a) + raw.transpose(_squares(b))
-    squared = sizes + raw.matmul(a * -2, raw.transpose(b))
+    sizes = _squares(a) + raw.transpose_(_squares(b))
+    squared = sizes + emit_product(a * -2, raw.transpose_(b))
     sound = above(squared * _MOST_CANCELLED, sizes)
     return _unless_doubted([sound], [raw.sqrt(squared)], lambda a, b: [exact(a, b)], a, b)[0]
 
@@ -58,7 +59,7 @@ def pulls(exact: Callable[..., Sequence[Any]], w: Any, a: Any, b: Any, wanted: s
     for side in [side for side in (0, 1) if wanted[side] == "y"]:
         own, others = (b, a) if side else (a, b)
         totals, energy = (raw.reshape(reduce(w, [1 - side]), (-1, 1)) for reduce in (raw.sum, raw.sumsquare))
-        quick.append(totals * own - raw.matmul(raw.transpose(w) if side else w, others))
+        quick.append(totals * own - emit_product(raw.transpose_(w) if side else w, others))
         # The terms that cancel are those of rows close to this one, so its own length stands for theirs.
         weight, length = totals * totals + energy, _squares(own)
         terms = weight * length

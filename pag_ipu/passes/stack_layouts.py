@@ -7,32 +7,21 @@ onto the few tiles of its first row.
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
 
-from pag_ipu.backend import popxl
 from pag_ipu.control.scan.loop import Loop
 from pag_ipu.control.scan.primitive import is_loop
 from pag_ipu.core.analyses import nbytes, producers
 from pag_ipu.core.definition import Role
 from pag_ipu.core.interpreter import everywhere, in_place_of, rewritten
 from pag_ipu.core.origin import placed
-from pag_ipu.core.primitive import Primitive
 from pag_ipu.core.program import Program
 from pag_ipu.core.record import Node, Value
 from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.buffers import restack
 from pag_ipu.passes.settings import PassSettings
 
 # In bytes. Even one tile has room for less.
 _SMALLEST = 1 << 16
-
-
-def _emit_restack(x: Any) -> Any:
-    stack = popxl.ops.init(x.shape, x.dtype, init_type="undef")
-    popxl.ops.var_updates.copy_var_update_(stack, x)
-    return popxl.ops.reshape_(stack, x.shape)
-
-
-_restack = Primitive("restack", _emit_restack)
 
 
 def lay_out_stacks(program: Program, settings: PassSettings) -> Program:
@@ -56,7 +45,7 @@ def _laid_out(program: Program) -> Program:
         for place, x in enumerate(xs):
             if nbytes(x) >= _SMALLEST and is_computed(x):
                 with in_place_of(node), placed(x.ipu):
-                    xs[place] = _restack(Tensor(x))._value
+                    xs[place] = restack(Tensor(x))._value
         return dataclasses.replace(node, inputs=(*carries, *xs, *constants))
 
     return rewritten(program, visit)

@@ -24,6 +24,7 @@ from pag_ipu.core.record import Spec, Value, current_record
 from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.core.variable import Variable
 from pag_ipu.ops.batching import merged
+from pag_ipu.ops.buffers import emit_sliceable
 from pag_ipu.ops.creation import stop_gradient
 from pag_ipu.ops.inplace import resident
 from pag_ipu.ops.logic import where
@@ -200,7 +201,8 @@ def _emit_load(indices: Any, table: RemoteTable) -> Any:
 def _emit_columns(indices: Any, table: RemoteTable) -> list[Any]:
     """The first column, and the whole entries."""
     entries = _emit_load(indices, table)
-    return [raw.reshape_(raw.slice(entries, 0, 1, axis=1), (entries.shape[0], *entries.shape[2:])), entries]
+    first = entries if entries.shape[1] == 1 else raw.slice(entries, 0, 1, axis=1)
+    return [raw.reshape_(first, (entries.shape[0], *entries.shape[2:])), entries]
 
 
 def _emit_store(indices: Any, rows: Any, table: RemoteTable) -> tuple[()]:
@@ -208,10 +210,7 @@ def _emit_store(indices: Any, rows: Any, table: RemoteTable) -> tuple[()]:
         if not entries.shape:
             raw.remote_store(table.buffer, entries, rows)
             return
-        # Only a tensor that nothing has made is laid out for slicing.
-        stack = raw.init(rows.shape, rows.dtype, init_type="undef")
-        raw.var_updates.copy_var_update_(stack, rows)
-        _for_each(table, entries, stack, lambda stack, position, entries: store(entries, _row(stack, position)))
+        _for_each(table, entries, emit_sliceable(rows), lambda stack, at, entries: store(entries, _row(stack, at)))
 
     with beside_sequence():
         entries = _in_blocks(indices, table)

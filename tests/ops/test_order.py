@@ -7,6 +7,7 @@ import pag_ipu as pag
 from pag_ipu import ops, popxl
 from pag_ipu.emulator import inspect
 from pag_ipu.emulator.popxl._analysis import called_graphs
+from tests.counting import Count
 from tests.graphs import executable_of, step_of
 from tests.ops import harness
 from tests.ops.test_table import ROWS
@@ -59,11 +60,13 @@ def test_reads_that_feed_no_gradient_stay_before_the_update():
     inspect.check(step_of(trainer, np.arange(4)).ir)
 
 
-def test_a_step_makes_no_copies_for_their_order():
+@pytest.mark.parametrize("options", [{}, {"dtype": np.float16}, {"accumulate": 2}], ids=str)
+def test_a_step_makes_no_copies_for_their_order(options):
     """With a conditional the SDK gives dead ops code, so such copies would keep each product until the update."""
 
     def loss(ws, x):
         return ops.sum(ops.tanh(ops.tanh(x @ ws[0]) @ ws[1]))
 
-    ir = step_of(pag.Trainer(loss, [ONES, ONES], pag.optim.SGD(0.1)), np.ones((64, 4), np.float32)).ir
+    ir = step_of(pag.Trainer(loss, [ONES, ONES], pag.optim.SGD(0.1), **options), np.ones((64, 4), np.float32)).ir
     assert [op for op in inspect.list_ops(ir) if op.kind == "identity"] == []
+    assert len(Count(ir).dead) == 1  # It names the program.

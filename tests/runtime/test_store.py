@@ -189,9 +189,18 @@ def test_a_forked_child_gets_advice_and_the_parent_goes_on():
     used(np.ones((100, 100)))
     context = multiprocessing.get_context("fork")
     answers = context.Queue()
-    for function in (used, unused):
-        child = context.Process(target=call_in_child, args=(function, answers), daemon=True)
-        child.start()
-        answer = answers.get(timeout=60)
-        assert answer == 1e6 or "spawn" in answer
+    # On the SDK only a function that holds a device is lost to the child. XLA's threads are lost for all.
+    for function in (used, unused)[: 1 + (backend.NAME == "emulator")]:
+        context.Process(target=call_in_child, args=(function, answers), daemon=True).start()
+        assert "spawn" in str(answers.get(timeout=60))
     assert used(np.ones((100, 100))) == 1e6
+
+
+def test_a_failed_check_undoes_a_write_to_params():
+    def bump(w, index):
+        return ops.write_(w, w + 1)[index]
+
+    f = pag.compile(bump, params=np.zeros(3))
+    with pytest.raises(IndexError):
+        f(3)
+    assert (f.params == 0).all() and f(2) == 1

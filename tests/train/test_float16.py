@@ -151,3 +151,12 @@ def test_an_absurd_number_of_replicas_is_refused():
         squares(replicas=10**9)
     with pytest.raises(ValueError, match="at most 4096"):
         pag.compile(abs, replicas=10**9)
+
+
+def test_debug_nans_lets_the_scale_recover_from_an_overflow():
+    trainer = pag.Trainer(
+        lambda w, x: (w * x * 8).sum(), np.ones(1), pag.optim.SGD(0.125), dtype=np.float16, debug_nans=True
+    )
+    for _ in range(4):
+        trainer.step(np.ones(1))
+    assert (trainer.skipped_steps, trainer.loss_scale, trainer.params[0]) == (3, 2**12, 0)

@@ -147,7 +147,17 @@ class Op:
         self.outputs[index].producer = self
 
     def opType(self) -> str:
-        return self.type
+        return self.type[:-2] if self.type.endswith("Op") else self.type
+
+    def getInputIndexMap(self) -> dict[int, Tensor]:
+        return self.inputs
+
+    def modifiesIndex(self, index: int) -> bool:
+        written = [twin.inputs[position] for twin in self.twins for position in twin.writes]
+        return any(self.inputs[index].twin is x for x in written)
+
+    def isInplaceViewChange(self) -> bool:
+        return self.type in ("ReshapeInplaceOp", "TransposeInplaceOp")
 
     def getGraph(self) -> Any:
         return self.graph
@@ -242,6 +252,9 @@ class LoopOp(CallOp):
 
     def setTripCountValue(self, count: int) -> None:
         self.count = operator.index(count)
+
+    def getTripCountValue(self) -> int:
+        return self.count
 
     def getNumExplicitInputs(self) -> int:
         return len(self.called[0].outputs) + 1
