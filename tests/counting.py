@@ -24,6 +24,8 @@ class Count:
             for graph, each in summaries.items()
         }
         self.dead = [op for graph, each in summaries.items() for op in set(graph._ops) - set(each.live_ops)]
+        self.dead = [op for op in self.dead if not op.is_view]
+        self._lasting = {}
         self.runs, self.written, self._clock, self._lives = collections.Counter(), 0, 0, []
         self._walk(ir.main_graph, {}, 1)
         changes = collections.defaultdict(lambda: np.zeros(self._clock + 2, np.int64))
@@ -32,10 +34,10 @@ class Count:
         self.ops, self.peak = sum(self.runs.values()), max(x.cumsum().max() for x in changes.values())
 
     def _touch(self, t, lives):
-        if id(t) not in lives:
+        if id(t) not in lives and id(t) not in self._lasting:
             self._lives.append([t, 0, math.inf])
-            lives[id(t)] = self._lives[-1:]
-        for life in lives[id(t)]:
+            self._lasting[id(t)] = self._lives[-1:]
+        for life in lives.setdefault(id(t), self._lasting.get(id(t))):
             life[2] = max(life[2], self._clock)
         return lives[id(t)]
 

@@ -24,11 +24,14 @@ def stream_micro_batches(program: Program, settings: PassSettings) -> Program:
         return program
     loop, makers, read_by = Loop(**node.params), producers(program.nodes), readers(program.nodes)
     rows = dict(zip(loop.split_inputs(loop.body.inputs).xs, loop.split_inputs(node.inputs).xs))
-    loads = {
-        row: makers[x]
-        for row, x in rows.items()
-        if x in makers and makers[x].primitive is host_load and read_by[x] == [node] and not makers[x].is_lowered
-    }
+
+    def load_of(x: Value) -> Node | None:
+        maker = makers.get(x)
+        if maker is None or maker.is_lowered or len(read_by[x]) > 1:
+            return None
+        return maker if maker.primitive is host_load else load_of(maker.inputs[0]) if is_copy(maker) else None
+
+    loads = {row: load for row, x in rows.items() if (load := load_of(x))}
     # In a pipeline, a store from the middle of a stage would make all the IPUs wait.
     stacks = [] if loop.style.pipelined else loop.split_outputs(node.outputs).ys
     stores = {y: read_by[y][0] for y in stacks if [x.primitive for x in read_by[y]] == [host_store]}

@@ -19,7 +19,7 @@ def language_model(params, ids, stages=1):
     x = params["table"][ids]
     for number, (up, down) in enumerate(params["layers"]):
         with pag.stage(number * stages // len(params["layers"])):
-            x = x + ops.tanh(x @ up) @ down
+            x = (x + (ops.tanh(x @ up) * 2 - 1) @ down) / 2 + 1
     return ops.cross_entropy(x @ params["table"].T, ids)
 
 
@@ -76,10 +76,10 @@ def test_the_verifier_sees_a_read_before_its_value_is_made():
 
 
 def test_no_weight_is_copied_and_no_product_is_below_rank_3():
-    listed = code(report(accumulate=2).ir)
+    listed = code(report(rows=12, accumulate=2).ir)
     assert all(t.rank >= 3 for op in listed if op.kind == "matmul" for t in op.inputs)
     copies = [op for op in listed if op.kind in ("reshape", "transpose", "identity") and not op.is_view]
-    assert max([nbytes(op.outputs[0]) for op in copies], default=0) < 4 * WIDTH * WIDTH
+    assert not [op for op in copies if op.outputs[0].nelms in (WIDTH * WIDTH, WORDS * WIDTH)]
 
 
 @pytest.mark.parametrize("options", [{}, {"stages": 2, "pipeline": True}], ids=str)
