@@ -198,16 +198,15 @@ class PoplarExecutor:
     def _trace_afresh(self, arguments: Any, reason: str | None) -> None:
         """If this fails, the earlier program stays. If not, the new one goes on from where that was."""
         start, before, reads = time.perf_counter(), dict(vars(self)), Reads(self.model)
-        # If only `forward` itself has changed anything, as when it fills in a default, the program may be the same.
-        is_own_change = reason is not None and reason is self._outdated and not self._guards.broken()
         if reason is not None:
             self.copyWeightsToHostIfNeeded()
             before, progress = dict(vars(self)), self._progress()
         try:
             with reads.listening([leaf for _, leaf in contents(arguments) if callable(leaf)]), self._instance.running():
                 self._trace(arguments)
-                self._fingerprint = fingerprint(self._tracer)
-                if is_own_change and self._fingerprint and self._fingerprint == before["_fingerprint"]:
+                self._fingerprint = fingerprint(self._tracer, self._apart_from_the_steps())
+                # As when `forward` has only filled in a default.
+                if reason is not None and self._fingerprint and self._fingerprint == before["_fingerprint"]:
                     reason = None
                 else:
                     self._build()
@@ -226,6 +225,10 @@ class PoplarExecutor:
             if self._retraces == _MANY_RETRACES:
                 advice = "keep a value that changes often in a buffer, or pass it as a tensor of one shape"
                 warnings.warn(f"the model is compiled again whenever {reason} changes; {advice}", stacklevel=1)
+
+    def _apart_from_the_steps(self) -> Any:
+        """What else the program is built from."""
+        return {name: id(t) for name, t in self._weights.items()}, [list(part) for part in self._capture.symbols[1:]]
 
     def _progress(self) -> Any:
         """What the device has that the module has not."""

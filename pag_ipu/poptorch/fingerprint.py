@@ -12,9 +12,9 @@ from pag_ipu.poptorch.recording import EMISSION, Symbol
 from pag_ipu.poptorch.tracer import Tracer
 
 
-def fingerprint(tracer: Tracer) -> bytes | None:
+def fingerprint(tracer: Tracer, others: Any) -> bytes | None:
     """None if the trace holds code of the user's, such as a body or a backward function, which cannot be compared."""
-    recording, digest = tracer.recording, hashlib.sha256(repr(tracer.enclosed).encode())
+    recording, digest = tracer.recording, hashlib.sha256(repr((tracer.enclosed, others)).encode())
     made = [*recording.inputs, *[symbol for step in recording.steps for symbol in step.results]]
     numbers = {symbol: number for number, symbol in enumerate(made)}
     if None in tracer.enclosed or any(symbol.hooks for symbol in made):
@@ -27,10 +27,13 @@ def fingerprint(tracer: Tracer) -> bytes | None:
             digest.update(leaf.data.resolve_conj().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes())
         return numbers.get(leaf), leaf.shape, leaf.dtype
 
+    stretches: dict[int, int] = {}
     for step in recording.steps:
         if any(leaf is EMISSION for leaf in optree.tree_leaves(step.arguments)):
             return None
         operands = optree.tree_map(described, (step.arguments, step.results))
-        digest.update(repr((step.origin.op, step.origin.line, step.place, step.tracked, operands)).encode())
-    digest.update(repr((list(map(described, recording.outputs)), recording.recomputed)).encode())
+        stretch = stretches.setdefault(step.place.stretch, len(stretches))
+        place = step.place.ipu, stretch, step.place.stretch in recording.recomputed
+        digest.update(repr((step.origin.op, step.origin.line, place, step.tracked, operands)).encode())
+    digest.update(repr(list(map(described, [*recording.inputs, *recording.outputs]))).encode())
     return digest.digest()

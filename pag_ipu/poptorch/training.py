@@ -147,6 +147,9 @@ class TrainingExecutor(PoplarExecutor):
             is_same = [t.requires_grad for t in self._parameters_traced] == self._require_grad
         return super()._what_changed() if is_same else "a parameter's requires_grad"
 
+    def _apart_from_the_steps(self) -> Any:
+        return super()._apart_from_the_steps(), self._trained
+
     def _progress(self) -> Any:
         store = self._program._store
         return store.counters, {path: np.array(store.read(path)) for path in self._optimizer_paths()}
