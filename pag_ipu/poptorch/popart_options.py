@@ -9,7 +9,7 @@ from pag_ipu.poptorch.errors import Error
 
 # The wrapper reads these from `_Popart.options`.
 _READ = """autoRecomputation enableOutlining enablePipelining enableStochasticRounding groupNormStridedChannelGrouping
-    syntheticDataMode updatableNamedBuffers"""
+    partialsTypeMatMuls syntheticDataMode updatableNamedBuffers"""
 # Each has a setter of PopTorch's own.
 _SETTERS: dict[str, Callable[[Any, Any], Any]] = {
     "accumulationAndReplicationReductionType": lambda o, x: o.Training.accumulationAndReplicationReductionType(
@@ -33,7 +33,7 @@ _TUNING = """aliasZeroCopy cachePath compilationProgressTotal compileEngine cons
     exportPoplarComputationGraph exportPoplarVertexGraph finalDotOp firstDotOp gclOptions groupHostSync
     hardwareInstrumentations instrumentWithHardwareCycleCounter kahnTieBreaker logDir looseThresholdAtPeak lstmOptions
     matmulOptions mergeVarUpdate mergeVarUpdateMemThreshold numIOTiles opxAliasChecking opxModifyChecking
-    outlineSequenceBreakCost outlineThreshold partialsTypeMatMuls rearrangeAnchorsOnHost rearrangeStreamsOnHost
+    outlineSequenceBreakCost outlineThreshold rearrangeAnchorsOnHost rearrangeStreamsOnHost
     reportOptions saveInitializersToFile scheduleNonWeightUpdateGradientConsumersEarly separateCallOpPdfs
     serializedPoprithmsShiftGraphsDir strictOpVersions subgraphCopyingStrategy swapLimitScheduler timeLimitScheduler
     transitiveClosureOptimizationThreshold useHostCopyOps virtualGraphMode accumulateOuterFragmentSettings

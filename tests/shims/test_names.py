@@ -28,8 +28,9 @@ def test_on_the_sdk_only_poptorch_is_ours(tmp_path):
     path = sdk(tmp_path, "from pag_ipu.emulator.popxl import *\ndel ops")
     (tmp_path / "poptorch.py").write_text("raise ImportError('the real one')")
     shown = "poptorch.__name__, popxl.__name__, pag_ipu.backend.NAME, os.environ['RDMAV_FORK_SAFE']"
-    (tmp_path / "program.py").write_text(f"import os, poptorch, popxl, pag_ipu; print({shown})")
-    command = "-m", "pag_ipu", "run", "--backend", "sdk", tmp_path / "program.py"
+    (tmp_path / "own").mkdir()
+    (tmp_path / "own/program.py").write_text(f"import os, poptorch, popxl, pag_ipu; print({shown})")
+    command = "-m", "pag_ipu", "run", "--backend", "sdk", tmp_path / "own/program.py"
     assert python(*command, PYTHONPATH=path).stdout.split() == ["pag_ipu.poptorch", "popxl", "sdk", "1"]
     assert "popxl was not found" in python(*command).stderr
 
