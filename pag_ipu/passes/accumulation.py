@@ -18,6 +18,7 @@ from pag_ipu.core.program import Program
 from pag_ipu.core.record import Node, Value
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.placement import on_ipu
+from pag_ipu.ops.streams import host_load
 from pag_ipu.passes.partial_sums import with_partial_sums
 from pag_ipu.passes.pipeline.cycles import Pipeline
 from pag_ipu.passes.pipeline.schedule import Recurrence, Schedule
@@ -75,7 +76,7 @@ def _with_recurrence(loop: Loop, inputs: Sequence[Tensor], place: int) -> Sequen
         if needed == early:
             break
         early = needed
-    if not ahead.used().isdisjoint(rows):
+    if not ahead.used().isdisjoint(rows) or any(node.primitive is host_load for node in ahead.nodes):
         warnings.warn(
             f"pipeline: the next value of the {old[place]} state depends on a later stage than the one that first "
             "reads it, so each micro-batch waits for the one before; read and replace it in one stage "

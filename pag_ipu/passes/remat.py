@@ -8,6 +8,7 @@ from typing import Callable, Collection, Sequence
 from pag_ipu.control.scan.loop import Loop
 from pag_ipu.control.scan.primitive import is_loop, micro_batches
 from pag_ipu.core.analyses import ancestors, producers
+from pag_ipu.core.definition import Role
 from pag_ipu.core.interpreter import fresh, reading, rewritten, with_bodies
 from pag_ipu.core.origin import BACKWARD, FORWARD, UPDATE
 from pag_ipu.core.program import Program, programs_of
@@ -17,13 +18,20 @@ from pag_ipu.passes.settings import PassSettings
 
 
 def rematerialise(program: Program, settings: PassSettings) -> Program:
-    choose = settings.recompute
+    choose, program = settings.recompute, in_micro_batch(program, _with_views_remade)
     if settings.lean_loops:
         program = remove_dead_code(in_micro_batch(program, _with_lean_loops), settings)
     if choose is None:
         return program
     recomputed = in_micro_batch(program, lambda x: Program(x.inputs, remade(x.nodes, choose(x)), x.outputs))
     return remove_dead_code(recomputed, settings)
+
+
+def _with_views_remade(program: Program) -> Program:
+    """A view costs nothing to make again. Kept, it might have to be a copy, as the result of a layer's subgraph."""
+    views = [node for node in program.nodes if node.primitive.role in (Role.RESHAPE, Role.TRANSPOSE)]
+    dropped = {x.outputs[0] for x in views if x.origin.phase == FORWARD and not x.is_lowered and is_repeatable(x)}
+    return Program(program.inputs, remade(program.nodes, dropped), program.outputs) if dropped else program
 
 
 def in_micro_batch(program: Program, change: Callable[[Program], Program]) -> Program:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from pag_ipu.core.analyses import producers
 from pag_ipu.core.interpreter import everywhere
-from pag_ipu.core.origin import BACKWARD
+from pag_ipu.core.origin import BACKWARD, FORWARD
 from pag_ipu.core.program import Program
 from pag_ipu.core.record import Node, Value
+from pag_ipu.ops.streams import host_load
 from pag_ipu.passes.settings import PassSettings
 
 
@@ -29,6 +30,9 @@ def _scheduled(program: Program) -> Program:
             continue
         if node.origin.is_trainers and node.origin.phase == BACKWARD:
             turn = max([turns[value] for value in node.inputs if value in turns], default=turn)
+        # The seed is loaded at its first use, which would make the first layer unlike the others.
+        elif node.primitive is host_load and node.origin.phase == FORWARD and not node.is_lowered:
+            turn = -1
         turns.update(dict.fromkeys(node.outputs, turn))
         ranked.append((turn, node))
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import functools
 import math
 import sys
 import weakref
@@ -166,7 +168,32 @@ class TrainingExecutor(PoplarExecutor):
         return super()._path_of(name if name in self._changing else f"{_FROZEN}.{name}")
 
     def _report(self) -> Report:
-        return self._program.report([x[: len(x) // self.options.device_iterations] for x in self._sent(self._examples)])
+        batch = [x[: len(x) // self.options.device_iterations] for x in self._sent(self._examples)]
+        report = self._program.report(batch)
+        report._trained = report._trained._replace(rebuilt=functools.partial(self._rebuilt, report._trained.rebuilt))
+        return report
+
+    def _rebuilt(self, rebuilt: Callable[..., Any], **changes: Any) -> Any:
+        """The step with a trainer's option changed. For other shapes or dtypes, a blank twin of the model is traced."""
+        if not changes.keys() & {"accumulate", "dtype"}:
+            return rebuilt(**changes)
+
+        def blank(t: Any) -> Any:
+            is_halved = "dtype" in changes and isinstance(t, torch.Tensor) and t.is_floating_point()
+            return torch.zeros((), dtype=torch.half).expand(t.shape) if is_halved else t
+
+        with staleness.ignored():
+            halves = {id(t): torch.nn.Parameter(blank(t.data), t.requires_grad) for t in self.model.parameters()}
+            halves.update({id(t): blank(t) for t in self.model.buffers()})
+            model, optimizer = copy.deepcopy((self.model, self._optimizer), halves)
+        options, (args, kwargs) = self.options.clone(), optree.tree_map(blank, self._first_call)
+        options.Training.gradientAccumulation(changes.get("accumulate", options.Training.gradient_accumulation))
+        twin = TrainingExecutor(model, options, optimizer)
+        twin.per_replica_params = self.per_replica_params
+        try:
+            return twin.report(*args, **kwargs)._executable
+        except RuntimeError as error:
+            raise ValueError(error) from None
 
     def _exported(self) -> dict[str, Any]:
         state = self._optimizer.state_dict() if isinstance(self._optimizer, optim.Optimizer) else None

@@ -101,7 +101,7 @@ class ThroughHost:
                 table: one_of_each(_entries(table, values), table.grouping) for table in executable.tables.values()
             }
             with _servicing(executable, values):
-                _serve(executable, FROM_PAGES, entries)
+                _serve(executable, FROM_PAGES, entries, _host_data(executable, values, executable.written))
         self._versions_held[executable] = dict(versions)
 
     def fetch(self, executable: Executable, versions: Mapping[str, int]) -> Values:
@@ -120,7 +120,7 @@ class ThroughHost:
             shapes = {table: (table.grouping.size, table.rows + 1, *table.entry_shape) for table in written}
             entries = {table: list(np.empty(shape, np.float32)) for table, shape in shapes.items()}
             with _servicing(executable, values):
-                _serve(executable, TO_PAGES, entries)
+                _serve(executable, TO_PAGES, entries, {})
             for table, blocks in entries.items():
                 values.update(_columns(table, for_each_replica(blocks, table.grouping)))
         self._versions_held[executable] = dict(versions)
@@ -146,12 +146,21 @@ def _servicing(executable: Executable, values: Values) -> Iterator[None]:
         executable.session.write_variables_data({**requests, **_host_data(executable, values, executable.written)})
 
 
-def _serve(executable: Executable, service: int, entries: Mapping[RemoteTable, list[np.ndarray]]) -> None:
-    """Fill tables from the blocks of `entries`, or those from the tables, through each table's pages."""
+def _serve(
+    executable: Executable,
+    service: int,
+    entries: Mapping[RemoteTable, list[np.ndarray]],
+    kept: Mapping[Any, np.ndarray],
+) -> None:
+    """Fill tables from the blocks of `entries`, or those from the tables, through each table's pages.
+
+    Filling downloads nothing between its runs, and gives the variables that those change their `kept` values.
+    """
     session = executable.session
     zeros = [np.zeros(executable.leading + port.shape, port.dtype.as_numpy()) for port in executable.inputs]
     spans = {table: table.page_rows * len(table.pages) for table in executable.tables.values()}
-    for turn in range(max(table.rows // spans[table] + 1 for table in entries)):
+    turns = max(table.rows // spans[table] + 1 for table in entries)
+    for turn in range(turns):
         data = {table.request: np.array([service, turn * span], np.int32) for table, span in spans.items()}
         parts = {
             page: (table, [block[first : first + table.page_rows] for block in blocks])
@@ -161,11 +170,10 @@ def _serve(executable: Executable, service: int, entries: Mapping[RemoteTable, l
         for page, (table, rows) in parts.items() if service == FROM_PAGES else ():
             padding = [(0, table.page_rows - len(rows[0])), *[(0, 0)] * len(table.entry_shape)]
             data[page] = _as_on_host([np.pad(part, padding) for part in rows])
-        session.write_variables_data(data)
+        session.write_variables_data({**kept, **data})
         executable.run(zeros, 0, 0)
-        if service == FROM_PAGES:
-            continue
-        session.weights_to_host()
-        for page, (table, rows) in parts.items():
+        if service == TO_PAGES or turn == turns - 1:
+            session.weights_to_host()
+        for page, (table, rows) in parts.items() if service == TO_PAGES else ():
             for part, read in zip(rows, session.get_tensor_data(page).reshape(len(rows), -1, *table.entry_shape)):
                 part[...] = read[: len(part)]

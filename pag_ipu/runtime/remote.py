@@ -56,7 +56,8 @@ class RemoteTable:
         self.rows, *row_shape = columns[0].layout.block_shape
         self.entry_shape = (len(columns), *row_shape)
         self.entry_bytes = 4 * math.prod(self.entry_shape)
-        self.page_rows = min(max(PAGE_BYTES // self.entry_bytes, 1), self.rows + 1)
+        fitting = max(PAGE_BYTES // self.entry_bytes, 1)
+        self.page_rows = min(fitting - fitting % _BLOCK_ROWS or fitting, self.rows + 1)
         self.pages: list[Any] = []
         self.ipu: int | None = None
         self.is_written = False

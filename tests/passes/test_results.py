@@ -5,6 +5,7 @@ import pytest
 
 import pag_ipu as pag
 from pag_ipu import ops
+from pag_ipu.control.micro_batches import over_micro_batches
 from pag_ipu.passes import streaming
 from pag_ipu.train import slots
 from tests.train.models import assert_close
@@ -141,3 +142,18 @@ def test_a_table_read_in_padded_blocks_trains_as_one_on_the_chip():
         return [t.step(rng.integers(300, size=131), rng.integers(300, size=70)) for _ in range(2)], t.params
 
     assert_close(run(remote="*"), run(sparse="*"))
+
+
+@pytest.mark.filterwarnings("ignore:pipeline")
+def test_a_loop_that_only_streams_still_runs_and_loads_each_micro_batch_once():
+    def running_total(pipelined, xs):
+        def step(total, x):
+            with pag.stage(1):
+                doubled = 2 * (total + x)
+            return doubled / 2, None, doubled
+
+        return over_micro_batches(step, ops.zeros(256), xs, len(xs), pipelined)[2]
+
+    xs = np.arange(64 * 256, dtype=np.float32).reshape(64, 256)
+    for pipelined in (False, True):
+        assert_close(pag.compile(running_total, static_argnums=0)(pipelined, xs), 2 * xs.cumsum(0))

@@ -58,7 +58,8 @@ def test_more_layers_take_no_more_code():
         layers = [nn.TransformerEncoderLayer(8, 2, 16, batch_first=True) for _ in range(depth)]
         wrapped = poptorch.trainingModel(Model(lambda self, x: F.mse_loss(self.net(x), x), net=nn.Sequential(*layers)))
         wrapped.compile(torch.ones(2, 3, 8))
-        assert "net.0.self_attn" in str(wrapped.report())
+        assert f"'net.{min(depth - 1, 1)}" in str(wrapped.report())
+        assert "copies of weights" not in str(wrapped.report())
         (program,) = wrapped._program._programs.by_key.values()
         return sum(op.kind == "matmul" for op in inspect.list_ops(program.executable.ir))
 

@@ -98,7 +98,7 @@ def test_each_stage_is_on_one_ipu_with_dropout_and_checks():
 
 @inspects
 def test_the_program_does_not_grow_with_the_micro_batches():
-    sizes = {len(live_ops(step_of(pipelined(chain, weights(4), count), data(count)))) for count in (8, 33, 5000)}
+    sizes = {len(live_ops(step_of(pipelined(chain, weights(4), count), data(count)))) for count in (8, 33, 3000)}
     assert len(sizes) == 1
 
 

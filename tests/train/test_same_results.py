@@ -6,8 +6,9 @@ import re
 import pytest
 
 from pag_ipu import backend
-from pag_ipu.passes import remat
+from pag_ipu.passes import remat, streaming
 from pag_ipu.passes.settings import PassSettings
+from pag_ipu.train import slots
 from tests.graphs import misplaced, step_of
 from tests.marks import in_ci
 from tests.train.models import assert_close
@@ -38,6 +39,12 @@ MODELS = [RandomModel.draw(seed) for seed in range(6)]
 @functools.cache
 def expected(model):
     return model.outcome(model.trainer(staged=False))
+
+
+@pytest.fixture(autouse=True)
+def small_models_as_large_ones(monkeypatch):
+    monkeypatch.setattr(streaming, "SMALLEST", 0)
+    monkeypatch.setattr(slots, "SMALLEST_MASTER_APART", 0)
 
 
 def check(model, variant):

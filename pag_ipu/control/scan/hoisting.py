@@ -50,7 +50,9 @@ class Hoisting:
         terms = [self._terms(value) for value in sums]
         factors = {term: self._factors(term) for each in terms for term in each}
         operands = [operand for found in factors.values() if found is not None for operand in found[1:]]
-        final, totals, stacks = self._loop(carries, [term for term in factors if not factors[term]], [*ys, *operands])
+        final, totals, stacks = self._loop(
+            carries, [term for term in factors if not factors[term]], [*ys, *operands], True
+        )
         for term, found in factors.items():
             if found is not None:
                 node, left, right = found
@@ -113,8 +115,8 @@ class Hoisting:
     def _hoist_input_products(self) -> None:
         stepwise = self._closure(self._invariant | self._rows) - self._invariant
         for node in self._nodes:
-            result = node.outputs[0]
-            if result in stepwise and self._producer(result, Role.PRODUCT):
+            result = node.outputs[0] if node.outputs else None
+            if result is not None and result in stepwise and self._producer(result, Role.PRODUCT):
                 left, right = node.inputs
                 if right in self._invariant and len(left.shape) == len(right.shape) == 2:
                     stack = self._loop([], [], [left])[2][left]
@@ -146,20 +148,22 @@ class Hoisting:
         return None if left is None else (node, left.inputs[0], node.inputs[1])
 
     def _loop(
-        self, carries: Sequence[Value], sums: Sequence[Value], ys: Sequence[Value]
+        self, carries: Sequence[Value], sums: Sequence[Value], ys: Sequence[Value], acts: bool = False
     ) -> tuple[dict[Value, Tensor], dict[Value, Tensor], dict[Value, Tensor]]:
+        """Only the one loop that `acts` has the body's effects."""
+        nodes = [node for node in self._nodes if acts or not node.effect]
         sources = {value: self._source(value, Role.RESHAPE) for value in ys}
         stacks = {value: self._stack_without_loop(value) for value in sources.values()}
         stacked = [value for value, stack in stacks.items() if stack is None]
         carried = self._needed_carries([*carries, *sums, *stacked])
         outputs = [*[self._carries[old] for old in carried], *sums, *stacked]
-        used = Program(list(self._bound), self._nodes, outputs).used() - set(self._carries)
+        used = Program(list(self._bound), nodes, outputs).used() - set(self._carries)
         rows = [value for value in self._bound if value in used and value in self._rows]
         inputs = [*carried, *rows, *[value for value in self._bound if value in used and value not in self._rows]]
-        loop = Loop(
-            Program(inputs, self._nodes, outputs), self._length, len(carried), len(rows), len(sums), self._style
+        loop = Loop(Program(inputs, nodes, outputs), self._length, len(carried), len(rows), len(sums), self._style)
+        results = (
+            self._apply(loop, [self._bound[value] for value in inputs]) if outputs or loop.body.has_effects else []
         )
-        results = self._apply(loop, [self._bound[value] for value in inputs]) if outputs else []
         given = loop.split_outputs(results)
         stacks.update(zip(stacked, given.ys))
         shaped = {}
