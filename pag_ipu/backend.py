@@ -136,7 +136,8 @@ def round_stochastically(ir: Any, seed: int) -> None:
 
 def seed_rounding(seed: Any) -> None:
     """On the emulator, round the ops that follow by a PopXL seed of the run."""
-    popxl.ops._random._round_stochastically(seed)
+    if NAME == "emulator":
+        popxl.ops._random._round_stochastically(seed)
 
 
 # Whether sessions can hold the same device arrays, through the four functions below. The SDK's share nothing.

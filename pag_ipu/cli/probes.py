@@ -111,7 +111,8 @@ def infinite_mask(device: str) -> str:
 @_probe("stochastic rounding", "is unbiased")
 def stochastic_rounding(device: str) -> str:
     def build(x: Any, seed: Any) -> list[Any]:
-        backend.round_stochastically(x.ir, 1, lambda: seed)
+        backend.round_stochastically(x.ir, 1)
+        backend.seed_rounding(seed)
         return [raw.cast(x, popxl.float16)]
 
     (rounded,) = _run(device, build, np.full(4096, 1 + 2**-12, np.float32), np.ones(2, np.uint32))

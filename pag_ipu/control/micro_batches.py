@@ -11,7 +11,7 @@ from pag_ipu.control.scan.primitive import StepFunction, micro_batches, trace_st
 from pag_ipu.control.tracing import split
 from pag_ipu.core.origin import placed
 from pag_ipu.core.program import Program
-from pag_ipu.core.record import current_record
+from pag_ipu.core.record import Value, current_record
 from pag_ipu.core.scope import current_scope
 from pag_ipu.core.state import home_of, kind_of, read_state, write_state
 from pag_ipu.core.tensor import Tensor
@@ -41,7 +41,8 @@ def _run(step: StepFunction, init: list[Tensor], xs: list[Tensor], length: int, 
     body, (new, terms, ys) = trace_step(marked_step, init, xs)
     old, rows = split(body.arguments, len(init))
     operands = dataclasses.replace(body, state=list(map(kind_of, body.state))).operands([*init, *xs])
-    bound, codes = dict(zip(body.program.inputs, operands)), []
+    bound = dict(zip(body.program.inputs, operands))
+    codes: list[Value] = []
     for key, first, last in zip(body.state, body.old_state, body.new_state):
         if not style.pipelined:
             old, new = [*old, first], [*new, last]
@@ -53,7 +54,7 @@ def _run(step: StepFunction, init: list[Tensor], xs: list[Tensor], length: int, 
     loop = Loop(program, length, len(old), len(rows), len(terms), style)
     # Raw PopXL calls may have had the ops so far lowered. The passes are to see this one.
     scope.record.is_eager = False
-    carries, sums, stacks = loop.split_outputs(micro_batches(*map(bound.get, program.inputs), **loop._asdict()))
+    carries, sums, stacks = loop.split_outputs(micro_batches(*[bound[x] for x in program.inputs], **loop._asdict()))
     body.put_state(carries[len(init) :])
     if codes:
         with placed(0):

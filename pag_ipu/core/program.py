@@ -113,7 +113,9 @@ def _spelled(param: Any, titles: dict[Program, str]) -> str:
 def verify(program: Program) -> None:
     """Raise `AssertionError` unless each value is made once, before it is read, and read intact and on its own IPU."""
     for each in program.with_bodies():
-        given, made, overwritten = set(each.inputs), set(), set()
+        made: set[Value] = set()
+        overwritten: set[Value] = set()
+        given = set(each.inputs)
         for node in each.nodes:
             faults = {
                 "reads a value that is not yet made": any(

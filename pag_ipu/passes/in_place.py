@@ -42,7 +42,9 @@ def update_in_place(program: Program, settings: PassSettings) -> Program:
                 return None
             steps, go = chains[result]
             x = Tensor(steps[-1].outputs[0])
-            for step in reversed(steps) if go is not None else ():
+            if go is None:
+                return [x]
+            for step in reversed(steps):
                 index, old = old_rows[step.outputs[0]]
                 x = with_row_(x, index, where(Tensor(go), row_of(x, index, **step.params), old), **step.params)
             return [x]
@@ -60,18 +62,16 @@ def _chains(program: Program) -> dict[Value, _Chain]:
             go, new = choice.inputs[:2]
             if go.shape or len(read_by[choice.outputs[0]]) > 1:
                 continue
-        later, updates = write, []
+        later = write
+        updates: list[Node] = []
         # Each version must have been read for the last time when the next takes its place.
         while all(turns[x] < turns[later] or x in (later, write, go and choice) for x in read_by[new]):
             if new is variable and updates:
                 chains[write.outputs[0]] = _Chain(updates[::-1], go)
-            later = makers.get(new)
-            if (
-                later is None
-                or later.primitive is not with_row
-                or later.is_lowered
-                or later.inputs[0] is later.inputs[2]
-            ):
+            if new not in makers:
+                break
+            later = makers[new]
+            if later.primitive is not with_row or later.is_lowered or later.inputs[0] is later.inputs[2]:
                 break
             updates.append(later)
             new = later.inputs[0]

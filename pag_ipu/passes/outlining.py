@@ -41,7 +41,8 @@ def _token(node: Node) -> Hashable:
 
 def _periods(tokens: Sequence[int]) -> Iterator[tuple[int, int, int]]:
     """The start, the period and the count of each stretch that repeats itself, greedily from the first."""
-    text, following, latest = array.array("i", tokens), [0] * len(tokens), {}
+    text, following = array.array("i", tokens), [0] * len(tokens)
+    latest: dict[int, int] = {}
     for place in reversed(range(len(tokens))):
         following[place], latest[tokens[place]] = latest.get(tokens[place], len(tokens)), place
     start = 0
@@ -66,7 +67,8 @@ def _periods(tokens: Sequence[int]) -> Iterator[tuple[int, int, int]]:
 
 
 def _outlined(program: Program) -> Program:
-    work, numbers = [node for node in program.nodes if not is_source(node)], {}
+    work = [node for node in program.nodes if not is_source(node)]
+    numbers: dict[Hashable, int] = {}
     if len(work) < 2 * _FEWEST_NODES:
         return program
     written = {value for node in work for value in node.written}

@@ -64,7 +64,8 @@ class _OneIpu:
 
     def _cheaply_remade(self) -> list[Value]:
         """What can be made, with no costly op, from values that are saved and stay so."""
-        cheap, given_up, at_hand = [], set(), set(self._saved)
+        cheap, at_hand = [], set(self._saved)
+        given_up: set[Value] = set()
         for x in self._droppable:
             node = self._forward[self._made[x]]
             is_costly = node.primitive.costly or self._flops[id(node.params)]
@@ -96,7 +97,7 @@ class _OneIpu:
         nodes = remade(self._nodes, dropped)
         added = set(nodes).difference(self._nodes)
         again = [node for node in added if id(node.params) in self._flops]
-        lives = [(nbytes(x), *life) for x, life in lifetimes(nodes, ()).items() if x.ipu == self._ipu]
+        lives = [(nbytes(x), first, last) for x, (first, last) in lifetimes(nodes, ()).items() if x.ipu == self._ipu]
         turn = max([turn for turn, node in enumerate(nodes) if node.origin.phase == FORWARD], default=0)
         waiting = sum(count for count, first, last in lives if first <= turn < last)
         peak = int(live_bytes(lives, len(nodes) + 1).max()) + self._stashed * waiting

@@ -26,7 +26,7 @@ def _cast(tensor: torch.Tensor, dtype: str) -> torch.Tensor:
 
 def _print(tensor: torch.Tensor, title: str, print_gradient: int, *layout: Any) -> torch.Tensor:
     """The last of the layout are a format by its number, and three strings."""
-    given = [*layout[:4], ("auto", "fixed", "scientific", "none")[layout[4]], *layout[5:]]
+    given: list[Any] = [*layout[:4], ("auto", "fixed", "scientific", "none")[layout[4]], *layout[5:]]
     return ipu_print_tensor(tensor, title, bool(print_gradient), *given)
 
 

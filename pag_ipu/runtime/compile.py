@@ -175,7 +175,8 @@ def _emit(
     builder: Builder[Any],
 ) -> trees.Structure:
     """It gives the structure of the result."""
-    args, kwargs = structure.unflatten([parameters.as_data(builder.input(*port), kept) for *port, kept in ports])
+    leaves = [parameters.as_data(builder.input(shape, dtype), kept) for shape, dtype, kept in ports]
+    args, kwargs = structure.unflatten(leaves)
     args = [static.get(position, argument) for position, argument in enumerate(args)]
     state, carried = parameters.state_tensors(builder), None if borrowed else parameters.state
     result = fn(*parameters.arguments(builder, parameters.blocks(builder), state, args), **kwargs)

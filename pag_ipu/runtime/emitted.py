@@ -100,10 +100,10 @@ def _with_copies(op: Op) -> list[Op]:
         landed = _like(emitted.outputs[0])
         return [
             op._replace(emitted=emitted._replace(outputs=[landed])),
-            _copy(landed, LANDINGS, *emitted.outputs, op.node),
+            _copy(landed, LANDINGS, emitted.outputs[0], op.node),
         ]
     if emitted.name == "matmul" and len(emitted.outputs[0].shape) < 3:
         before, result = [_copy(x, MATRICES, None, op.node) for x in emitted.inputs], _like(emitted.outputs[0])
         product = emitted._replace(inputs=[copy.emitted.outputs[0] for copy in before], outputs=[result])
-        return [*before, op._replace(emitted=product), _copy(result, MATRICES, *emitted.outputs, op.node)]
+        return [*before, op._replace(emitted=product), _copy(result, MATRICES, emitted.outputs[0], op.node)]
     return [op]

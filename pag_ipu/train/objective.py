@@ -124,7 +124,7 @@ class Objective:
             return state, sums, each
         with attributed(self._origin._replace(phase=BACKWARD)):
             weight = self._backward(linearisation, sums, each)
-            return new_state, sums._replace(weight=on_ipu(0, weight)), each  # type: ignore[return-value]
+            return new_state, sums._replace(weight=on_ipu(0, weight)), each
 
     def _backward(self, linearisation: Linearisation, sums: Sums, each: Each) -> Tensor | None:
         """Fill in the gradients. It gives the weight of a `Mean` in float16."""

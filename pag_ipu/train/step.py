@@ -110,8 +110,11 @@ class _Step:
         step = updates + 1
         update.begin(step, go)
         self._apply(update, [part for part in parts if not parameters[part.name].is_offloaded_in_part])
-        # What is off the chip comes on one parameter at a time.
-        visitors = [part for part in parts if parameters[part.name].is_offloaded_in_part]
+        # What is off the chip comes on one parameter at a time. The IPUs take turns, so that all work at once.
+        by_ipu: dict[int, list[Part]] = {}
+        for part in [part for part in parts if parameters[part.name].is_offloaded_in_part]:
+            by_ipu.setdefault(part.ipu, []).append(part)
+        visitors = [part for turn in itertools.zip_longest(*by_ipu.values()) for part in turn if part is not None]
         for part in itertools.chain(visitors, self._parts_sent_off(again=False)):
             self._apply(update, [part])
         write_if(go, updates, step)

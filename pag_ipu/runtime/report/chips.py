@@ -69,7 +69,7 @@ def cost(step: Step, chip: Chip, ipus: int) -> tuple[str, float]:
     if op.is_view or step.op.graphs:
         return OTHER_OPS, 0
     given, made = [x.bytes for x in op.inputs], [x.bytes for x in op.outputs]
-    moved = max(given + made, default=0)
+    moved: float = max(given + made, default=0)
     if op.name.startswith("replicated_"):
         members = getattr(step.node and step.node.params.get("group"), "size", ipus)
         moved = 2 * moved * (1 - 1 / members) if "all_reduce" in op.name else abs(made[0] - given[0])

@@ -84,6 +84,10 @@ class Update:
         """`apply` then takes step number `step`, counted from 1, unless `go` is false."""
         scale = fused.gated(go, self._scale, 0.0) if isinstance(self._scale, Tensor) else float(self._scale)
         self._common = {"step": convert(step, popxl.float32), "go": go, "scale": scale}
+        # All copies are made now, since one between two IPUs' updates would make the second wait for the first.
+        for part in self._parts:
+            with placed(part.ipu):
+                self._scalars_for(part)
 
     def apply(self, parts: Sequence[Part]) -> None:
         waiting = []
@@ -155,15 +159,18 @@ class Update:
             _, (average,) = self._run(EMA, lambda c, old, x: [fused.average_(c.go, old, x, c.ema)], part, arrays)
             part.slots[EMA].write(average)
 
-    def _run(
-        self, title: Hashable, function: Callable[..., list[Tensor]], part: Part, arrays: Sequence[Tensor]
-    ) -> tuple[TracedRule, list[Tensor]]:
-        """Emit `function(c, *arrays)`, where `c` has the part's coefficients and `step`, `go` and `scale`."""
+    def _scalars_for(self, part: Part) -> tuple[list[Any], Any]:
         place = (self._groups[part.name], part.ipu)
         if place not in self._scalars:
             leaves, structure = optree.tree_flatten({**place[0].coefficients, **self._common})
             self._scalars[place] = [on_ipu(part.ipu, leaf) for leaf in leaves], structure
-        leaves, structure = self._scalars[place]
+        return self._scalars[place]
+
+    def _run(
+        self, title: Hashable, function: Callable[..., list[Tensor]], part: Part, arrays: Sequence[Tensor]
+    ) -> tuple[TracedRule, list[Tensor]]:
+        """Emit `function(c, *arrays)`, where `c` has the part's coefficients and `step`, `go` and `scale`."""
+        place, (leaves, structure) = (self._groups[part.name], part.ipu), self._scalars_for(part)
         scalars = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
         def traced(arrays: list[Tensor], scalars: list[Tensor]) -> list[Tensor]:

@@ -96,7 +96,7 @@ def remote_part(
     columns: Slots = {}
 
     def column(held: Variable) -> Access:
-        return Access(lambda: columns[held.name], lambda new: columns.update({held.name: new}) or new)  # type: ignore[func-returns-value]
+        return Access(lambda: columns[held.name], lambda new: columns.update({held.name: new}) or new)
 
     def load() -> Tensor:
         for table in tables:
