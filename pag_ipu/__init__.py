@@ -7,11 +7,13 @@ from typing import Any, Callable
 from pag_ipu import compat as compat
 from pag_ipu import ops, parallel, random, storage
 from pag_ipu.backend import popxl
+from pag_ipu.control.associative_scan import associative_scan
 from pag_ipu.control.cond import cond
 from pag_ipu.control.custom import custom_op, custom_vjp
 from pag_ipu.control.jacobians import hessian, jacobian
 from pag_ipu.control.scan.api import scan
 from pag_ipu.control.subgraphs import checkpoint, subgraph
+from pag_ipu.control.switch import switch
 from pag_ipu.control.vmap import vmap
 from pag_ipu.control.while_loop import loop, while_loop
 from pag_ipu.core.scope import is_training
@@ -57,6 +59,7 @@ __all__ = [
     "Tape",
     "Tensor",
     "Trainer",
+    "associative_scan",
     "broadcast_grad",
     "check_grads",
     "checkpoint",
@@ -88,6 +91,7 @@ __all__ = [
     "stage",
     "storage",
     "subgraph",
+    "switch",
     "value_and_grad",
     "vjp",
     "vmap",

@@ -19,16 +19,30 @@ from pag_ipu.core.origin import op
 from pag_ipu.core.state import has_state
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops import random as _seeds
+from pag_ipu.ops import special
+from pag_ipu.ops.composed import with_slopes
 from pag_ipu.ops.faults import FAULT, flag_fault
 from pag_ipu.ops.lookup import take
 from pag_ipu.ops.operands import as_axis, as_dtype, as_float, as_shape, as_tensor, is_tensor, known_data, widen
 from pag_ipu.ops.probabilities import shifted
 
-__all__ = ["bernoulli", "categorical", "normal", "permutation", "randint", "uniform"]
+__all__ = [
+    "bernoulli",
+    "categorical",
+    "gamma",
+    "loggamma",
+    "normal",
+    "permutation",
+    "randint",
+    "truncated_normal",
+    "uniform",
+]
 
 # A float32 draw from the unit interval has this many bits.
 _BITS = 24
 _DIGIT = 1 << 16
+# Each try at a gamma variate succeeds over 95 times in 100, so all fail under twice in 100 million draws.
+_GAMMA_TRIES = 6
 
 
 def _unit(shape: Sequence[int], seed: Any, same_across: Any) -> Tensor:
@@ -114,6 +128,82 @@ def normal(
     radius, angle = ops.sqrt(ops.log(first) * -2), second * (2 * math.pi)
     both = ops.concat([radius * ops.cos(angle), radius * ops.sin(angle)])
     return ops.cast(mean + std * both[: math.prod(shape)].reshape(shape), dtype)
+
+
+def _normal_quantile(log_chance: Tensor) -> Tensor:
+    """For chances up to about a half. Where `ndtri` would underflow, Newton's method mends an asymptotic guess."""
+    far = -ops.sqrt(-2 * log_chance - ops.log(-4 * math.pi * log_chance))
+    for _ in range(2):
+        far = far - (ops.log_ndtr(far) - log_chance) * ops.erfcx(far * -math.sqrt(0.5)) * math.sqrt(math.pi / 2)
+    return ops.where(log_chance < -60, far, ops.ndtri(ops.exp(log_chance)))
+
+
+def _between(unit: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
+    """The quantile `unit` of a standard normal within bounds, worked from the nearer tail."""
+    ends = [ops.log(1 - unit), ops.log(unit)]
+    below, above = (
+        ops.logaddexp(ends[0] + ops.log_ndtr(lower * sign), ends[1] + ops.log_ndtr(upper * sign)) for sign in (1, -1)
+    )
+    x = _normal_quantile(ops.minimum(below, above)) * ops.where(below < above, 1, -1.0)
+    return ops.minimum(ops.maximum(x, lower), upper)
+
+
+@op
+def truncated_normal(
+    shape: int | Sequence[int],
+    lower: Any = -2.0,
+    upper: Any = 2.0,
+    *,
+    dtype: Any = None,
+    seed: Any = None,
+    same_across: Any = None,
+) -> Tensor:
+    """A standard normal, given that it lies from `lower` to `upper`. Those may be infinite, and have gradients."""
+    dtype, (lower, upper) = _floats(dtype, lower, upper)
+    _require(lambda lower, upper: ~(lower >= upper), "lower must be below upper", lower, upper)
+    unit = _unit(_shape_for(shape, lower=lower, upper=upper), seed, same_across)
+
+    def slope(x: Tensor, share: Tensor, bound: Tensor) -> Tensor:
+        return share * ops.exp((x - bound) * (x + bound) / 2)
+
+    slopes = (lambda x, unit, lower, upper: slope(x, 1 - unit, lower)), lambda x, unit, _, upper: slope(x, unit, upper)
+    return ops.cast(with_slopes(_between, None, *slopes)(unit, lower, upper), dtype)
+
+
+def _log_gamma_slope(log_x: Tensor, draw: Tensor, a: Tensor) -> Tensor:
+    """How the logarithm of a draw moves with `a` at a fixed quantile (Figurnov, Mohamed and Mnih, 2018)."""
+    is_lower, offsets, masses = special.gamma_tail(a, ops.exp(log_x))
+    moved = (masses * (offsets + (log_x - ops.digamma(a))[..., None])).sum(-1)
+    return ops.where(is_lower, -moved, moved)
+
+
+@op
+def loggamma(
+    a: Any, shape: int | Sequence[int] | None = None, *, dtype: Any = None, seed: Any = None, same_across: Any = None
+) -> Tensor:
+    """The logarithm of a `gamma` draw, which does not underflow for small `a`. Its softmax is a Dirichlet draw."""
+    dtype, (a,) = _floats(dtype, a)
+    shape = _shape_for(a.shape if shape is None else shape, a=a)
+    _require(lambda a: ~(a <= 0), "a must be above 0", a)
+    # By Marsaglia and Tsang, for `a + 1`, and then scaled down to `a`.
+    units, fixed = _unit((2 * _GAMMA_TRIES + 1, *shape), seed, same_across), a.detach()
+    d, z = fixed + 2 / 3, ops.ndtri(units[:_GAMMA_TRIES])
+    step = z * ops.rsqrt(9 * d)
+    logs = 3 * ops.log1p(step)
+    accepted = (step > -1) & (ops.log(units[_GAMMA_TRIES:-1]) < z * z / 2 + d * (logs - ops.expm1(logs)))
+    chosen = ops.where(accepted & (ops.cumsum(accepted, 0) == 1), logs, 0).sum(0)
+    draw = ops.log(d) + chosen + ops.log(units[-1]) / fixed
+    return ops.cast(with_slopes(lambda draw, a: draw, None, _log_gamma_slope)(draw, a), dtype)
+
+
+@op
+def gamma(
+    a: Any, shape: int | Sequence[int] | None = None, *, dtype: Any = None, seed: Any = None, same_across: Any = None
+) -> Tensor:
+    """Gamma variates of scale 1, never 0. `a` broadcasts to `shape` and by default gives it, and has a gradient."""
+    dtype, (a,) = _floats(dtype, a)
+    draw = ops.exp(loggamma(a, shape, seed=seed, same_across=same_across))
+    return ops.cast(ops.maximum(draw, float(np.finfo(as_dtype(dtype).as_numpy()).tiny)), dtype)
 
 
 @op

@@ -1,8 +1,10 @@
 """The differentiable ops. They follow NumPy's names, `axis` and `keepdims`, and each takes `name=`."""
 
 from pag_ipu.core.library import library as _library
+from pag_ipu.ops import fft as fft
 from pag_ipu.ops import indexing as _indexing
 from pag_ipu.ops import inplace as _inplace
+from pag_ipu.ops import linalg as linalg
 from pag_ipu.ops import logic as _logic
 from pag_ipu.ops import lookup as _lookup
 from pag_ipu.ops import operands as _operands
@@ -48,6 +50,7 @@ from pag_ipu.ops.creation import (
 from pag_ipu.ops.distances import l1_distance, l2_distance
 from pag_ipu.ops.dot_attention import attention
 from pag_ipu.ops.exponential import erf, erfc, exp, expm1, log, log1p, log2, log10, logaddexp
+from pag_ipu.ops.grids import diag, linspace
 from pag_ipu.ops.inplace import add_to, assign, write_
 from pag_ipu.ops.logic import (
     equal,
@@ -132,7 +135,23 @@ from pag_ipu.ops.replicas import replica_index
 from pag_ipu.ops.scatter import multi_slice, scatter_add, segment_sum, take_along_axis
 from pag_ipu.ops.shape import concat, moveaxis, reshape, slice, split, sum, swapaxes, transpose
 from pag_ipu.ops.sharded import sharded_gather
-from pag_ipu.ops.sorting import argsort, sort, topk
+from pag_ipu.ops.sorting import argsort, searchsorted, sort, topk
+from pag_ipu.ops.special import (
+    digamma,
+    erfcx,
+    erfinv,
+    gammainc,
+    gammaincc,
+    i0,
+    i0e,
+    i1,
+    i1e,
+    lgamma,
+    log_ndtr,
+    ndtri,
+    polygamma,
+    zeta,
+)
 from pag_ipu.ops.trigonometric import (
     arccos,
     arccosh,
@@ -149,7 +168,7 @@ from pag_ipu.ops.trigonometric import (
     tanh,
 )
 
-# Every function imported above is public; the modules are not.
+# Every function imported above is public; of the modules, only `fft` and `linalg` are.
 __all__ = sorted(name for name, member in vars().items() if callable(member) and not name.startswith("_"))
 
 vars(_library).update({name: globals()[name] for name in __all__})

@@ -15,8 +15,9 @@ from pag_ipu.core.record import Node
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.batching import along
 from pag_ipu.ops.creation import zeros
-from pag_ipu.ops.operands import as_axis, as_tensor, widen
-from pag_ipu.ops.piecewise import nan_to_num
+from pag_ipu.ops.logic import where
+from pag_ipu.ops.operands import as_axis, as_tensor, convert, widen
+from pag_ipu.ops.piecewise import isnan, minimum, nan_to_num
 from pag_ipu.ops.rearrange import ravel
 from pag_ipu.ops.reductions import full_width
 from pag_ipu.ops.scatter import flat_places, take_checked
@@ -71,3 +72,31 @@ def argsort(x: Any, axis: int | None = -1, *, descending: bool = False) -> Tenso
     x = ravel(x) if axis is None else as_tensor(x)
     axis = as_axis(axis or 0, x.ndim)
     return _ranking(x, x.shape[axis], axis, largest=descending)
+
+
+def search(ordered: Tensor, values: Tensor, right: bool) -> Tensor:
+    """How many of each row of `ordered` come before each of `values`, by bisection."""
+    if ordered.dtype != values.dtype:
+        dtype = popxl.float32 if ordered.dtype.is_floating_point or values.dtype.is_floating_point else popxl.int32
+        ordered, values = convert(ordered, dtype), convert(values, dtype)
+    rows, length = (values.ravel() if ordered.ndim == 1 else values).detach(), ordered.shape[-1]
+    count, flat = zeros(rows.shape, np.int32), ravel(ordered.detach())
+    for bit in reversed(range(length.bit_length())):
+        tried = minimum(count + 2**bit, length)
+        found = take_checked(flat, flat_places(ordered, tried - 1, ordered.ndim - 1))
+        is_after = found > rows if right else found >= rows
+        if found.dtype.is_floating_point:
+            is_after |= isnan(found) & ~isnan(rows) if right else isnan(found)
+        count = where(is_after, count, tried)
+    return count.reshape(values.shape)
+
+
+@op
+def searchsorted(a: Any, v: Any, side: str = "left") -> Tensor:
+    """The int32 places for `v` in the sorted vector `a`, in log2(len(a)) lookups. NaN is the largest."""
+    a = as_tensor(a)
+    if side not in ("left", "right"):
+        raise ValueError(f"side is 'left' or 'right', not {side!r}")
+    if a.ndim != 1:
+        raise ValueError(f"needs a sorted vector, but got {a._value}; for a stack of them, use pag.vmap")
+    return search(a, as_tensor(v), side == "right")

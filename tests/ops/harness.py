@@ -135,6 +135,12 @@ def run(cases, dtype):
         return [dict(zip(scales, results)) for results in zip(*[compiled(inputs, scale) for scale in scales])]
 
 
+def run_first_order(cases):
+    """Values and reverse gradients alone, in float32."""
+    with pag.compile(lambda inputs: [our_derivatives(c.ours, xs, True) for c, xs in zip(cases, inputs)]) as compiled:
+        return [{1: results} for results in compiled([case.arrays for case in cases])]
+
+
 def largest(arrays):
     return max((np.abs(x[np.isfinite(x)]).max(initial=0) for x in arrays if x.dtype.kind == "f"), default=0)
 
@@ -143,6 +149,8 @@ def compare(case, dtype, by_scale):
     ours, expected = by_scale[1], oracle_derivatives(case.oracle, case.arrays)
     tolerance = TOLERANCE[dtype] * case.tolerance
     has_floats = any(array.dtype.kind == "f" for array in case.arrays)
+    if len(by_scale) == 1:
+        expected = {kind: expected[kind] for kind in ("value", "reverse") if kind in expected}
     assert ours.keys() == expected.keys()
     for kind, wanted in expected.items():
         assert len(ours[kind]) == len(wanted), f"{case.label}: {kind}"
@@ -157,7 +165,7 @@ def compare(case, dtype, by_scale):
             else:
                 assert (got.dtype.kind == "b") == (want.dtype.kind == "b") and got.dtype.kind != "f", label
                 np.testing.assert_array_equal(got, want, err_msg=label)
-    if "reverse" in ours:
+    if "forward" in ours:
         _check_modes_agree(case, ours, tolerance)
         for scale in SCALES[dtype]:
             _check_scaled(case, dtype, scale, by_scale[scale], expected)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import operator
 import pkgutil
 from typing import Any, NamedTuple
 
@@ -83,7 +84,7 @@ class Row:
         self.oracle = oracle
         self.samples = [each for each in samples if each.error is None]
         self.bad_samples = [each for each in samples if each.error is not None]
-        self.call = call or getattr(ops, name)
+        self.call = call or operator.attrgetter(name)(ops)
         self.tolerance = tolerance
 
 

@@ -137,3 +137,20 @@ def test_a_resumed_trainer_draws_what_it_would_have(tmp_path):
 def test_bad_arguments(error, words, draw):
     with pytest.raises(error, match=re.escape(words)):
         pag.compile(draw)(2)
+
+
+def test_gamma_and_truncated_normal_follow_their_laws_with_gradients():
+    shapes, lower, upper = np.array([0.2, 1, 30]), np.array([-2, 0.5, -np.inf, 20]), np.array([1, np.inf, -6, 21])
+
+    def draw(a, lower, upper):
+        gammas = pag.jvp(lambda a: random.gamma(a, (20_000, 3)), [a], [np.ones(3)])
+        return gammas, pag.jvp(
+            lambda *ends: random.truncated_normal((20_000, 4), *ends), [lower, upper], [np.ones(4)] * 2
+        )
+
+    (gammas, by_shape), (normals, by_shift) = pag.compile(draw)(shapes, lower, upper)
+    chances = [*stats.gamma.cdf(gammas, shapes).T, *stats.truncnorm.cdf(normals, lower, upper).T]
+    assert min(stats.kstest(each, "uniform").pvalue for each in chances) > 1e-3
+    np.testing.assert_allclose(by_shape.mean(0), 1, rtol=0.04)
+    # Moving both bounds moves the mean by 1 less the variance.
+    np.testing.assert_allclose(by_shift.mean(0), 1 - stats.truncnorm.var(lower, upper), rtol=0.01)

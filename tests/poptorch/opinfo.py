@@ -14,6 +14,10 @@ TOLERANCE = 1e-4
 REPHRASED = {
     # Its gradient is right only for what a log_softmax gives.
     "nn.functional.ctc_loss": lambda op, x, *args, **kwargs: op(x.log_softmax(-1), *args, **kwargs),
+    # The signs of singular vectors and of eigenvectors are arbitrary.
+    **dict.fromkeys(
+        ["svd", "linalg.svd", "linalg.eigh"], lambda op, *args, **kwargs: [x * x for x in op(*args, **kwargs)]
+    ),
     # The statistics that it saves in evaluation differ between torch's devices.
     **dict.fromkeys(
         ["native_batch_norm", "_native_batch_norm_legit"], lambda op, *args: op(*args)[: 3 if args[5] else 1]

@@ -16,10 +16,8 @@ REFUSALS = {
     "the shape of its result depends on the data": """combinations masked_select unique unique_consecutive
         nonzero argwhere sparse.sampled_addmm sparse.mm.reduce""",
     "without output_size": "repeat_interleave",
-    "need an iteration": """svd svd_lowrank pca_lowrank pinverse norm.nuc linalg.cond linalg.eig linalg.eigvals
-        linalg.eigh linalg.eigvalsh linalg.lstsq linalg.lstsq.grad_oriented linalg.norm linalg.norm.subgradients_at_zero
-        linalg.matrix_norm linalg.matrix_rank linalg.matrix_rank.hermitian linalg.pinv linalg.pinv.singular
-        linalg.pinv.hermitian linalg.svd linalg.svdvals""",
+    "only symmetric": "linalg.eig linalg.eigvals",
+    "its residuals": "linalg.lstsq linalg.lstsq.grad_oriented",
     "the bits of a float": "nextafter hash_tensor",
     "no bfloat16": "bfloat16",
     "the degree is a tensor": " ".join(f"special.{name}" for name in _POLYNOMIALS),

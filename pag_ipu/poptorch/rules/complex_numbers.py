@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 from typing import Any, Callable, Mapping, Sequence
 
 import numpy as np
@@ -15,9 +14,6 @@ from pag_ipu import ops
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.poptorch.rules import elementwise, indexing, products, reductions, shapes  # noqa: F401  (extended below)
 from pag_ipu.poptorch.rules.table import RULES, Rule
-
-# A longer transform is split into shorter ones, if its length has factors.
-_LONGEST_DIRECT = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,53 +66,22 @@ def _polar(size: Tensor, angle: Tensor) -> Pair:
     return Pair(size * ops.cos(angle), size * ops.sin(angle))
 
 
-def _roots(length: int, rows: int, columns: int, sign: int) -> np.ndarray:
-    return np.exp(sign * 2j * np.pi * (np.outer(np.arange(rows), np.arange(columns)) % length) / length)
+def _norm(normalisation: int, forward: bool) -> str:
+    """ATen divides by the length to the power of 0, 1 or 2 halves."""
+    return ("backward", "ortho", "forward")[normalisation if forward else 2 - normalisation]
 
 
-def _transform(z: Any, sign: int) -> Pair:
-    """The discrete Fourier transform of the last axis, as matrix products, by Cooley and Tukey."""
-    *batch, length = (z if isinstance(z, Tensor) else z.real).shape
-    factor = max(size for size in range(1, min(math.isqrt(length), _LONGEST_DIRECT) + 1) if length % size == 0)
-    if length <= _LONGEST_DIRECT or factor == 1:
-        return _product(ops.matmul, z, _roots(length, length, length, sign))
-    rest = length // factor
-
-    def columns(x: Tensor) -> Tensor:
-        return x.reshape(*batch, factor, rest).swapaxes(-1, -2)
-
-    z = _times(
-        _transform(columns(z) if isinstance(z, Tensor) else z.map(columns), sign), _roots(length, rest, factor, sign)
-    )
-    z = _transform(z.map(lambda x: x.swapaxes(-1, -2)), sign)
-    return z.map(lambda x: x.swapaxes(-1, -2).reshape(*batch, length))
+def _fft(z: Pair, dims: Sequence[int], normalisation: int, forward: bool) -> Pair:
+    transform = ops.fft.fftn if forward else ops.fft.ifftn
+    return Pair(*transform((z.real, z.imag), None, dims, _norm(normalisation, forward))) if dims else z
 
 
-def _fft(z: Any, dims: Sequence[int], normalisation: int, forward: bool = True, half: bool = False) -> Pair:
-    """With `half`, only the frequencies from 0 up are kept on the last of `dims`."""
-    for dim in reversed(dims):
-        moved = functools.partial(ops.moveaxis, source=dim, destination=-1)
-        z = _transform(moved(z) if isinstance(z, Tensor) else z.map(moved), -1 if forward else 1)
-        length = z.real.shape[-1]
-        z = z.map(
-            functools.partial(_finished, dim, length // 2 + 1 if half else length, length ** (-normalisation / 2))
-        )
-        half = False
-    return z
-
-
-def _finished(dim: int, kept: int, scale: float, x: Tensor) -> Tensor:
-    return ops.moveaxis(x[..., :kept] if scale == 1 else x[..., :kept] * scale, -1, dim)
+def _fft_of_real(x: Tensor, dims: Sequence[int], normalisation: int, half: bool) -> Pair:
+    return Pair(*(ops.fft.rfftn if half else ops.fft.fftn)(x, None, dims, _norm(normalisation, True)))
 
 
 def _inverse_of_real(z: Pair, dims: Sequence[int], normalisation: int, length: int) -> Tensor:
-    z, dim = _fft(z, dims[:-1], normalisation, forward=False), dims[-1]
-
-    def whole(x: Tensor, sign: int) -> Tensor:
-        mirrored = ops.flip(ops.slice(x, 1, (length + 1) // 2, axis=dim), dim)
-        return ops.concat([ops.slice(x, 0, length // 2 + 1, axis=dim), mirrored * sign], dim)
-
-    return _fft(Pair(whole(z.real, 1), whole(z.imag, -1)), [dim], normalisation, forward=False).real
+    return ops.fft.irfftn((z.real, z.imag), [*[None] * (len(dims) - 1), length], dims, _norm(normalisation, False))
 
 
 def _divide(a: Any, b: Any, rounding_mode: None = None) -> Pair:
@@ -192,7 +157,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "clone _to_copy prims.convert_element_type": lambda z, *dtype, **options: z,
     "copy fill prims.copy_to": lambda z, value, *non_blocking: value,
     "_fft_c2c": _fft,
-    "_fft_r2c": lambda x, dims, normalisation, half: _fft(x, dims, normalisation, True, half),
+    "_fft_r2c": _fft_of_real,
     "_fft_c2r": _inverse_of_real,
 }
 _LINEAR = """alias detach lift_fresh t permute transpose select slice diagonal unfold view _unsafe_view _reshape_alias

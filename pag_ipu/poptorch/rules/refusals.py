@@ -8,7 +8,8 @@ DATA_SHAPE = (
     "the shape of its result depends on the data, and an IPU program's shapes are fixed; "
     "keep the full shape and mask with torch.where, or use torch.nonzero_static"
 )
-_ITERATIVE = "eigenvalues, singular values and ranks need an iteration whose length depends on the data"
+_UNSYMMETRIC = "only symmetric eigenproblems are solved on the device; use torch.linalg.eigh"
+_RESIDUALS = "the shape of its residuals depends on the data; use torch.linalg.pinv(a) @ b"
 _BITS = "it needs the bits of a float, which PopXL cannot read"
 _DEGREE = "the degree is a tensor, so the length of the recurrence depends on the data"
 _UNWRITTEN = "PopXL has no such op, and no formula for it has been written"
@@ -16,7 +17,8 @@ _UNWRITTEN = "PopXL has no such op, and no formula for it has been written"
 _FAMILIES = ("chebyshev", "shifted_chebyshev")
 _REASONS = {
     DATA_SHAPE: "nonzero masked_select _unique _unique2 unique_dim unique_consecutive unique_dim_consecutive",
-    _ITERATIVE: "_linalg_svd _linalg_eigh linalg_eig _linalg_eigvals linalg_pinv linalg_lstsq",
+    _RESIDUALS: "linalg_lstsq",
+    _UNSYMMETRIC: "linalg_eig _linalg_eigvals",
     _BITS: "nextafter hash_tensor",
     _DEGREE: " ".join(f"special_{family}_polynomial_{kind}" for family in _FAMILIES for kind in "tuvw")
     + """ special_hermite_polynomial_h special_hermite_polynomial_he special_laguerre_polynomial_l

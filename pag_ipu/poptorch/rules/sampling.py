@@ -9,16 +9,14 @@ import numpy as np
 
 from pag_ipu import ops, random
 from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops import special
 from pag_ipu.ops.operands import widen
+from pag_ipu.ops.sorting import search
 from pag_ipu.poptorch.recording import dtype_of
-from pag_ipu.poptorch.rules import special
 from pag_ipu.poptorch.rules.checks import refuse_if
-from pag_ipu.poptorch.rules.reductions import first_extreme, picked, running
-from pag_ipu.poptorch.rules.sorting import search
+from pag_ipu.poptorch.rules.reductions import running
 from pag_ipu.poptorch.rules.table import add
 
-# Each try at a gamma variate succeeds over 95 times in 100, so all fail under twice in 100 million draws.
-_GAMMA_TRIES = 6
 # A Poisson variate lies within this of its estimate from the normal distribution.
 _POISSON_REACH = 5
 
@@ -60,36 +58,13 @@ def _multinomial(result: Any, weights: Tensor, count: int, replacement: bool = F
     return search(ends, _unit(result) * ends[..., -1:], right=False)
 
 
-def _gamma_slope(x: Tensor, draw: Tensor, a: Tensor) -> Tensor:
-    """How a draw moves with `a` at a fixed quantile (Figurnov, Mohamed and Mnih, 2018)."""
-    is_lower, offsets, masses = special.gamma_tail(a, x)
-    moved = (masses * (offsets + (ops.log(x) - special.polygamma(0, a))[..., None])).sum(-1)
-    return x * ops.where(is_lower, -moved, moved)
-
-
-def _log_gamma_draw(a: Tensor) -> Tensor:
-    """By Marsaglia and Tsang, for `a + 1`, and then scaled down to `a`."""
-    a, shape = widen(a.detach()), (_GAMMA_TRIES, *a.shape)
-    d, z = a + 2 / 3, random.normal(shape)
-    step = z * ops.rsqrt(9 * d)
-    logs = 3 * ops.log1p(step)
-    accepted = (step > -1) & (ops.log(random.uniform(shape)) < z * z / 2 + d * (logs - ops.expm1(logs)))
-    chosen = picked(ops.where(accepted, logs, 0), first_extreme(accepted, 0), 0)[0]
-    return ops.log(d) + chosen + ops.log(_unit(a)) / a
-
-
-def _gamma(result: Any, a: Tensor, *generator: Any) -> Tensor:
-    draw = ops.maximum(ops.exp(_log_gamma_draw(a)), float(np.finfo(a.dtype.as_numpy()).tiny))
-    return special.with_slopes(lambda draw, a: draw, None, _gamma_slope)(draw, widen(a))
-
-
 def _dirichlet(result: Any, a: Tensor, *generator: Any) -> Tensor:
     limits = np.finfo(a.dtype.as_numpy())
-    return ops.clip(ops.softmax(_log_gamma_draw(a)), float(limits.tiny), float(1 - limits.epsneg))
+    return ops.clip(ops.softmax(random.loggamma(widen(a.detach()))), float(limits.tiny), float(1 - limits.epsneg))
 
 
 def _dirichlet_slope(result: Any, x: Tensor, a: Tensor, total: Tensor) -> Tensor:
-    """As `_gamma_slope`, for a beta variate by its logit, and divided by `1 - x` as torch's backward expects."""
+    """As for a gamma draw, but for a beta variate by its logit, and divided by `1 - x` as torch's backward expects."""
     x, a, total = (widen(each)[..., None] for each in (x, a, total))
     gap, least = a - total * x, ops.minimum(a, total - a)
     rate = ops.where(gap > 0, -1, 1.0) * (ops.abs(gap) + ops.minimum(least, ops.sqrt(least)))
@@ -107,7 +82,7 @@ def _poisson(result: Any, rate: Tensor, *generator: Any) -> Tensor:
     least = ops.maximum(ops.round(rate + z * ops.sqrt(rate) + (z * z - 1) / 6) - _POISSON_REACH, 0)
     counts = least[..., None] + np.arange(2 * _POISSON_REACH)
     chances = special.gamma_density(counts + 1, rate[..., None]) / rate[..., None]
-    below = special.incomplete_gamma(False, least, rate)[..., None] + ops.cumsum(chances, -1)
+    below = ops.gammaincc(least, rate)[..., None] + ops.cumsum(chances, -1)
     return ops.where(rate == 0, 0, least + ops.cast(below < u[..., None], np.float32).sum(-1))
 
 
@@ -148,7 +123,7 @@ add(
         "cauchy": lambda result, x, median=0.0, sigma=1.0: ops.tan((_unit(result) - 0.5) * math.pi) * sigma + median,
         "log_normal": lambda result, x, mean=1.0, std=2.0: ops.exp(_normal(result, mean, std)),
         "poisson": _poisson,
-        "_standard_gamma": _gamma,
+        "_standard_gamma": lambda result, a, *generator: random.gamma(a),
         "_sample_dirichlet": _dirichlet,
         "_dirichlet_grad": _dirichlet_slope,
         "native_dropout": _dropout,

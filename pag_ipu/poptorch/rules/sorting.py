@@ -13,6 +13,7 @@ from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.lookup import index_add
 from pag_ipu.ops.operands import as_tensor, widen
 from pag_ipu.ops.reductions import full_width
+from pag_ipu.ops.sorting import search
 from pag_ipu.poptorch.rules.reductions import first_extreme, picked, positions, running
 from pag_ipu.poptorch.rules.table import add
 
@@ -74,20 +75,6 @@ def _mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, Tens
     value = picked(ordered, first_extreme(places - starts, -1), -1)
     indices = ops.max(ops.where((x == value) | (ops.isnan(x) & ops.isnan(value)), places, 0), -1, keepdims=True)
     return picked(x, indices, -1), indices
-
-
-def search(ordered: Tensor, values: Tensor, right: bool) -> Tensor:
-    """How many of each row of `ordered` come before each of `values`, by bisection."""
-    if ordered.dtype != values.dtype:
-        dtype = np.float32 if ordered.dtype.is_floating_point or values.dtype.is_floating_point else np.int32
-        ordered, values = ops.cast(ordered, dtype), ops.cast(values, dtype)
-    rows, length = (values.ravel() if ordered.ndim == 1 else values).detach(), ordered.shape[-1]
-    count = ops.zeros(rows.shape, np.int32)
-    for bit in reversed(range(length.bit_length())):
-        tried = ops.minimum(count + 2**bit, length)
-        found = picked(ordered.detach(), tried - 1, -1)
-        count = ops.where(found > rows if right else found >= rows, count, tried)
-    return count.reshape(values.shape)
 
 
 def _searchsorted(
