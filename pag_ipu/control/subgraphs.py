@@ -6,13 +6,13 @@ import functools
 from typing import Any, Callable, Sequence
 
 import numpy as np
-import optree
 
 from pag_ipu.control import residuals
 from pag_ipu.control.residuals import Mask, Reversal
 from pag_ipu.control.sharing import shared
 from pag_ipu.control.tracing import Body, present, result_types, split, spread, trace
 from pag_ipu.control.vmap_interpreter import batched
+from pag_ipu.core import trees
 from pag_ipu.core.interpreter import replay
 from pag_ipu.core.lowering import lower_call
 from pag_ipu.core.origin import attributed, current_origin
@@ -48,7 +48,7 @@ def checkpoint(fn: Callable[..., Any]) -> Callable[..., Any]:
 def _as_call(fn: Callable[..., Any], kind: str) -> Callable[..., Any]:
     @functools.wraps(fn)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        leaves, structure = optree.tree_flatten((args, kwargs))
+        leaves, structure = trees.split((args, kwargs), trees.is_settings)
         # One handle is one input, so that a write through it is seen wherever it was passed.
         given = {id(leaf): leaf for leaf in leaves if is_tensor(leaf) or isinstance(leaf, np.ndarray)}
         given = {key: leaf for key, leaf in given.items() if not has_own_look_up(leaf)}
@@ -61,7 +61,7 @@ def _as_call(fn: Callable[..., Any], kind: str) -> Callable[..., Any]:
             handles = dict(zip(given, map(as_tensor, inputs)))
             inner_args, inner_kwargs = structure.unflatten([handles.get(id(leaf), leaf) for leaf in leaves])
             with attributed(None):
-                returned.extend(optree.tree_flatten(fn(*inner_args, **inner_kwargs)))
+                returned.extend(trees.split(fn(*inner_args, **inner_kwargs), trees.is_settings))
             changed = [key for key, x in zip(given, inputs) if handles[key]._value is not x._value]
             changed = [key for key in changed if isinstance(given[key], Tensor)]
             written.extend(given[key] for key in changed)

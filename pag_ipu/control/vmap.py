@@ -6,7 +6,6 @@ import functools
 from typing import Any, Callable, Sequence
 
 import numpy as np
-import optree
 
 from pag_ipu.control.scan.api import check_count
 from pag_ipu.control.scan.loop import Results, Style
@@ -51,7 +50,7 @@ def vmap(
             def one(rows: list[Tensor]) -> list[Tensor]:
                 remaining = iter(entering.rounded(rows))
                 leaves = [_shared(leaf) if axis is None else next(remaining) for _, leaf, axis in parts]
-                own_args, own_kwargs = optree.tree_structure((args, kwargs)).unflatten(leaves)
+                own_args, own_kwargs = trees.structure_of((args, kwargs)).unflatten(leaves)
                 with attributed(None):
                     returned.append(fn(*own_args, **own_kwargs))
                 results = trees.flatten(*returned)[0]
@@ -66,18 +65,18 @@ def vmap(
                     _parts("out_axes", out_axes, returned[0], "result"), outputs
                 )
             ]
-            return optree.tree_structure(*returned).unflatten(leaving.rounded(results))
+            return trees.structure_of(*returned).unflatten(leaving.rounded(results))
 
     return mapped
 
 
 def _parts(what: str, axes: Any, tree: Any, name: str) -> list[tuple[str, Any, int | None]]:
     """The label, the leaf and the axis of each leaf of `tree`."""
-    given, prefix = optree.tree_flatten(axes, none_is_leaf=True)
+    given, prefix = trees.split(axes, none_is_leaf=True)
     for axis in given:
         if isinstance(axis, bool) or not (axis is None or isinstance(axis, (int, np.integer))):
             raise TypeError(f"{what} holds integers and None, not {axis!r}")
-    leaves, structure = optree.tree_flatten(tree)
+    leaves, structure = trees.split(tree)
     try:
         subtrees = prefix.flatten_up_to(tree)
     except ValueError:
@@ -85,7 +84,7 @@ def _parts(what: str, axes: Any, tree: Any, name: str) -> list[tuple[str, Any, i
             f"{what} is {axes!r}, which does not nest as {name} does: {trees.describe(structure)}; "
             "give an entry for each part, or one for all"
         ) from None
-    by_leaf = [axis for axis, subtree in zip(given, subtrees) for _ in optree.tree_leaves(subtree)]
+    by_leaf = [axis for axis, subtree in zip(given, subtrees) for _ in trees.leaves_of(subtree)]
     return list(zip(trees.leaf_names(name, structure), leaves, by_leaf))
 
 
@@ -134,7 +133,7 @@ def _placed_at(label: str, x: Tensor, has_rows: bool, axis: int | None, size: in
 def batch_by_loop(batch: Batch) -> Sequence[Tensor]:
     def step(_: list[Tensor], rows: list[Tensor]) -> Results:
         own = [x if row is None else row for x, row in zip(batch.inputs, spread(rows, batch.mapped))]
-        return Results([], [], optree.tree_leaves(batch.apply(*own)))
+        return Results([], [], trees.leaves_of(batch.apply(*own)))
 
     stacks = [x for x, mapped in zip(batch.inputs, batch.mapped) if mapped]
     return run_loop(step, [], stacks, batch.size, Style()).ys

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any, Callable, NamedTuple
 
 import numpy as np
-import optree
 
 from pag_ipu.backend import popxl
 from pag_ipu.control.cond import as_predicate, branch
@@ -86,7 +85,7 @@ def loop(
                 result = body(as_tensor(counter), structure.unflatten(map(as_tensor, entered)))
             carry, outputs, keep_going = unpacked(result, "carry", "outputs", "keep_going")
             leaves, going = next_carry(carry, structure, entered), as_predicate("keep_going", keep_going)
-            structures.append(optree.tree_structure(outputs))
+            structures.append(trees.structure_of(outputs))
             return _Step(going, leaves, trees.flatten(outputs)[0], _leaf_modes(modes, outputs))
 
         memory = Memory(current_scope().checkpoints.get(origin.line, checkpoint_every), swap_interval)
@@ -97,15 +96,16 @@ def loop(
 def _leaf_modes(modes: Any, outputs: Any) -> list[str]:
     if isinstance(modes, (tuple, list)) and type(outputs) in (tuple, list):
         modes = type(outputs)(modes)
-    if not optree.tree_leaves(modes) and not optree.tree_leaves(outputs):
+    if not trees.leaves_of(modes) and not trees.leaves_of(outputs):
         return []
-    if not optree.tree_structure(modes).is_prefix(optree.tree_structure(outputs)):
-        found = trees.describe(optree.tree_structure(outputs))
+    if not trees.structure_of(modes).is_prefix(trees.structure_of(outputs)):
+        found = trees.describe(trees.structure_of(outputs))
         raise TypeError(f"modes is {modes!r}, but the outputs have the structure {found}; give a mode for each")
-    for mode in optree.tree_leaves(modes):
+    for mode in trees.leaves_of(modes):
         if mode not in MODES:
             raise ValueError(f"a mode is 'last', 'all' or 'sum', not {mode!r}")
-    return optree.broadcast_prefix(modes, outputs)
+    parts = trees.structure_of(modes).flatten_up_to(outputs)
+    return [mode for mode, part in zip(trees.leaves_of(modes), parts) for _ in trees.leaves_of(part)]
 
 
 class _Step(NamedTuple):

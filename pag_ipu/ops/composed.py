@@ -25,8 +25,8 @@ def within_op(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def looped(step: Callable[[Any, Any], Any], start: Any, xs: Any = None, **options: Any) -> tuple[Any, Any]:
-    """`pag.scan`, which stays one device loop under `pag.eager`."""
-    return library.device_scan(within_op(step), start, xs, **options)
+    """`pag.scan`."""
+    return library.scan(within_op(step), start, xs, **options)
 
 
 def with_slopes(function: Callable[..., Tensor], *slopes: Callable[..., Tensor] | None) -> Callable[..., Tensor]:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any, Sequence
 
 import numpy as np
-import optree
 
 from pag_ipu.core import trees
 from pag_ipu.ops.operands import as_dtype, as_shape, device_array, is_tensor
@@ -57,12 +56,12 @@ def is_kept(leaf: Any) -> bool:
 
 def whole(x: Any) -> Any:
     """Mark an argument, an array or a tree of them, to reach every step, micro-batch and replica undivided."""
-    return optree.tree_map(lambda leaf: Marked(leaf, whole=True), x)
+    return trees.mapped(lambda leaf: Marked(leaf, whole=True), x)
 
 
 def keep_dtype(x: Any) -> Any:
     """Mark an argument, an array or a tree of them, to stay float32 under a trainer's `dtype=np.float16`."""
-    return optree.tree_map(lambda leaf: Marked(leaf, kept=True), x)
+    return trees.mapped(lambda leaf: Marked(leaf, kept=True), x)
 
 
 def check_fits_float16(leaf: Any) -> None:
@@ -89,8 +88,8 @@ def with_blanks(tree: Any) -> Any:
             return Marked(blank(leaf.array), leaf.whole, leaf.kept)
         return np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape) if isinstance(leaf, ArraySpec) else leaf
 
-    specs = any(isinstance(leaf, (ArraySpec, Marked)) for leaf in optree.tree_leaves(tree))
-    return optree.tree_map(blank, tree) if specs else tree
+    specs = any(isinstance(leaf, (ArraySpec, Marked)) for leaf in trees.leaves_of(tree))
+    return trees.mapped(blank, tree) if specs else tree
 
 
 def flatten(tree: Any) -> tuple[list[Any], trees.Structure, tuple[str, ...]]:
@@ -102,7 +101,7 @@ def flatten(tree: Any) -> tuple[list[Any], trees.Structure, tuple[str, ...]]:
             keys.append(repr(list(node)))
         return False
 
-    leaves, structure = optree.tree_flatten(tree, note)
+    leaves, structure = trees.split(tree, note)
     return leaves, structure, tuple(keys)
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
-import optree
 
 from pag_ipu import ops
 from pag_ipu.core import trees
@@ -126,7 +125,7 @@ def check_grads(
         raise TypeError("check_grads: args must be a tuple, with one entry for each argument")
     if order < 1 or not modes or not set(modes) <= set(MODES):
         raise ValueError(f"check_grads: needs an order from 1 up and modes among {MODES}, not {order} and {modes!r}")
-    leaves, structure = optree.tree_flatten(tuple(args))
+    leaves, structure = trees.split(tuple(args))
     floats = [place for place, leaf in enumerate(leaves) if np.asarray(leaf).dtype.kind == "f"]
     if not floats:
         raise ValueError("check_grads: no argument is a float, so there is no derivative to check")

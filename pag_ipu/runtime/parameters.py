@@ -6,7 +6,6 @@ import fnmatch
 from typing import Any, Callable, Collection, Iterable, Mapping, Sequence
 
 import numpy as np
-import optree
 
 from pag_ipu.backend import popxl
 from pag_ipu.core import trees
@@ -55,7 +54,7 @@ class Tree:
 
     def __init__(self, kind: str, tree: Any, replicas: int | None = None) -> None:
         self.kind, self._replicas = kind, replicas
-        self.structure = optree.tree_structure(tree)
+        self.structure = trees.structure_of(tree)
         self.names = leaf_names(self.structure)
         self.paths = [f"{kind}/{name}" for name in self.names]
         if len(set(self.names)) < len(self.names):
@@ -64,7 +63,7 @@ class Tree:
 
     def add_to(self, store: Store, tree: Any, declare: Callable[[str, np.ndarray], Variable]) -> None:
         """Keep copies of the first values, each as `declare(name, array)` says."""
-        for name, leaf in zip(self.names, optree.tree_leaves(tree)):
+        for name, leaf in zip(self.names, trees.leaves_of(tree)):
             array = self._array(name, with_blanks(leaf))
             variable = declare(name, array)
             store.add(variable, None if isinstance(leaf, ArraySpec) else np.array(array, variable.dtype, order="C"))

@@ -9,11 +9,11 @@ import math
 from typing import Any, Collection, Mapping, Sequence
 
 import numpy as np
-import optree
 
 from pag_ipu.backend import popxl
 from pag_ipu.core.analyses import nbytes, size
 from pag_ipu.core.primitive import Primitive, linear
+from pag_ipu.core import trees
 from pag_ipu.core.record import Spec
 from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.core.variable import Variable
@@ -132,7 +132,7 @@ class Model(Parameters):
             store.variables[variable.name] = self.variables[name]
         self._given = {
             name: ArraySpec(x.layout.shape, np.float16 if getattr(leaf, "dtype", None) == np.float16 else x.dtype)
-            for (name, x), leaf in zip(self.variables.items(), optree.tree_leaves(params))
+            for (name, x), leaf in zip(self.variables.items(), trees.leaves_of(params))
         }
         self.specs = {"params": self.params.structure.unflatten(self._given.values()), "state": None}
         if self.state is not None:

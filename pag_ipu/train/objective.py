@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 import numpy as np
-import optree
 
 from pag_ipu import ops
 from pag_ipu.backend import popxl
@@ -108,7 +107,7 @@ class Objective:
             loss, new_state, aux = self._unpack(result)
             total, count = _total_and_count(loss)
             new_state = [] if model.state is None else model.state.checked(new_state, state, "loss_fn")
-            found.extend([new_state, optree.tree_map(_as_output, aux, is_leaf=_is_mean)])
+            found.extend([new_state, trees.mapped(_as_output, aux, is_leaf=_is_mean)])
             return [total] if count is None else [total, count]
 
         tracked = [x.is_trained and self._scale is not None for x in model.parameters.values()]

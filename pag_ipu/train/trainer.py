@@ -9,9 +9,8 @@ import zlib
 from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
-import optree
 
-from pag_ipu.core import interrupts
+from pag_ipu.core import interrupts, trees
 from pag_ipu.core.origin import BACKWARD, FORWARD, attributed, current_origin, entry_point
 from pag_ipu.core.variable import Variable
 from pag_ipu.ops.replicas import as_grouping
@@ -419,4 +418,4 @@ class Trainer:
         if self._stack_aux:
             return loss, aux_structure.unflatten(stacked if several else [leaf[0] for leaf in stacked])
         tree = aux_structure.unflatten(stacked)
-        return loss, optree.tree_map(lambda x: division.combined(x, several), tree, is_leaf=lambda x: type(x) is Mean)
+        return loss, trees.mapped(lambda x: division.combined(x, several), tree, is_leaf=lambda x: type(x) is Mean)

@@ -30,7 +30,7 @@ def test_jacobi_on_repeated_graded_and_deficient_spectra():
         (u[..., :20] * s[:, None] @ vh - a[..., :20]) / size[..., None],
         *[x @ x.swapaxes(1, 2) - np.eye(x.shape[1]) for x in (v, u, vh)],
     ]
-    assert max(np.abs(error).max() for error in errors) < 5e-6
+    assert max(np.abs(error).max() for error in errors) < 2 * N * np.finfo(np.float32).eps
 
 
 @pytest.mark.slow
@@ -46,4 +46,4 @@ def test_a_gradient_keeps_no_steps(name):
 
 def test_a_prime_length_costs_about_what_its_neighbour_does():
     prime, even = (pag.compile(ops.fft.rfft).report(pag.ArraySpec((n,))) for n in (65521, 65536))
-    assert prime.peak_bytes[0] < 10 * even.peak_bytes[0] and prime.flops < 10 * even.flops
+    assert prime.peak_bytes[0] < 10 * even.peak_bytes[0] and sum(prime.flops.values()) < 10 * sum(even.flops.values())

@@ -23,17 +23,17 @@ def _over(x: Tensor, upper: Tensor) -> Tensor:
     return transposed(triangular(upper, transposed(x), True, adjoint=True))
 
 
-def _lu_tangent(da: Tensor, out: Any, a: Tensor) -> tuple[Tensor, None]:
+def _lu_tangent(da: Tensor, out: Any, a: Tensor) -> tuple[Tensor, Tensor]:
     (packed, swaps), rank = out, min(a.shape[-2:])
     da, square = permuted(da, swaps), packed[..., :rank, :rank]
     inner = _over(triangular(square, da[..., :rank, :rank], False, unit=True), square)
     dl, du = with_unit_diagonal(tril(square)) @ tril(inner, -1), triu(inner) @ triu(square)
     if a.shape[-2] > rank:
-        return concat([dl + du, _over(da[..., rank:, :] - packed[..., rank:, :] @ du, square)], -2), None
+        return concat([dl + du, _over(da[..., rank:, :] - packed[..., rank:, :] @ du, square)], -2), swaps
     if a.shape[-1] > rank:
         rest = triangular(square, da[..., rank:] - dl @ packed[..., rank:], False, unit=True)
-        return concat([dl + du, rest], -1), None
-    return dl + du, None
+        return concat([dl + du, rest], -1), swaps
+    return dl + du, swaps
 
 
 def lu(a: Tensor, pivoting: bool = True) -> tuple[Tensor, Tensor]:

@@ -56,7 +56,7 @@ def _swept(step: Callable[..., Any], is_open: Callable[[Tensor], Tensor], a: Ten
         return looped(lambda carry, _: (step(*carry), None), carry, length=a.shape[-2] - 1)[0]
 
     test = within_op(lambda carry: is_open(carry[0]).any())
-    (last, turns), _, _ = library.device_while(test, within_op(sweep), (a, identity_like(a)), max_sweeps)
+    (last, turns), _, _ = library.while_loop(test, within_op(sweep), (a, identity_like(a)), max_sweeps)
     failed = is_open(last).any((-2, -1), keepdims=True)
     fail_if(failed, f"the iteration did not converge in {max_sweeps} sweeps")
     failed |= ~isfinite(a).all((-2, -1), keepdims=True)

@@ -5,8 +5,6 @@ from __future__ import annotations
 import os
 from typing import Any, Callable, Sequence
 
-import optree
-
 from pag_ipu.backend import popxl
 from pag_ipu.control.tracing import trace
 from pag_ipu.core import trees
@@ -29,7 +27,7 @@ def export_onnx(fn: Callable[..., Any], args: Sequence[Any], path: str | os.Path
 
     if not isinstance(args, (tuple, list)):
         raise TypeError("export_onnx: args must be a tuple, with one entry for each argument")
-    leaves, structure = optree.tree_flatten(tuple(args))
+    leaves, structure = trees.split(tuple(args))
     results: list[trees.Structure] = []
 
     def flat(inputs: list[Tensor]) -> list[Tensor]:

@@ -7,9 +7,9 @@ import math
 from typing import Any, Mapping, Sequence
 
 import numpy as np
-import optree
 
 from pag_ipu.backend import popxl
+from pag_ipu.core import trees
 from pag_ipu.core.lowering import tensor_of
 from pag_ipu.core.origin import op, placed
 from pag_ipu.core.tensor import Rows, Tensor
@@ -117,7 +117,7 @@ class Optimizer(abc.ABC):
     @op
     def init(self, variables: Any) -> dict[str, Any]:
         """The state for a tree of variables, as a tree of new PopXL variables. Call it in the main graph."""
-        leaves, structure = optree.tree_flatten(variables)
+        leaves, structure = trees.split(variables)
         owners = {name: _variable(name, leaf) for name, leaf in zip(leaf_names(structure), leaves)}
         patterns = self._settings.patterns_of(list(owners))
         state: dict[str, Any] = {"step": popxl.variable(np.int32(0), name="step"), "slots": {}}
@@ -144,7 +144,7 @@ class Optimizer(abc.ABC):
         variable alone. They are used as they are, so reduce them across replicas first. `lr`, a number or a float32
         scalar tensor, stands in for the optimiser's default.
         """
-        leaves, structure = optree.tree_flatten(variables)
+        leaves, structure = trees.split(variables)
         names = leaf_names(structure)
         if set(names) != set(state["slots"]):
             raise ValueError(f"the state was made for {list(state['slots'])}, but the variables are {names}")
@@ -186,7 +186,7 @@ class Optimizer(abc.ABC):
         rate = widen(as_tensor(lr, np.float32))
         if rate.shape or not rate.dtype.is_floating_point:
             raise TypeError(f"lr must be a float scalar, but is {rate._value}")
-        coefficients = optree.tree_map(
+        coefficients = trees.mapped(
             lambda x: as_tensor(x) if isinstance(x, float) else x, self._all_coefficients(patterns, self._settings)
         )
         return ParameterGroup(self._for(patterns), {**coefficients, "lr": rate})

@@ -47,7 +47,7 @@ ROWS = [
     ),
     Row(
         "searchsorted",
-        lambda a, v, side="left": np.searchsorted(a.detach(), v.detach(), side),
+        lambda a, v, side="left": np.searchsorted(a.detach().numpy(), v.detach().numpy(), side),
         sample(np.array([-1, 0, 0, 2, np.nan]), np.array([[-2, 0, 1], [2, 3, np.nan]]), "right"),
         sample(np.array([-1, 0, 0, 2, np.nan]), np.array([-2, 0, 1, 2, 3, np.nan])),
         bad(ValueError, "needs a sorted vector", normal(2, 2), normal(2)),
