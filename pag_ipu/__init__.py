@@ -16,6 +16,7 @@ from pag_ipu.control.subgraphs import checkpoint, subgraph
 from pag_ipu.control.switch import switch
 from pag_ipu.control.vmap import vmap
 from pag_ipu.control.while_loop import loop, while_loop
+from pag_ipu.core.eager import eager
 from pag_ipu.core.scope import is_training
 from pag_ipu.core.tape import Tape
 from pag_ipu.core.tensor import Rows, Tensor
@@ -67,6 +68,7 @@ __all__ = [
     "cond",
     "custom_op",
     "custom_vjp",
+    "eager",
     "export_onnx",
     "fan_in",
     "fan_out",

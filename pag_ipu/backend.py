@@ -54,6 +54,18 @@ _UNDEFINED_VALUE = importlib.import_module(f"{popxl.__name__}.errors").Undefined
 graph_context_lock: Any = threading.RLock() if NAME == "sdk" else contextlib.nullcontext()
 
 
+@contextlib.contextmanager
+def outside_graphs() -> Iterator[None]:
+    """Set aside the graph that is being built, since PopXL lets no other `Ir` be entered inside it."""
+    context = importlib.import_module(f"{popxl.__name__}.context").get_current_context()
+    saved = dict(vars(context))
+    context._reset()
+    try:
+        yield
+    finally:
+        vars(context).update(saved)
+
+
 def describe(device: str | None) -> str:
     """What runs a program, in words that cannot be mistaken."""
     if NAME == "emulator":

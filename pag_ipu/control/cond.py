@@ -10,11 +10,13 @@ from pag_ipu.control import residuals
 from pag_ipu.control.cond_lowering import lower_cond
 from pag_ipu.control.residuals import Mask
 from pag_ipu.control.tracing import Body, Item, present, result_types, split, trace
+from pag_ipu.control.unrolled import taken
 from pag_ipu.control.vmap_interpreter import batched, mapped_outputs, replay_batch
 from pag_ipu.core import trees
 from pag_ipu.core.definition import Writer
+from pag_ipu.core.eager import unrolls
 from pag_ipu.core.interpreter import replay
-from pag_ipu.core.origin import attributed, current_origin, placed, restoring
+from pag_ipu.core.origin import attributed, current_origin, placed, restoring, runs_at_once
 from pag_ipu.core.primitive import Call, Cotangent, Primitive, Tangent
 from pag_ipu.core.program import Program
 from pag_ipu.core.record import Node, Spec, Value, current_record
@@ -44,15 +46,21 @@ def as_predicate(what: str, pred: Any) -> Tensor:
         return reshape(cast(x, bool), ())
 
 
+@runs_at_once
 def cond(pred: Any, then_fn: Callable[..., Any], else_fn: Callable[..., Any], *args: Any) -> Any:
     """`then_fn(*args)` if the scalar `pred` is true, and otherwise `else_fn(*args)`. Only that branch runs.
 
     Both are traced, may use outer tensors, and must return alike. Replicas may take different branches unless one
     holds a collective; then they first compare their predicates, and disagreement makes the run raise.
     """
+    in_python = unrolls()
     with attributed(current_origin("cond")):
         pred = as_predicate("the predicate", pred)
         arguments, argument_structure = trees.flatten(args)
+        if in_python:
+            with attributed(None):
+                result, _ = taken(lambda: (then_fn if pred else else_fn)(*argument_structure.unflatten(arguments)))
+            return trees.mapped(as_tensor, result)
         entering = Totals.among(arguments)
         arguments, structures = entering.exact(arguments), []
 

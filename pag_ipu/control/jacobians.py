@@ -10,7 +10,7 @@ from pag_ipu.control.scan.api import check_count
 from pag_ipu.control.scan.loop import Results, Style
 from pag_ipu.control.scan.primitive import run_loop
 from pag_ipu.control.vmap_interpreter import map_whole
-from pag_ipu.core.origin import attributed, current_origin, placed
+from pag_ipu.core.origin import attributed, current_origin, placed, runs_at_once
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.core.transforms import TreeLinearisation, select_arguments
 from pag_ipu.ops.batching import merged
@@ -29,6 +29,7 @@ def jacobian(
     """
 
     @functools.wraps(fn)
+    @runs_at_once
     def differentiated(*args: Any, **kwargs: Any) -> Any:
         with attributed(current_origin("jacobian")):
             most = None if chunk_size is None else check_count("chunk_size", chunk_size, 1)

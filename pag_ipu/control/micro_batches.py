@@ -5,10 +5,11 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, Callable
 
-from pag_ipu.control.scan.api import Memory, scan_with_sums
+from pag_ipu.control.scan.api import Memory, python_scan, scan_with_sums
 from pag_ipu.control.scan.loop import Loop, Results, Style
 from pag_ipu.control.scan.primitive import StepFunction, micro_batches, trace_step
 from pag_ipu.control.tracing import split
+from pag_ipu.core.eager import has_values
 from pag_ipu.core.origin import placed
 from pag_ipu.core.program import Program
 from pag_ipu.core.record import Value, current_record
@@ -24,7 +25,8 @@ from pag_ipu.ops.random import SEED, derive_seed, split_seed
 
 def over_micro_batches(body: Callable[[Any, Any], Any], init: Any, xs: Any, length: int, pipelined: bool) -> Any:
     """The results of `scan_with_sums`. Those of float16 terms are means. None has a derivative."""
-    return scan_with_sums(body, init, xs, length, Style(pipelined=pipelined, averages_halves=True), run=_run)
+    style = Style(pipelined=pipelined, averages_halves=True)
+    return scan_with_sums(body, init, xs, length, style, run=python_scan if has_values() else _run)
 
 
 def _run(step: StepFunction, init: list[Tensor], xs: list[Tensor], length: int, style: Style, _: Memory) -> Results:

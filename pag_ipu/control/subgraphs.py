@@ -13,9 +13,10 @@ from pag_ipu.control.sharing import shared
 from pag_ipu.control.tracing import Body, present, result_types, split, spread, trace
 from pag_ipu.control.vmap_interpreter import batched
 from pag_ipu.core import trees
+from pag_ipu.core.eager import unrolls
 from pag_ipu.core.interpreter import replay
 from pag_ipu.core.lowering import lower_call
-from pag_ipu.core.origin import attributed, current_origin
+from pag_ipu.core.origin import attributed, current_origin, runs_at_once
 from pag_ipu.core.primitive import Call, Cotangent, Primitive, Tangent
 from pag_ipu.core.program import Program
 from pag_ipu.core.record import Node, Spec
@@ -47,7 +48,10 @@ def checkpoint(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 def _as_call(fn: Callable[..., Any], kind: str) -> Callable[..., Any]:
     @functools.wraps(fn)
+    @runs_at_once
     def wrapped(*args: Any, **kwargs: Any) -> Any:
+        if unrolls():
+            return fn(*args, **kwargs)
         leaves, structure = trees.split((args, kwargs), trees.is_settings)
         # One handle is one input, so that a write through it is seen wherever it was passed.
         given = {id(leaf): leaf for leaf in leaves if is_tensor(leaf) or isinstance(leaf, np.ndarray)}

@@ -10,6 +10,7 @@ import numpy as np
 from pag_ipu import ops
 from pag_ipu.control.cond import cond
 from pag_ipu.core import trees
+from pag_ipu.core.eager import has_values
 from pag_ipu.core.origin import attributed, current_origin, op
 from pag_ipu.ops.operands import as_tensor
 
@@ -32,7 +33,9 @@ def switch(index: Any, branches: Sequence[Callable[..., Any]], *operands: Any) -
             middle = (start + stop) // 2
             sides = functools.partial(among, start, middle), functools.partial(among, middle, stop)
             with attributed(origin):
-                return cond(index < middle, *sides, *args)
+                is_below = index < middle
+            with attributed(None if has_values() else origin):
+                return cond(is_below, *sides, *args)
         with attributed(None):
             leaves, structure = trees.flatten(branches[start](*args))
         returned[start] = structure, [str(x._value) for x in leaves]

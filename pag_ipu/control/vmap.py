@@ -13,7 +13,7 @@ from pag_ipu.control.scan.primitive import run_loop
 from pag_ipu.control.tracing import spread
 from pag_ipu.control.vmap_interpreter import map_flat
 from pag_ipu.core import trees
-from pag_ipu.core.origin import attributed, current_origin, placed
+from pag_ipu.core.origin import attributed, current_origin, placed, runs_at_once
 from pag_ipu.core.record import current_record
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.batching import Batch, repeated
@@ -39,6 +39,7 @@ def vmap(
     """
 
     @functools.wraps(fn)
+    @runs_at_once
     def mapped(*args: Any, **kwargs: Any) -> Any:
         with attributed(current_origin("vmap")):
             by_argument = tuple(in_axes) if isinstance(in_axes, list) else in_axes

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, NamedTuple
+import functools
+from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
 
@@ -11,8 +12,10 @@ from pag_ipu.control.cond import as_predicate, branch
 from pag_ipu.control.scan.api import Memory, check_count, flat_scan, next_carry, summable, unpacked
 from pag_ipu.control.scan.loop import Results, Style
 from pag_ipu.control.tracing import Body, split, trace
+from pag_ipu.control.unrolled import by_column, skip_draws, taken, total
 from pag_ipu.core import trees
-from pag_ipu.core.origin import attributed, current_origin, placed
+from pag_ipu.core.eager import unrolls
+from pag_ipu.core.origin import attributed, current_origin, placed, runs_at_once
 from pag_ipu.core.record import Spec
 from pag_ipu.core.scope import current_scope
 from pag_ipu.core.tensor import Tensor
@@ -20,11 +23,14 @@ from pag_ipu.ops.creation import zeros, zeros_of
 from pag_ipu.ops.float32_sums import Totals, as_total, carrying_totals, is_total
 from pag_ipu.ops.operands import as_tensor
 from pag_ipu.ops.placement import settled
+from pag_ipu.ops.rearrange import stack
+from pag_ipu.ops.shape import concat
 
 MODES = ("last", "sum", "all")
 _COUNTER = Spec((), popxl.int32, None)
 
 
+@runs_at_once
 def while_loop(
     cond_fn: Callable[[Any], Any],
     body_fn: Callable[[Any], Any],
@@ -40,7 +46,7 @@ def while_loop(
     costs a test and a copy of the carry, and a backward pass has room saved for all; the body runs only `steps` times.
     The memory options are those of `scan`.
     """
-    origin = current_origin("while_loop")
+    origin, run = current_origin("while_loop"), _in_python if unrolls() else _traced_and_run
     with attributed(origin):
         carries, structure = trees.flatten(init)
 
@@ -56,10 +62,11 @@ def while_loop(
             return _Step(test(leaves), leaves, [], [])
 
         memory = Memory(current_scope().checkpoints.get(origin.line, checkpoint_every), swap_interval)
-        carries, _, steps, finished = _traced_and_run(advance, test(carries), carries, max_steps, memory)
+        carries, _, steps, finished = run(advance, test(carries), carries, max_steps, memory)
         return structure.unflatten(carries), steps, finished
 
 
+@runs_at_once
 def loop(
     body: Callable[[Tensor, Any], Any],
     init: Any,
@@ -75,7 +82,7 @@ def loop(
     stacks `max_steps` rows, zero past the exit. It returns `(carry, outputs, steps, finished)`. `max_steps` costs what
     it does in `while_loop`, and the memory options are those of `scan`.
     """
-    origin = current_origin("loop")
+    origin, run = current_origin("loop"), _in_python if unrolls() and max_steps else _traced_and_run
     with attributed(origin):
         carries, structure = trees.flatten(init)
         structures = []
@@ -89,7 +96,7 @@ def loop(
             return _Step(going, leaves, trees.flatten(outputs)[0], _leaf_modes(modes, outputs))
 
         memory = Memory(current_scope().checkpoints.get(origin.line, checkpoint_every), swap_interval)
-        carries, outputs, steps, finished = _traced_and_run(advance, as_tensor(True), carries, max_steps, memory)
+        carries, outputs, steps, finished = run(advance, as_tensor(True), carries, max_steps, memory)
         return structure.unflatten(carries), structures[-1].unflatten(outputs), steps, finished
 
 
@@ -113,6 +120,32 @@ class _Step(NamedTuple):
     carries: list[Tensor]
     outputs: list[Tensor]
     modes: list[str]
+
+
+def _in_python(
+    advance: Callable[[Tensor, list[Tensor]], _Step], going: Tensor, init: list[Tensor], max_steps: int, memory: Memory
+) -> tuple[list[Tensor], list[Tensor], Tensor, Tensor]:
+    """`_traced_and_run` for `pag.eager`."""
+    step, draws = _Step(going, init, [], []), False
+    outputs: list[list[Tensor]] = []
+    while len(outputs) < check_count("max_steps", max_steps, 0) and step.going:
+        step, draws = taken(functools.partial(advance, as_tensor(len(outputs)), step.carries))
+        outputs.append(step.outputs)
+    left, modes = max_steps - len(outputs), iter(step.modes)
+    skip_draws(left * draws)
+
+    def kept(column: Sequence[Tensor]) -> Tensor:
+        mode, last = next(modes), column[-1]
+        if mode == "all":
+            return concat([stack(column), zeros((left, *last.shape), last.dtype)])
+        if mode == "last":
+            return last
+        exact = total(list(map(summable, column)))
+        return as_total(exact, last.dtype) if last.dtype.is_floating_point else exact
+
+    with placed(step.going._value.ipu):
+        finished = ~step.going
+    return step.carries, by_column(kept, outputs), as_tensor(len(outputs)), finished
 
 
 def _traced_and_run(
@@ -155,7 +188,7 @@ def _run(
     init = [settled(value.ipu, x) for value, x in zip(body.arguments[1:], init)]
     start = [going, zeros((), np.int32), *init, *[zeros_of(specs[place]) for place in last]]
 
-    def taken(carried: list[Tensor]) -> list[Tensor]:
+    def stepped(carried: list[Tensor]) -> list[Tensor]:
         old = _Carried.of(carried, len(init))
         (keep_going,), carries, outputs = split(body.run([old.steps, *old.carries]), 1, len(init))
         return [keep_going, old.steps + 1, *carries, *[outputs[place] for place in last + summed + stacked]]
@@ -164,7 +197,7 @@ def _run(
         return [*carried, *[zeros_of(specs[place]) for place in summed + stacked]]
 
     def step(carried: list[Tensor], _: list[Tensor]) -> Results:
-        bodies = [trace(function, map(Spec.of, carried)) for function in (taken, skipped)]
+        bodies = [trace(function, map(Spec.of, carried)) for function in (stepped, skipped)]
         carried, terms, ys = split(
             branch(_Carried.of(carried, len(init)).going, bodies, carried), len(carried), len(summed)
         )

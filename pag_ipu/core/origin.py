@@ -16,6 +16,7 @@ from typing import Any, Callable, Iterator, NamedTuple, TypeVar, cast
 import optree
 
 from pag_ipu.backend import popxl
+from pag_ipu.core.library import library
 
 Result = TypeVar("Result")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -184,14 +185,43 @@ def attributed(origin: Origin | None) -> Iterator[None]:
         _current.reset(token)
 
 
+def in_users_code() -> bool:
+    return _current.get() is None
+
+
+def is_building() -> bool:
+    try:
+        popxl.gcg()
+    except RuntimeError:
+        return False
+    return True
+
+
+def runs_at_once(function: Function) -> Function:
+    """Outside any program, `function` takes arrays and gives arrays."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        # `Tensor.unwrap` serves a finished graph too.
+        if is_building() or (args and isinstance(args[0], library.Tensor)):
+            return function(*args, **kwargs)
+        return entry_point(library.at_once)(lambda: function(*args, **kwargs))
+
+    return cast(Function, call)
+
+
 def op(function: Callable[..., Result]) -> Callable[..., Result]:
     """Make `function` a public op: it takes `name=`, and its errors name it and the user's line."""
+
+    @runs_at_once
+    def outermost(*args: Any, name: str | None, **kwargs: Any) -> Result:
+        with attributed(current_origin(function.__name__)._replace(scope=name or "")):
+            return function(*args, **kwargs)
 
     @functools.wraps(function)
     def call(*args: Any, name: str | None = None, **kwargs: Any) -> Result:
         if _current.get() is not None and name is None:
             return function(*args, **kwargs)
-        with attributed(current_origin(function.__name__)._replace(scope=name or "")):
-            return function(*args, **kwargs)
+        return outermost(*args, name=name, **kwargs)
 
     return call

@@ -182,6 +182,8 @@ class Record:
         # Whether ops fetch their inputs from other IPUs, and the copy of each value on each IPU that it has reached.
         self.is_staged = False
         self.copies: dict[tuple[Value, int], Value] = {}
+        # Under `pag.eager`, and outside any program, what gives the data of each value.
+        self.evaluate: Callable[[Value], Any] | None = None
 
     def lineage(self) -> Iterator[Record]:
         record: Record | None = self

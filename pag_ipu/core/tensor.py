@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from typing import Any, Callable, Iterator, NamedTuple, NoReturn
+from typing import Any, Callable, Iterator, NamedTuple
+
+import numpy as np
 
 from pag_ipu.core.library import library
 from pag_ipu.core.lowering import tensor_of
-from pag_ipu.core.origin import op, user_line
+from pag_ipu.core.origin import in_users_code, op, user_line
 from pag_ipu.core.record import Value, current_record
 
 
@@ -130,20 +133,58 @@ class Tensor:
     def __iter__(self) -> Iterator[Tensor]:
         return iter([library.getitem(self, row) for row in range(len(self))])
 
-    def __bool__(self) -> NoReturn:
-        raise TypeError(
-            f"a {self._value} tensor has no value while the graph is built, so Python's `if`, `while`, `and` and "
-            f"`or` cannot test it; use pag.cond, pag.while_loop, ops.where, & or | (at {user_line()})"
-        )
+    def numpy(self) -> np.ndarray:
+        """A copy of its data, which it has under `pag.eager` and outside any program. No gradient follows that."""
+        return self._data("use pag_ipu.ops instead of NumPy, and to look at it, ops.print or pag.eager")
 
-    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError(
-            "a Tensor has no data while the graph is built; use pag_ipu.ops instead of NumPy, and if a PopXL tensor "
-            f"stands left of the operator, wrap it with tape.wrap (at {user_line()})"
+    def item(self) -> Any:
+        return self.numpy().item()
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def _data(self, advice: str) -> np.ndarray:
+        evaluate = self._value.record.evaluate
+        if evaluate is None:
+            raise TypeError(
+                f"a {self._value} tensor has no value while the graph is built; {advice} (at {user_line()})"
+            )
+        return np.array(evaluate(self._value))
+
+    def __bool__(self) -> bool:
+        advice = (
+            "Python's `if`, `while`, `and` and `or` cannot test it, so use pag.cond, pag.while_loop, ops.where, & or |"
         )
+        return bool(self._data(advice))
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if self._value.record.evaluate is None:
+            raise TypeError(
+                "a Tensor has no data while the graph is built; use pag_ipu.ops instead of NumPy, and if a PopXL "
+                f"tensor stands left of the operator, wrap it with tape.wrap (at {user_line()})"
+            )
+        # A list of tensors that is taken for an array would lose their gradients.
+        if not in_users_code():
+            raise TypeError("needs a tensor or an array, but got tensors in a list; join them with ops.stack")
+        return np.asarray(self.numpy(), dtype)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else str(self)
 
     def __repr__(self) -> str:
-        return f"Tensor({self._value}{', requires_grad=True' * self.requires_grad})"
+        data = ""
+        with contextlib.suppress(TypeError):
+            data = np.array2string(self.numpy(), separator=", ", prefix="Tensor(") + ", "
+        return f"Tensor({data}{self._value}{', requires_grad=True' * self.requires_grad})"
+
+
+vars(library).update(Tensor=Tensor)
 
 
 def _is_tracing() -> bool:

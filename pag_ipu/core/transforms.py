@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from typing import Any, Callable, Sequence
 
 from pag_ipu.core import trees
 from pag_ipu.core.library import library
 from pag_ipu.core.linearize import Linearisation
-from pag_ipu.core.origin import attributed, current_origin, placed
+from pag_ipu.core.origin import attributed, current_origin, is_building, placed, runs_at_once
 from pag_ipu.core.primitive import or_zeros
 from pag_ipu.core.reverse import check_like
 from pag_ipu.core.tensor import Tensor
@@ -71,12 +72,18 @@ def _filled(derivatives: Sequence[Any], like: Sequence[Tensor]) -> list[Tensor]:
 def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """Run `fn(*primals)`, and return its result and a function from a cotangent to a tuple of gradients.
 
-    With `has_aux`, `fn` returns `(result, aux)` and `aux` comes third.
+    With `has_aux`, `fn` returns `(result, aux)` and `aux` comes third. Outside any program, each call of
+    the function that it returns runs `fn` again.
     """
+    if not is_building():
+        run, primals = library.repeatable(), trees.mapped(copy.copy, primals)
+        result, *aux = run(lambda: vjp(fn, *primals, has_aux=has_aux)[::2])
+        return result, lambda cotangent: run(lambda: vjp(fn, *primals, has_aux=has_aux)[1](cotangent)), *aux
     linear = TreeLinearisation("vjp", fn, primals, has_aux, saves=True)
     return (linear.result, linear.pull_back, linear.aux) if has_aux else (linear.result, linear.pull_back)
 
 
+@runs_at_once
 def jvp(fn: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False) -> Any:
     """Run `fn(*primals)`, and return its result and its derivative along `tangents`; with `has_aux`, `aux` too."""
     with attributed(current_origin("jvp")):
@@ -112,6 +119,7 @@ def value_and_grad(
     """Like `grad`, but the function returns `(value, gradient)`, or `((value, aux), gradient)`."""
 
     @functools.wraps(fn)
+    @runs_at_once
     def differentiated(*args: Any, **kwargs: Any) -> Any:
         with attributed(current_origin("grad")):
             partial, selected = select_arguments(fn, argnums, args, kwargs)
@@ -144,6 +152,7 @@ def grad(fn: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool
     return differentiated
 
 
+@runs_at_once
 def hvp(fn: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, ...]:
     """The Hessian of a scalar `fn` at `primals` times `tangents`, as a tuple with one entry for each argument.
 

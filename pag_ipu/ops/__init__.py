@@ -96,6 +96,7 @@ from pag_ipu.ops.piecewise import (
 )
 from pag_ipu.ops.pools import avg_pool, max_pool
 from pag_ipu.ops.powers import cbrt, exp2, hypot, pow, reciprocal, rsqrt, sqrt, square
+from pag_ipu.ops.printing import print
 from pag_ipu.ops.probabilities import log_softmax, logsumexp, softmax
 from pag_ipu.ops.products import matmul
 from pag_ipu.ops.random import dropout

@@ -76,7 +76,7 @@ class Builder(Generic[Result]):
         self.outputs: list[Port] = []
         self.seed, self.fault = Port("seed", (2,), popxl.uint32), Port("fault", (), popxl.int32)
         self.tables: dict[str, RemoteTable] = {}
-        self._first_values: dict[str, Value] = {}
+        self.first_values: dict[str, Value] = {}
         self._backups: dict[Value, Value] | None = None
         hidden = {SEED: lambda: host_load(port=self.seed), FAULT: lambda: zeros((), np.int32)}
         self.scope = Scope(self.new_record(), training, hidden, checkpoints=options.checkpoints)
@@ -88,7 +88,7 @@ class Builder(Generic[Result]):
         self.program = Program([], self.scope.record.nodes, [])
         # Whether the program says all that was done, so that it can be lowered again, into another `Ir`.
         self.is_pure = not any(node.is_lowered or node.primitive.users_calls for node in self.program.all_nodes())
-        self.written = [name for name, value in self._first_values.items() if self._may_change(name, value)]
+        self.written = [name for name, value in self.first_values.items() if self._may_change(name, value)]
 
     def new_record(self) -> Record:
         """That of the graph, in a new `Ir`, which a step is lowered into."""
@@ -124,15 +124,15 @@ class Builder(Generic[Result]):
         shape, dtype = variable.layout.block_shape, as_dtype(variable.dtype)
         if 0 in shape:
             return zeros(shape, dtype)
-        if name not in self._first_values:
+        if name not in self.first_values:
             declare = functools.partial(_declared, variable, self.replicas)
             if variable.offloaded:
                 buffer = RemoteBuffer(Spec(shape, dtype, None), 1, lambda x: once(name, lambda: declare(x)))
-                self._first_values[name] = writable(load_variable(buffer=buffer))._value
-                self._first_values[name].variable = variable
+                self.first_values[name] = writable(load_variable(buffer=buffer))._value
+                self.first_values[name].variable = variable
             else:
-                self._first_values[name] = resident(name, declare, shape, dtype)._value
-        first = self._first_values[name]
+                self.first_values[name] = resident(name, declare, shape, dtype)._value
+        first = self.first_values[name]
         return Tensor(self.scope.record.latest.get(first, first))
 
     def held_as(self, form: str, variable: Variable) -> str:

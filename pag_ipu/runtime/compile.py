@@ -10,13 +10,16 @@ import numpy as np
 import optree
 
 from pag_ipu.core import trees
+from pag_ipu.core.eager import is_eager
 from pag_ipu.core.origin import attributed, current_origin, entry_point, hide_our_frames, user_line
 from pag_ipu.ops.collectives import all_reduce
+from pag_ipu.ops.operands import as_dtype, as_tensor
 from pag_ipu.runtime import arguments
 from pag_ipu.runtime.builder import Builder, BuildOptions
+from pag_ipu.runtime.eager import step_key, traced_with_values
 from pag_ipu.runtime.executable import Executable
 from pag_ipu.runtime.layouts import dealt
-from pag_ipu.runtime.parameters import Parameters, State
+from pag_ipu.runtime.parameters import HalfParameters, Parameters, State
 from pag_ipu.runtime.report import Report
 from pag_ipu.runtime.store import Counters, Programs, Store
 
@@ -29,7 +32,8 @@ class Traced(NamedTuple):
 class Compiled:
     """What `pag.compile` returns. Call it with arrays; as a context manager it closes itself.
 
-    One that is `borrowed` from a trainer has dropout off, and is given the state but does not return it.
+    One that is `borrowed` from a trainer has dropout off, and is given the trainer's state but does not return it.
+    `own_state` is what the function moves on.
     """
 
     def __init__(
@@ -40,6 +44,7 @@ class Compiled:
         replicas: int | None,
         static_argnums: int | Sequence[int],
         options: BuildOptions,
+        own_state: State | None,
         borrowed: bool = False,
     ) -> None:
         if not callable(fn):
@@ -47,7 +52,7 @@ class Compiled:
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._store, self._parameters, self._replicas = fn, store, parameters, replicas
         self._static = (static_argnums,) if isinstance(static_argnums, int) else tuple(static_argnums)
-        self._borrowed = borrowed
+        self._borrowed, self._own_state = borrowed, own_state
         self._counters = Counters(store.counters.seed) if borrowed else store.counters
         self._programs: Programs[Traced] = Programs(store, options)
 
@@ -57,8 +62,8 @@ class Compiled:
             with self._store.lock:
                 arrays: Sequence[np.ndarray] = args
                 traced = self._programs.find((*[type(x) is np.ndarray and (x.shape, x.dtype) for x in args], *kwargs))
-                if traced is None or self._parameters.half:
-                    traced, arrays = self._prepare(args, kwargs)
+                if traced is None or self._parameters.half or is_eager():
+                    traced, arrays = self._prepare(args, kwargs, is_eager())
                 executable, counters = traced.executable, self._counters
                 with self._store.running(executable):
                     counters.step_count += 1
@@ -91,14 +96,16 @@ class Compiled:
     @entry_point
     def state(self) -> Any:
         """A copy of the state, which too can be assigned."""
-        return self._parameters.state and self._parameters.state.get(self._store)
+        state = self._own_state or self._parameters.state
+        return state and state.get(self._store)
 
     @state.setter
     @entry_point
     def state(self, state: Any) -> None:
-        if self._parameters.state is None:
+        kept = self._own_state or self._parameters.state
+        if kept is None:
             raise ValueError("this function was compiled without state=")
-        self._parameters.state.set(self._store, state)
+        kept.set(self._store, state)
 
     @entry_point
     def report(self, *args: Any, **kwargs: Any) -> Report:
@@ -119,7 +126,9 @@ class Compiled:
     def __exit__(self, *exception: Any) -> None:
         self.close()
 
-    def _prepare(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Traced, list[np.ndarray]]:
+    def _prepare(
+        self, args: Sequence[Any], kwargs: dict[str, Any], eager: bool = False
+    ) -> tuple[Traced, list[np.ndarray]]:
         """The program for these arguments, built but perhaps not yet compiled, and their arrays."""
         static = self._static_arguments(args)
         args = tuple(None if position in static else argument for position, argument in enumerate(args))
@@ -130,15 +139,21 @@ class Compiled:
         kept = tuple(map(arguments.is_kept, leaves))
         if kwargs or structure.num_nodes != len(arrays) + 3 or any(kept):
             key = (structure, keys, kept, *key, *map(_static_key, static.values()))
-        traced = self._programs.find(key)
+        traced = None if eager else self._programs.find(key)
         if traced is None:
             ports = [(x.shape[self._replicas is not None :], x.dtype, keep) for x, keep in zip(arrays, kept)]
-            emit = functools.partial(_emit, self._fn, self._parameters, self._borrowed, structure, ports, static)
+            emit: Callable[..., Any] = functools.partial(
+                _emit, self._fn, self._parameters, self._own_state, structure, ports, static
+            )
+            if eager:
+                counters = Counters(self._counters.seed, self._counters.step_count + 1)
+                emit = traced_with_values(emit, arrays, self._store, counters)
             builder = self._programs.trace(emit, training=not self._borrowed)
             if self._gives_own_copies(builder):
                 self._programs.by_key.clear()
                 builder = self._programs.trace(emit, training=not self._borrowed)
-            traced = self._programs.keep(key, Traced(Executable(builder), builder.result))
+            key = (step_key(builder),) if eager else key
+            traced = self._programs.find(key) or self._programs.keep(key, Traced(Executable(builder), builder.result))
         return traced, arrays
 
     def _gives_own_copies(self, builder: Builder[Any]) -> bool:
@@ -168,7 +183,7 @@ class Compiled:
 def _emit(
     fn: Callable[..., Any],
     parameters: Parameters,
-    borrowed: bool,
+    carried: State | None,
     structure: trees.Structure,
     ports: Sequence[tuple[tuple[int, ...], np.dtype, bool]],
     static: dict[int, Any],
@@ -178,8 +193,11 @@ def _emit(
     leaves = [parameters.as_data(builder.input(shape, dtype), kept) for shape, dtype, kept in ports]
     args, kwargs = structure.unflatten(leaves)
     args = [static.get(position, argument) for position, argument in enumerate(args)]
-    state, carried = parameters.state_tensors(builder), None if borrowed else parameters.state
-    result = fn(*parameters.arguments(builder, parameters.blocks(builder), state, args), **kwargs)
+    given = state = parameters.state_tensors(builder)
+    if carried is not None and carried is not parameters.state:
+        state = carried.tensors(builder)
+        args = [carried.structure.unflatten(map(as_tensor, state)), *args]
+    result = fn(*parameters.arguments(builder, parameters.blocks(builder), given, args), **kwargs)
     with attributed(current_origin("compile")):
         if carried is not None:
             if not isinstance(result, (tuple, list)) or len(result) != 2:
@@ -216,6 +234,7 @@ def compile(
     state: Any = None,
     sharded: Any = (),
     static_argnums: int | Sequence[int] = (),
+    dtype: Any = None,
     seed: int = 0,
     device: Any = None,
     debug_nans: bool = False,
@@ -236,15 +255,20 @@ def compile(
         sharded: names or patterns of parameters to divide over the replicas, or a dict from those to `pag.Shard`.
         static_argnums: positions in the call, not counting `params` or `state`, of hashable values that `fn` gets as
             they are.
+        dtype: with float16, `fn` sees its float parameters and arguments as float16, but for arguments wrapped in
+            `pag.keep_dtype`, and the parameters are kept so. `state` stays as it is given.
         seed: decides the random numbers, which are fresh at each call.
         device: PopXL's name for it, "ipu_hw" or "ipu_model". With the SDK, the default is IPUs if there are any.
-        debug_nans: raise `FloatingPointError` naming the first op that gives a NaN. It adds a check to every op.
+        debug_nans: raise `FloatingPointError` naming the op that made a NaN or an infinity which reaches a result.
         stochastic_rounding: round to float16 up or down at random, so that the error is zero on average.
     """
     replicas = arguments.checked_replicas(replicas)
     if params is None and sharded:
         raise ValueError("sharded names parameters, but there is no params=")
     store = Store(replicas or 1, arguments.checked_seed(seed))
-    parameters = Parameters(store, params, sharded, None if state is None else State(store, state, replicas))
+    if dtype is not None and not as_dtype(dtype).is_floating_point:
+        raise TypeError(f"dtype must be float16 or float32, not {as_dtype(dtype).name}")
+    kind = HalfParameters if dtype is not None and as_dtype(dtype).name == "float16" else Parameters
+    parameters = kind(store, params, sharded, None if state is None else State(store, state, replicas))
     options = BuildOptions(device, debug_nans, store.counters.seed if stochastic_rounding else None)
-    return Compiled(fn, store, parameters, replicas, static_argnums, options)
+    return Compiled(fn, store, parameters, replicas, static_argnums, options, parameters.state)

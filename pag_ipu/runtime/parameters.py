@@ -20,7 +20,7 @@ from pag_ipu.ops.logic import where
 from pag_ipu.ops.operands import as_axis, as_dtype, as_tensor, convert
 from pag_ipu.ops.placement import ipu_holding, on_ipu
 from pag_ipu.ops.replicas import as_grouping, replica_index
-from pag_ipu.runtime.arguments import ArraySpec, by_replica, with_blanks
+from pag_ipu.runtime.arguments import ArraySpec, by_replica, check_fits_float16, with_blanks
 from pag_ipu.runtime.builder import Builder
 from pag_ipu.runtime.layouts import ByReplica, Layout, Shard
 from pag_ipu.runtime.store import Store
@@ -97,13 +97,14 @@ class Tree:
 class State(Tree):
     """Arrays that a function takes, and gives back changed."""
 
-    def __init__(self, store: Store, tree: Any, replicas: int | None = None) -> None:
-        super().__init__("state", tree, replicas)
+    def __init__(self, store: Store, tree: Any, replicas: int | None = None, prefix: str = "") -> None:
+        super().__init__(f"{prefix}state", tree, replicas)
 
         def declare(name: str, array: np.ndarray) -> Variable:
             layout = (Layout if replicas is None else ByReplica)(array.shape, array.dtype)
             # PopXL cannot read an 8-bit variable back, and float16 holds each of its values exactly.
-            return Variable(f"state/{name}", layout, np.float16 if array.dtype in (np.int8, np.uint8) else array.dtype)
+            dtype = np.float16 if array.dtype in (np.int8, np.uint8) else array.dtype
+            return Variable(f"{self.kind}/{name}", layout, dtype)
 
         self.add_to(store, tree, declare)
 
@@ -199,6 +200,22 @@ class Parameters:
         params = [self.params.structure.unflatten([blocks[name] for name in self.names])] if self.has_params else []
         states = [] if self.state is None else [self.state.structure.unflatten(list(map(as_tensor, state)))]
         return [*params, *states, *args]
+
+
+class HalfParameters(Parameters):
+    """Those of a function that is compiled with `dtype=np.float16`. Nothing trains them, so they need no masters."""
+
+    half = True
+
+    def _declare(self, name: str, array: np.ndarray, shard: Shard | None, replicas: int) -> Variable:
+        try:
+            check_fits_float16(array)
+        except ValueError:
+            raise ValueError(f"parameter {name!r} holds a value beyond 65504, where dtype=float16 ends") from None
+        return super()._declare(name, array, shard, replicas)
+
+    def _held_as(self, dtype: np.dtype) -> np.dtype:
+        return np.dtype(np.float16) if dtype.kind == "f" else dtype
 
 
 def shard_rows(name: str) -> tuple[Tensor, Tensor]:

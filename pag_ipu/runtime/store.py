@@ -6,6 +6,7 @@ import collections
 import contextlib
 import dataclasses
 import os
+import re
 import sys
 import threading
 import warnings
@@ -25,6 +26,7 @@ from pag_ipu.runtime.executable import Executable
 Built = TypeVar("Built")
 
 MOST_PROGRAMS = 64
+_SLOT = re.compile(r"(shared\d+/)?optimizer/")
 _NOTHING_TO_HOLD = contextlib.nullcontext()
 
 
@@ -48,6 +50,8 @@ class Store:
     def __init__(self, replicas: int, seed: int = 0) -> None:
         self.replicas = replicas
         self.variables: dict[str, Variable] = {}
+        # The arrays of functions that are gone. They are freed at the next `add`, which holds the lock.
+        self.unwanted: list[str] = []
         self.counters = Counters(seed)
         self.lock: Any = threading.RLock()
         self._values: Values = {}
@@ -68,6 +72,11 @@ class Store:
 
     def add(self, variable: Variable, whole: np.ndarray | None) -> None:
         """Keep one more array, which is not copied. With None it can be planned for, and given a value later."""
+        while self.unwanted:
+            self.detach()
+            name = self.unwanted.pop()
+            del self.variables[name]
+            self._values.pop(name, None)
         self.variables[variable.name] = variable
         if whole is not None:
             self._put(variable, whole)
@@ -95,6 +104,13 @@ class Store:
                     f"replica {rank * grouping.stride}; keep what differs by replica in state="
                 )
         return variable.layout.from_blocks(distinct).astype(variable.layout.dtype, copy=False)
+
+    def snapshot(self) -> dict[str, np.ndarray]:
+        """Copies of the first replica's blocks of what a function can be given."""
+        self._catch_up()
+        names = [name for name, x in self.variables.items() if x.table is None and not _SLOT.match(name)]
+        self._require(names)
+        return {name: np.array(next(iter(self._values[name]))) for name in names}
 
     def replace(self, names: Sequence[str], arrays: Iterable[np.ndarray]) -> None:
         """Give arrays new whole values, which are not copied. The old ones are freed before the first is asked for."""

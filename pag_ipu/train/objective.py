@@ -171,8 +171,9 @@ class Objective:
         return self._shares[weight._value]
 
     def _send(self, name: str, gradient: Tensor) -> None:
-        buffer = self.sent[name] = RemoteBuffer(Spec(gradient.shape, gradient.dtype, ipu_holding(gradient)))
-        if self._accumulate > 1:
+        is_first = name not in self.sent  # Under `pag.eager` each micro-batch is traced.
+        buffer = self.sent.setdefault(name, RemoteBuffer(Spec(gradient.shape, gradient.dtype, ipu_holding(gradient))))
+        if self._accumulate > 1 and is_first:
             with restoring(self._builder.scope.record.graph), placed(buffer.spec.ipu):
                 remote_store(zeros_of(buffer.spec), buffer=buffer)
         with placed(buffer.spec.ipu):

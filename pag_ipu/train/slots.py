@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
-from typing import Any, Mapping
+from typing import Any, Iterator, Mapping
 
 import numpy as np
 
@@ -102,6 +103,20 @@ class Averages:
             self.have_begun = bool(self._store.read(self._updates))
             for weights, average in () if self.have_begun else self._paths.items():
                 self._store.replace([average], [np.array(self._store.read(weights))])
+
+    @contextlib.contextmanager
+    def in_place_of_weights(self) -> Iterator[None]:
+        """Hold the store's lock around it."""
+        if not self._paths:
+            raise ValueError("there are no averaged weights unless the optimiser is made with ema=, such as ema=0.999")
+        self.catch_up()
+        store, paths = self._store, list(self._paths)
+        weights, averages = ([np.array(store.read(path)) for path in each] for each in (paths, self._paths.values()))
+        try:
+            store.replace(paths, averages)
+            yield
+        finally:
+            store.replace(paths, weights)
 
     def get(self) -> Any:
         if not self._paths:

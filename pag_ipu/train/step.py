@@ -46,8 +46,8 @@ class StepRecipe(NamedTuple):
 def trace_step(recipe: StepRecipe, caller: str, batch: BatchType, division: Division, builder: Builder[Any]) -> Any:
     """Its inputs are the batch and, in training, the coefficients. Its outputs are a summary and then aux.
 
-    The summary has the loss. If the step needed the gradient norm, that follows, and then the next loss scale. It gives
-    the structure of aux.
+    The summary has the loss. If the step needed the gradient norm, that follows, and then the next loss scale. In an
+    evaluation the count of a `Mean` follows. It gives the structure of aux.
     """
     with attributed(current_origin(caller)._replace(is_trainers=True)):
         step = _Step(recipe, builder, batch, division)
@@ -72,7 +72,8 @@ class _Step:
     def evaluate(self) -> tuple[list[Tensor], Each]:
         objective = Objective(self._recipe.loss, self._builder, self._masters, None)
         _, sums, each = objective.emit(self._state, self._batch, self._inputs)
-        return [self._mean(summed(self._scalars(sums)))[0]], each
+        loss, count = self._mean(summed(self._scalars(sums)))
+        return [loss] if sums.count is None else [loss, count], each
 
     def train(self) -> tuple[list[Tensor], Each]:
         builder, loss_scale, path = self._builder, self._recipe.loss_scale, self._model.prefix + SCALE

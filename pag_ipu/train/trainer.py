@@ -2,32 +2,39 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
 import math
 import os
+import weakref
 import zlib
 from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
 
 from pag_ipu.core import interrupts, trees
+from pag_ipu.core.eager import is_eager
 from pag_ipu.core.origin import BACKWARD, FORWARD, attributed, current_origin, entry_point
 from pag_ipu.core.variable import Variable
 from pag_ipu.ops.replicas import as_grouping
 from pag_ipu.passes.remat_planner import within_budget
 from pag_ipu.passes.settings import PassSettings
-from pag_ipu.runtime.arguments import checked_budget, checked_count, checked_replicas, checked_seed, with_blanks
+from pag_ipu.runtime.arguments import Marked, checked_budget, checked_count, checked_replicas, checked_seed, with_blanks
 from pag_ipu.runtime.builder import BuildOptions
 from pag_ipu.runtime.compile import Compiled
+from pag_ipu.runtime.eager import step_key, traced_with_values
 from pag_ipu.runtime.executable import Executable, seed_words
 from pag_ipu.runtime.layouts import Layout
 from pag_ipu.runtime.liveness import Outline
+from pag_ipu.runtime.parameters import State
 from pag_ipu.runtime.report import Report
 from pag_ipu.runtime.report.advice import Trained
 from pag_ipu.runtime.store import Counters, Programs, Store
-from pag_ipu.train import resuming
+from pag_ipu.train import evaluation, resuming
 from pag_ipu.train.batches import BatchType, Division, Mean, check_like_first, read_batch
 from pag_ipu.train.coefficients import Coefficients
+from pag_ipu.train.gradients import assembled, trace_gradients
 from pag_ipu.train.model import Model, stored_as_half
 from pag_ipu.train.objective import Loss
 from pag_ipu.train.optim.optimizer import Optimizer
@@ -39,6 +46,8 @@ from pag_ipu.train.step import CALM_STEPS, SCALE, UPDATES, StepRecipe, trace_ste
 # Of a trainer's arguments: those that place the weights, and all that `share` does not pass on to another.
 _OF_THE_WEIGHTS = ("params", "state", "replicas", "sharded", "remote", "offload")
 _NOT_PASSED_ON = (*_OF_THE_WEIGHTS, "loss_fn", "optimizer", "frozen", "trainable", "has_aux", "stack_aux")
+_GRADIENTS = "Trainer.gradients"
+_functions = itertools.count(1)
 
 
 class _Live(NamedTuple):
@@ -106,7 +115,8 @@ class Trainer:
             whose loss or gradient is not finite is skipped, and 64 in a row that no scale can mend raise.
         seed: with the number of the step, decides its random numbers.
         device: PopXL's name for it, "ipu_hw" or "ipu_model". With the SDK the default is IPUs, if there are any.
-        debug_nans: raise `FloatingPointError`, and skip the step, naming the first op that gives a NaN.
+        debug_nans: raise `FloatingPointError`, and skip the step, naming the op that made a NaN or an infinity
+            which reaches the loss, aux, the state or a gradient.
         stochastic_rounding: round to float16 up or down at random in a step, so that the error is zero on average.
 
     Attributes:
@@ -208,21 +218,77 @@ class Trainer:
         return self._train("Trainer.steps", checked_count("the number of steps", n), batch, True)
 
     @entry_point
-    def evaluate(self, *batch: Any) -> Any:
-        """What `step` would return, with dropout off and nothing changed."""
-        with self._store.lock:
-            program, arrays = self._prepare("Trainer.evaluate", 1, batch, False)
-            with self._store.running(program.executable):
-                (summary, *aux), codes = self._run(program, arrays)
+    def evaluate(self, *batch: Any, batch_size: int | None = None, ema: bool = False) -> Any:
+        """What `step` would return, with dropout off and nothing changed, for any number of examples.
+
+        Examples that divide among the micro-batches and replicas are one run, unless there are more than `batch_size`.
+        Others take several runs, of a few shapes, and each counts once in the mean. With `ema`, the averaged weights
+        stand in for the weights.
+        """
+        kinds, arrays = read_batch("Trainer.evaluate", batch, self._model.half)
+        count, division = evaluation.example_count(kinds), Division(1, self._recipe.loss.accumulate, self._data)
+        pieces = division.accumulate * self._data.size
+        most = None if batch_size is None else checked_count("batch_size", batch_size)
+        with self._store.lock, self._averages.in_place_of_weights() if ema else contextlib.nullcontext():
+            if not count or (count % pieces == 0 and count <= (most or count)):
+                return self._result(*self._evaluated(batch), False)
+            if self._stack_aux:
+                raise ValueError(f"Trainer.evaluate: stack_aux needs one run, so a multiple of {pieces} examples")
+            runs, summaries, auxes = list(evaluation.runs_for(count, pieces, most)), [], []
+            for run in runs:
+                program, summary, aux = self._evaluated(evaluation.batch_for(run, batch, kinds, arrays), run.start)
+                summaries.append(summary[0])
+                auxes.append(program.executable.builder.result.unflatten(map(division.stacked, aux)))
+        loss, aux = evaluation.merged(runs, division, summaries, auxes)
+        return (loss, aux) if self._has_aux else loss
+
+    def _evaluated(self, batch: Sequence[Any], start: int = 0) -> tuple[_Built, np.ndarray, list[np.ndarray]]:
+        """`start` is the place of the first example, so that runs do not repeat one another's random numbers."""
+        counters = Counters(self._counters.seed, self._counters.step_count + (start << 32))
+        program, arrays = self._prepare("Trainer.evaluate", 1, batch, False, counters)
+        with self._store.running(program.executable):
+            (summary, *aux), codes = self._run(program, arrays, counters=counters)
         if codes is not None:
             raise program.executable.fault(codes.ravel())
-        return self._result(program, summary.reshape(1, -1), aux, False)
+        return program, summary.reshape(program.executable.replicas, -1)[:1], aux
 
     @entry_point
-    def compile(self, fn: Callable[..., Any], *, static_argnums: int | Sequence[int] = ()) -> Compiled:
-        """`pag.compile` on the live weights, with dropout off. `fn` gets `params`, and `state`, as `loss_fn` does."""
-        options = self._programs.options
-        return Compiled(fn, self._store, self._model, self._replicas, static_argnums, options, borrowed=True)
+    def gradients(self, *batch: Any) -> Any:
+        """The gradients that `step` would take now, before any clipping: whole, unscaled, and arranged as `params`.
+
+        Nothing changes. Those of parameters that are not trained are zeros. Where float16 overflows, a lower loss
+        scale is tried.
+        """
+        scaling = self._recipe.loss_scale
+        scale = self.loss_scale if self._model.has_halves else 1.0
+        with self._store.lock:
+            program, arrays = self._prepare(_GRADIENTS, 1, batch, True, self._counters)
+            while True:
+                with self._store.running(program.executable):
+                    outputs, codes = self._run(program, arrays, np.full(program.executable.leading, scale, np.float32))
+                if codes is not None:
+                    raise program.executable.fault(codes.ravel())
+                leaves = assembled(self._model, program.executable.builder.result, outputs, scale)
+                can_fall = scaling is not None and self._model.has_halves and scale / 2 >= scaling._floor
+                if not can_fall or all(np.isfinite(x).all() for x in leaves):
+                    return self._model.params.structure.unflatten(leaves)
+                scale /= 2
+
+    @entry_point
+    def compile(
+        self, fn: Callable[..., Any], *, state: Any = None, static_argnums: int | Sequence[int] = ()
+    ) -> Compiled:
+        """`pag.compile` on the live weights, with dropout off. `fn` gets `params`, and `state`, as `loss_fn` does.
+
+        A `state` given here, such as a KV cache, is the function's own, and in no checkpoint. It comes next among the
+        arguments, and `fn` returns `(result, new_state)`.
+        """
+        store, options = self._store, self._programs.options
+        with store.lock:
+            own = None if state is None else State(store, state, self._replicas, f"function{next(_functions)}/")
+        if own is not None:
+            weakref.finalize(own, store.unwanted.extend, own.paths)
+        return Compiled(fn, store, self._model, self._replicas, static_argnums, options, own, borrowed=True)
 
     @entry_point
     def share(self, loss_fn: Callable[..., Any], optimizer: Optimizer, **options: Any) -> Trainer:
@@ -251,7 +317,8 @@ class Trainer:
     def report(self, *batch: Any) -> Report:
         """What a step on this batch would cost; with none, the latest step built. Nothing is compiled or run."""
         with self._store.lock:
-            built = [program for program in self._programs.by_key.values() if program.executable.builder.training]
+            programs = self._programs.by_key.values()
+            built = [x for x in programs if x.executable.builder.training and x.executable.outputs[0].name == "summary"]
             program = (
                 built[-1] if built and not batch else self._prepare("Trainer.step", 1, with_blanks(batch), True)[0]
             )
@@ -347,25 +414,42 @@ class Trainer:
     def __exit__(self, *exception: Any) -> None:
         self.close()
 
-    def _prepare(self, caller: str, steps: int, args: Sequence[Any], training: bool) -> tuple[_Built, list[np.ndarray]]:
-        """The program for this batch, built but perhaps not yet compiled, and the batch's arrays."""
+    def _prepare(
+        self, caller: str, steps: int, args: Sequence[Any], training: bool, counters: Counters | None = None
+    ) -> tuple[_Built, list[np.ndarray]]:
+        """The program for this batch, built but perhaps not yet compiled, and the batch's arrays.
+
+        `counters` are those of the run that is to follow, if any.
+        """
         batch, arrays = read_batch(caller, args, self._model.half)
         scaling = self._recipe.loss_scale
         # While the loss scale can still fall, a NaN in the backward pass is an ordinary overflow.
         is_last_scale = not training or scaling is None or self.loss_scale <= np.float32(scaling._floor)
         nan_phases = (FORWARD, BACKWARD)[: 1 + is_last_scale] if self._programs.options.debug_nans else ()
-        key = batch, steps, self._coefficients.form if training else None, nan_phases
+        key: Any = batch, steps, self._coefficients.form if training else None, nan_phases, caller == _GRADIENTS
+        if counters is not None and is_eager():
+            division, emit = self._emitter(caller, steps, batch, training)
+            given = [*arrays, np.float32(self.loss_scale)]
+            builder = self._programs.trace(traced_with_values(emit, given, self._store, counters), training)
+            key = key, step_key(builder)
+            program = self._programs.find(key) or _Built(Executable(builder, PassSettings(nan_phases)), batch, division)
+            return self._programs.keep(key, program), arrays
         program = self._programs.find(key)
         if program is None:
             program = self._programs.keep(key, self._build(caller, steps, batch, training, PassSettings(nan_phases)))
         return program, arrays
 
-    def _build(self, caller: str, steps: int, batch: BatchType, training: bool, settings: PassSettings) -> _Built:
+    def _emitter(self, caller: str, steps: int, batch: BatchType, training: bool) -> tuple[Division, Any]:
         if training and self._first_batch is not None:
             with attributed(current_origin(caller)):
                 check_like_first(batch, self._first_batch)
         division = Division(steps, self._recipe.loss.accumulate, self._data)
-        emit = functools.partial(trace_step, self._recipe, caller, batch, division)
+        if caller == _GRADIENTS:
+            return division, functools.partial(trace_gradients, self._recipe.loss, caller, batch, division)
+        return division, functools.partial(trace_step, self._recipe, caller, batch, division)
+
+    def _build(self, caller: str, steps: int, batch: BatchType, training: bool, settings: PassSettings) -> _Built:
+        division, emit = self._emitter(caller, steps, batch, training)
         builder = self._programs.trace(emit, training, steps)
 
         def counted(settings: PassSettings) -> tuple[Executable, dict[int, int]]:
@@ -376,13 +460,30 @@ class Trainer:
             return _Built(Executable(builder, settings), batch, division)
         return _Built(within_budget(self._budget, settings, counted, self._recipe.loss.pipeline), batch, division)
 
-    def _run(self, program: _Built, arrays: Sequence[np.ndarray], *more: np.ndarray) -> tuple[list[Any], Any]:
+    def _run(
+        self, program: _Built, arrays: Sequence[np.ndarray], *more: np.ndarray, counters: Counters | None = None
+    ) -> tuple[list[Any], Any]:
         dealt = [program.division.deal(array, part.divided) for array, part in zip(arrays, program.batch.parts)]
-        return program.executable.run([*dealt, *more], self._counters.seed, self._counters.step_count)
+        counters = counters or self._counters
+        return program.executable.run([*dealt, *more], counters.seed, counters.step_count)
+
+    def _one_by_one(self, steps: int, args: Sequence[Any]) -> Any:
+        """`steps` for `pag.eager`."""
+        batch, arrays = read_batch("Trainer.steps", args, self._model.half)
+        Division(steps, self._recipe.loss.accumulate, self._data).shapes(batch)
+        results = []
+        for step in range(steps):
+            own = [np.split(x, steps)[step] if part.divided else x for x, part in zip(arrays, batch.parts)]
+            marked = [Marked(x, not part.divided, part.kept) for x, part in zip(own, batch.parts)]
+            results.append(self._train("Trainer.steps", 1, batch.structure.unflatten(marked), True))
+        leaves, structures = zip(*map(trees.split, results))
+        return structures[0].unflatten(map(np.concatenate, zip(*leaves)))
 
     def _train(self, caller: str, steps: int, args: Sequence[Any], several: bool) -> Any:
+        if steps > 1 and is_eager():
+            return self._one_by_one(steps, args)
         with self._store.lock:
-            program, arrays = self._prepare(caller, steps, args, True)
+            program, arrays = self._prepare(caller, steps, args, True, self._counters)
             executable, counters = program.executable, self._counters
             self._averages.catch_up()
             with self._store.running(executable):

@@ -12,8 +12,10 @@ from pag_ipu.backend import popxl
 from pag_ipu.control.scan.loop import Results, Style
 from pag_ipu.control.scan.primitive import StepFunction, run_loop, trace_step
 from pag_ipu.control.tracing import split
+from pag_ipu.control.unrolled import unrolled_scan
 from pag_ipu.core import trees
-from pag_ipu.core.origin import attributed, current_origin, placed
+from pag_ipu.core.eager import unrolls
+from pag_ipu.core.origin import attributed, current_origin, placed, runs_at_once
 from pag_ipu.core.record import Spec
 from pag_ipu.core.scope import current_scope
 from pag_ipu.core.tensor import Tensor
@@ -79,6 +81,13 @@ def flat_scan(
 
     levels = [(size, saves) for size, saves in zip(sizes, ("carries", "remote")) if size]
     return _in_chunks(replayed_step, init, xs, length, style, levels)
+
+
+def python_scan(
+    step: StepFunction, init: list[Tensor], xs: list[Tensor], length: int, style: Style, memory: Memory
+) -> Results:
+    """`flat_scan` for `pag.eager`. With no steps, only a trace can tell what they would give."""
+    return unrolled_scan(step, init, xs, length, style) if length else flat_scan(step, init, xs, length, style, memory)
 
 
 def _exact_scan(step: StepFunction, init: list[Tensor], xs: list[Tensor], *options: Any) -> Results:
@@ -179,6 +188,7 @@ def scan_with_sums(
     return carry, sums, ys
 
 
+@runs_at_once
 def scan(
     body: Callable[[Any, Any], Any],
     init: Any,
@@ -198,7 +208,7 @@ def scan(
         checkpoint_every: save only every k-th carry, and run each stretch of k steps again in the backward pass.
         swap_interval: move what is saved to remote buffers, k steps at a time; with both options, k checkpoints.
     """
-    origin = current_origin("scan")
+    origin, run = current_origin("scan"), python_scan if unrolls() else _exact_scan
 
     def without_sums(carry: Any, x: Any) -> tuple[Any, None, Any]:
         result = body(carry, x)
@@ -209,5 +219,5 @@ def scan(
     with attributed(origin):
         every = current_scope().checkpoints.get(origin.line, checkpoint_every)
         style, memory = Style(bool(reverse), batches=True), Memory(every, swap_interval)
-        carry, _, ys = scan_with_sums(without_sums, init, xs, length, style, memory, _exact_scan)
+        carry, _, ys = scan_with_sums(without_sums, init, xs, length, style, memory, run)
     return carry, ys

@@ -1,0 +1,64 @@
+"""Loops and branches as Python's own, for `pag.eager`. They leave the hidden seed as the traced ones do."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import Any, Callable, Sequence
+
+import numpy as np
+
+from pag_ipu.control.scan.loop import Results, Style
+from pag_ipu.control.scan.primitive import StepFunction, run_loop
+from pag_ipu.core.origin import placed
+from pag_ipu.core.state import read_state, write_state
+from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.operands import as_tensor
+from pag_ipu.ops.random import SEED, split_hidden_seed
+from pag_ipu.ops.rearrange import stack
+from pag_ipu.ops.scatter import take_checked
+
+
+def by_column(combine: Callable[[Sequence[Tensor]], Tensor], steps: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+    combined = []
+    for column in zip(*steps):
+        with placed(column[0]._value.ipu):
+            combined.append(combine(column))
+    return combined
+
+
+def total(terms: Sequence[Tensor]) -> Tensor:
+    return functools.reduce(operator.add, terms)
+
+
+def unrolled_scan(step: StepFunction, init: list[Tensor], xs: list[Tensor], length: int, style: Style) -> Results:
+    order, carries, steps = -1 if style.reverse else 1, init, []
+    for index in range(length)[::order]:
+        # A lookup, unlike a slice, is the same op at each step, and so is compiled once.
+        rows = by_column(lambda x, index=index: take_checked(x[0], as_tensor(np.int32(index))), [xs])  # type: ignore[misc]
+        steps.append(step(carries, rows))
+        carries = steps[-1].carries
+    return Results(carries, by_column(total, [x.sums for x in steps]), by_column(stack, [x.ys for x in steps[::order]]))
+
+
+def _after_branch(seed: Tensor) -> Tensor:
+    return split_hidden_seed(seed, count=3)[2]
+
+
+def taken(branch: Callable[[], Any]) -> tuple[Any, bool]:
+    """What a branch gives, and whether it drew any random number."""
+    before = read_state(SEED)
+    result = branch()
+    draws = read_state(SEED)._value is not before._value
+    if draws:
+        with placed(0):
+            write_state(SEED, _after_branch(before))
+    return result, draws
+
+
+def skip_draws(count: int) -> None:
+    """Move the hidden seed on as so many branches do, of which the side not taken draws."""
+    if count:
+        with placed(0):
+            step: StepFunction = lambda seeds, _: Results([_after_branch(*seeds)], [], [])  # noqa: E731
+            write_state(SEED, *run_loop(step, [read_state(SEED)], [], count, Style()).carries)
