@@ -40,10 +40,11 @@ from pag_ipu.train.trainer import Trainer
 
 
 def from_torch(module: Any, *example_args: Any, **example_kwargs: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
-    """A PyTorch module as `(fn, params)`, where `fn(params, *args)` is written in our ops. It needs torch.
+    """A PyTorch module or function as `(fn, params)`, where `fn(params, *args)` is written in our ops. It needs torch.
 
     `params` maps the names of the module's parameters to arrays. The examples fix the shapes and dtypes that `fn`
-    takes, and the module's train or eval mode is the one that it has now.
+    takes, and the module's train or eval mode is the one that it has now. A function's parameters are those of the
+    modules that it names. The tensors of a `transformers.StaticCache` become `fn.state`, for `fn.with_buffers`.
     """
     from pag_ipu.poptorch.modules import from_torch
 

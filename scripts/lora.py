@@ -6,6 +6,7 @@ The text is the descriptions of scikit-learn's data sets. It needs torch and tra
 import argparse
 import os
 
+import generate
 import numpy as np
 import torch
 import transformers
@@ -14,7 +15,7 @@ from sklearn import datasets
 import pag_ipu as pag
 from pag_ipu import ops
 
-RANK, BATCH, LENGTH, ADAPTERS = 8, 4, 32, "*.lora_*"
+RANK, BATCH, LENGTH, NEW_TOKENS, ADAPTERS = 8, 4, 32, 12, "*.lora_*"
 
 
 class Adapted(torch.nn.Module):
@@ -46,21 +47,14 @@ def main():
     def loss(params, tokens):
         return ops.cross_entropy(forward(params, tokens[:, :-1])["logits"], tokens[:, 1:])
 
-    def sample(params, tokens, start):
-        def extend(tokens, place):
-            tokens[:, place] = pag.random.categorical(forward(params, tokens)["logits"][:, place - 1] / 0.7)
-            return tokens, None
-
-        return pag.scan(extend, tokens, np.arange(start, start + 12))[0][:, : start + 12]
-
     def windows(*names):
         text = " ".join(word for name in names for word in getattr(datasets, f"load_{name}")().DESCR.split())
         return np.lib.stride_tricks.sliding_window_view(tokenizer(text, verbose=False).input_ids, LENGTH + 1)
 
     rng, train = np.random.default_rng(0), windows("iris", "digits", "diabetes", "breast_cancer", "linnerud")
-    held_out = np.split(windows("wine")[::LENGTH][: 4 * BATCH], 4)
+    held_out = windows("wine")[::LENGTH][: 4 * BATCH]
     trainer = pag.Trainer(loss, params, pag.optim.AdamW(3e-3), trainable=ADAPTERS)
-    before = np.mean([trainer.evaluate(batch) for batch in held_out])
+    before = trainer.evaluate(held_out, batch_size=BATCH)
     for _ in range(args.steps):
         trainer.step(rng.choice(train, BATCH))
     trainer.save(args.output, {"base": args.model}, only=ADAPTERS, weights_only=True)
@@ -68,11 +62,12 @@ def main():
     # Back to the pretrained model, so that all that follows comes from the file.
     trainer.params = params
     trainer.load(args.output, strict=False)
-    after = np.mean([trainer.evaluate(batch) for batch in held_out])
+    after = trainer.evaluate(held_out, batch_size=BATCH)
     print(f"held-out loss {before:.3f} before, {after:.3f} with {os.path.getsize(args.output):,} bytes of adapters")
     prompt = tokenizer("**Data Set").input_ids
-    tokens = np.tile(np.pad(prompt, (0, LENGTH - len(prompt))), (BATCH, 1))
-    print(*map(repr, tokenizer.batch_decode(trainer.compile(sample, static_argnums=1)(tokens, len(prompt)))), sep="\n")
+    with generate.decoder(model, len(prompt) + NEW_TOKENS, temperature=0.7, trainer=trainer) as step:
+        for _ in range(3):
+            generate.stream(tokenizer, prompt, generate.continuation(step, prompt, NEW_TOKENS))
     assert after < before
 
 

@@ -32,10 +32,13 @@ def flag_fault(bad: Tensor, kind: type[Exception], message: str) -> None:
 
 def with_fault(code: Tensor, failed: Tensor, kind: type[Exception], message: str) -> Tensor:
     """The code after one more check."""
+    return where(failed & (code == 0), fault_code(kind, message), code)
+
+
+def fault_code(kind: type[Exception], message: str) -> int:
     origin, faults = current_origin("check"), current_scope().faults
     # One code for one message, so that equal bodies stay equal and can share a graph.
-    number = faults.setdefault(Fault(kind, f"{origin.title}: {message} (at {origin.line})"), len(faults) + 1)
-    return where(failed & (code == 0), number, code)
+    return faults.setdefault(Fault(kind, f"{origin.title}: {message} (at {origin.line})"), len(faults) + 1)
 
 
 def first_fault(stacks: Sequence[Tensor], reverse: bool = False) -> Tensor:

@@ -1,107 +1,205 @@
-"""`debug_nans=True`: checks, made of PopXL ops, that name the first op to give a NaN."""
+"""`debug_nans=True`: PopXL ops that name the cause of a NaN or an infinity which reaches a result.
+
+Beside each float goes its blame, an int32 tensor. Where the float is not finite, that holds the fault code of the op
+which made it so. Blame follows elementwise ops and `where` element by element, and other ops as a whole, and is
+cleared wherever a result is finite. So what is discarded on the way is never named.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Sequence
+from typing import Iterable, Sequence
 
 import numpy as np
 
-from pag_ipu.control.scan.primitive import is_loop, micro_batches
+from pag_ipu.control.scan.primitive import is_loop
 from pag_ipu.core.analyses import producers, size
 from pag_ipu.core.interpreter import fresh, in_place_of, rewritten
 from pag_ipu.core.origin import attributed, placed
 from pag_ipu.core.primitive import Primitive
 from pag_ipu.core.program import Program, programs_of
-from pag_ipu.core.record import Node, Spec, current_record
+from pag_ipu.core.record import Node, Spec, Value, current_record
 from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.arithmetic import fmod
+from pag_ipu.ops.batching import broadcasting
 from pag_ipu.ops.creation import zeros
-from pag_ipu.ops.faults import first_fault, least_fault, with_fault
+from pag_ipu.ops.faults import fault_code, first_fault
 from pag_ipu.ops.logic import where
-from pag_ipu.ops.piecewise import isnan
+from pag_ipu.ops.operands import known_data
+from pag_ipu.ops.piecewise import isfinite, isnan, minimum
 from pag_ipu.ops.placement import on_ipu
 from pag_ipu.passes.settings import PassSettings
 
 # It stands where a step decides what to keep. This pass gives it the fault code with the NaNs so far.
 checks_done = Primitive("checks_done", lambda code: code, types=Spec.of)
 
+# A blame is a code plus these flags, so that the least is the likeliest cause: one that an op made before one that it
+# was given, as a mask of -inf is, and then a NaN before an infinity.
+_INFINITE, _GIVEN, _FINITE = 1 << 24, 1 << 25, 1 << 26
+# The code of an argument or a constant, until an op passes it on.
+_NO_OP = _INFINITE - 1
+
 
 def check_nans(program: Program, settings: PassSettings) -> Program:
-    return _Checks(settings.nan_phases, {}).added_to(program, []) if settings.nan_phases else program
+    return _Blames(program, settings.nan_phases, {}).checked(False) if settings.nan_phases else program
 
 
-class _Checks:
-    """Each IPU has a code of its own, so that no check holds up a pipeline. A body gives its codes as last results."""
+def _is_float(value: Value) -> bool:
+    return value.dtype.is_floating_point and size(value) > 0
 
-    def __init__(self, phases: Sequence[str], bodies: dict[Program, Program]) -> None:
-        self._phases, self._bodies = phases, bodies
-        self._codes: dict[int, Tensor] = {}
 
-    def added_to(self, program: Program, homes: Sequence[int] | None) -> Program:
-        """The program, giving all its codes as one on each of `homes`; with None, each where it is."""
+def _least(blames: Iterable[Tensor | None], ipu: int | None) -> Tensor | None:
+    found = [on_ipu(ipu or 0, x) for x in blames if x is not None]
+    return functools.reduce(minimum, found) if found else None
+
+
+def _whole(blame: Tensor | None) -> Tensor | None:
+    if blame is None or not blame.shape:
+        return blame
+    with placed(blame._value.ipu):
+        return blame.min()
+
+
+def _where_not_finite(x: Tensor, cause: Tensor | int) -> Tensor:
+    return where(isfinite(x), _FINITE, where(isnan(x), cause, cause + _INFINITE))
+
+
+def _cause(blame: Tensor) -> Tensor:
+    return fmod(blame, _INFINITE) + where(blame >= _GIVEN, _GIVEN, 0)
+
+
+class _Blames:
+    """Those of one program. Each stays on its value's IPU, so that no check holds up a pipeline."""
+
+    def __init__(self, program: Program, phases: Sequence[str], bodies: dict[Program, Program]) -> None:
+        self._program, self._phases, self._bodies = program, phases, bodies
+        self._blames: dict[Value, Tensor] = {}
+        self._given: dict[Value, Tensor | None] = {}
+        # Those of what leaves by a side effect, such as a gradient that is sent off the chip.
+        self._sent: list[Tensor] = []
         makers = producers(program.nodes)
         # Inside an op, a NaN may be made and then discarded.
         self._leaving = set(program.outputs) | {
             x
             for node in program.nodes
             for x in node.inputs
-            if x in makers and (makers[x].origin[:2] != node.origin[:2] or programs_of(node))
+            if x in makers and (makers[x].origin[:2] != node.origin[:2] or programs_of(node) or node.effect)
         }
-        return rewritten(
-            program, self._visit, lambda: list(self._codes.values() if homes is None else map(self._all, homes))
-        )
 
-    def _all(self, ipu: int) -> Tensor:
-        with placed(ipu):
-            return functools.reduce(least_fault, [on_ipu(ipu, x) for x in self._codes.values()] or [self._code(ipu)])
+    def checked(self, is_body: bool) -> Program:
+        """A body also gives one blame for each float among its outputs, and then those of what it has sent."""
+        return rewritten(self._program, self._visit, self._of_outputs if is_body else tuple)
 
-    def _code(self, ipu: int) -> Tensor:
-        return self._codes[ipu] if ipu in self._codes else zeros((), np.int32)
+    def _of_outputs(self) -> list[Tensor]:
+        blames = []
+        for value in filter(_is_float, self._program.outputs):
+            with placed(value.ipu):
+                blame = _whole(self._of(value) if value in self._program.inputs else self._blames.get(value))
+                blames.append(zeros((), np.int32) + _FINITE if blame is None else blame)
+        return blames + self._sent
+
+    def _of(self, value: Value) -> Tensor | None:
+        if value in self._blames or not _is_float(value):
+            return self._blames.get(value)
+        if value not in self._given:
+            data = known_data(Tensor(value))
+            with placed(value.ipu):
+                is_sound = data is not None and np.isfinite(data).all()
+                self._given[value] = None if is_sound else _where_not_finite(Tensor(value), _NO_OP + _GIVEN)
+        return self._given[value]
 
     def _visit(self, node: Node) -> list[Tensor] | None:
         if node.primitive is checks_done:
-            self._phases, code = (), Tensor(node.inputs[0])
+            self._phases = ()
             with in_place_of(node):
-                return [where(code == 0, self._all(0), code)]
-        if node.origin.phase not in self._phases:
+                return [self._verdict(node)]
+        if node.origin.phase not in self._phases or not (node.inputs or programs_of(node)):
             return None
-        if programs_of(node) and not node.is_lowered:
-            self._through(node)
-            return list(map(Tensor, node.outputs))
-        current_record().nodes.append(node)
-        for value in node.outputs if node.inputs and not node.origin.is_trainers else ():
-            is_intact = not node.is_lowered or value.storage is None
-            if value in self._leaving and value.dtype.is_floating_point and size(value) and is_intact:
-                with attributed(node.origin), placed(value.ipu):
-                    found, ipu = isnan(Tensor(value)).sum() > 0, value.ipu or 0
-                    message = f"gave the first NaN, in a {value} tensor"
-                    self._codes[ipu] = with_fault(self._code(ipu), found, FloatingPointError, message)
+        has_bodies = bool(programs_of(node)) and not node.is_lowered
+        with in_place_of(node):
+            # What PopXL has already may have overwritten a variable.
+            own = [node.origin.is_trainers or (node.is_lowered and x.storage is not None) for x in node.inputs]
+            blames = [(self._blames.get if only else self._of)(x) for x, only in zip(node.inputs, own)]
+            if has_bodies:
+                self._through(node, list(map(_whole, blames)))
+            else:
+                self._after(node, blames)
         return list(map(Tensor, node.outputs))
 
-    def _through(self, node: Node) -> None:
-        homes = None if node.primitive is micro_batches else [node.ipu or 0]
-        params = dict(node.params)
+    def _after(self, node: Node, blames: list[Tensor | None]) -> None:
+        current_record().nodes.append(node)
+        if node.effect and not node.primitive.users_calls:
+            self._sent += [_whole(self._blames[x]) for x in node.inputs if x in self._blames and x not in node.written]  # type: ignore[misc]
+        for value in filter(_is_float, node.outputs):
+            with placed(value.ipu):
+                if node.primitive.name == "where" and any(x is not None for x in blames):
+                    blame = where(Tensor(node.inputs[0]), *[_FINITE if x is None else x for x in blames[1:]])
+                else:
+                    blame = _least(blames if node.primitive.batch is broadcasting else map(_whole, blames), value.ipu)
+                is_intact = not node.is_lowered or value.storage is None
+                if value in self._leaving and is_intact and not node.origin.is_trainers:
+                    blame = self._of_result(Tensor(value), blame)
+            if blame is not None:
+                self._blames[value] = blame
+
+    def _of_result(self, x: Tensor, inherited: Tensor | None) -> Tensor:
+        nan, infinity = (
+            fault_code(FloatingPointError, f"gave the first {what}, in a {x._value} tensor")
+            for what in ("NaN", "infinity")
+        )
+        is_nan = isnan(x)
+        cause = own = where(is_nan, nan, infinity)
+        if inherited is not None:
+            passed_on = where(fmod(inherited, _INFINITE) == _NO_OP, own + _GIVEN, _cause(inherited))
+            cause = where(inherited >= where(is_nan, _GIVEN + _INFINITE, _FINITE), own, passed_on)
+        return _where_not_finite(x, cause)
+
+    def _verdict(self, node: Node) -> Tensor:
+        """The fault code, with the blame of all that the rest of the step reads."""
+        later = self._program.nodes[[x.primitive for x in self._program.nodes].index(checks_done) :]
+        results = dict.fromkeys(x for each in later for x in each.inputs if x in self._blames)
+        codes = []
+        for blame in [*[self._blames[x] for x in results], *self._sent]:
+            with placed(blame._value.ipu):
+                code = fmod(blame, _INFINITE)
+                codes.append(_whole(where(code == 0, _NO_OP, code)))
+        before, first = Tensor(node.inputs[0]), _least(codes, node.ipu)
+        return before if first is None else where((before == 0) & (first != _NO_OP), first, before)
+
+    def _through(self, node: Node, entering: list[Tensor | None]) -> None:
+        params, swaps = dict(node.params), len(node.params.get("swaps", ()))
         for key, body in node.params.items():
             if isinstance(body, Program):
                 if body not in self._bodies:
-                    with in_place_of(node):
-                        self._bodies[body] = _Checks(self._phases, self._bodies).added_to(body, homes)
-                params[key] = checked = self._bodies[body]
-                codes = checked.outputs[len(body.outputs) :]
-        leading, swaps = ([node.params["length"]], len(node.params["swaps"])) if is_loop(node) else ([], 0)
-        results, count = [fresh(code, *leading) for code in codes], len(node.outputs) - bool(swaps)
-        if swaps:
-            given = node.params["body"].outputs
-            params["body"] = Program(checked.inputs, checked.nodes, [*given[:count], *codes, *given[count:]])
-        outputs = (*node.outputs[:count], *results, *node.outputs[count:])
-        current_record().nodes.append(dataclasses.replace(node, params=params, outputs=outputs))
-        if leading and results:
-            home = results[0].ipu or 0
-            with attributed(node.origin), placed(home):
-                first = first_fault([on_ipu(home, Tensor(x)) for x in results], node.params["style"].reverse)
-            results = [first._value]
-        for result in map(Tensor, results):
-            ipu = result._value.ipu or 0
-            with attributed(node.origin), placed(ipu):
-                self._codes[ipu] = where(self._code(ipu) == 0, result, self._code(ipu))
+                    self._bodies[body] = _Blames(body, self._phases, self._bodies).checked(True)
+                checked, count = self._bodies[body], len(body.outputs) - swaps
+                floats = [place for place, x in enumerate(body.outputs) if _is_float(x)]
+                added = list(checked.outputs[len(body.outputs) :])
+                floats, sent = [place for place in floats if place < count], added[len(floats) :]
+                added = added[: len(floats)] + (sent if len(programs_of(node)) == 1 else [])
+                outputs = [*checked.outputs[:count], *added, *checked.outputs[count : len(body.outputs)]]
+                key_of_form = "with blames", swaps
+                params[key] = checked.derived.setdefault(key_of_form, Program(checked.inputs, checked.nodes, outputs))
+        results = [fresh(x, *[node.params["length"]] if is_loop(node) else []) for x in added]
+        outputs = [*node.outputs[:count], *results, *node.outputs[count:]]
+        current_record().nodes.append(dataclasses.replace(node, params=params, outputs=tuple(outputs)))
+
+        inner = [_of_first_step(node, Tensor(x)) if is_loop(node) else Tensor(x) for x in results]
+        self._sent += inner[len(floats) :]
+        # What a step was given may have come from outside, or from a carry.
+        entering += [x for place, x in zip(floats, inner) if place < node.params.get("carries", 0)]
+        sources = functools.lru_cache(None)(lambda ipu: _least(entering, ipu))
+        for place, blame in zip(floats, inner):
+            value = node.outputs[place]
+            with attributed(node.origin), placed(value.ipu):
+                blame, source = on_ipu(value.ipu or 0, blame), sources(value.ipu)
+                if source is not None:
+                    blame = where((blame < _GIVEN) | (blame == _FINITE), blame, minimum(blame, source))
+                self._blames[value] = where(blame == _FINITE, _FINITE, _where_not_finite(Tensor(value), _cause(blame)))
+
+
+def _of_first_step(loop: Node, blames: Tensor) -> Tensor:
+    with placed(blames._value.ipu):
+        first = first_fault([where(blames == _FINITE, 0, blames)], loop.params["style"].reverse)
+        return where(first == 0, _FINITE, first)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Callable
+from typing import Any, Callable, Iterable
 
 import numpy as np
 import optree
@@ -14,6 +14,7 @@ from pag_ipu.core.origin import attributed, current_origin
 from pag_ipu.core.scope import is_training
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.operands import as_tensor, is_tensor
+from pag_ipu.poptorch.callables import ROOT, Holder, caches_of, is_cache
 from pag_ipu.poptorch.capture import capture, modes_of, weights_of
 from pag_ipu.poptorch.errors import Error
 from pag_ipu.poptorch.recording import to_numpy
@@ -47,11 +48,15 @@ def _plain(result: Any) -> Any:
         if not isinstance(leaf, (Tensor, bool, int, float, torch.Tensor)):
             raise Error(
                 f"forward returns a {type(leaf).__name__}, but may return only tensors, in tuples, lists and dicts; "
-                "for a Hugging Face model, pass use_cache=False"
+                "for a Hugging Face model, pass use_cache=False, or a transformers.StaticCache"
             )
         return leaf
 
     return optree.tree_map(convert, result)
+
+
+def _without_caches(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: x for name, x in kwargs.items() if not is_cache(x)}
 
 
 class ModuleFunction:
@@ -59,21 +64,39 @@ class ModuleFunction:
 
     Attributes:
         buffers: copies of the module's buffers, by name. They are constants, unless `with_buffers` is given others.
+        state: those of them that are the tensors of a cache of transformers.
     """
 
-    def __init__(self, module: torch.nn.Module, examples: Any) -> None:
-        if not isinstance(module, torch.nn.Module):
-            raise TypeError(f"needs a torch.nn.Module, not a {type(module).__name__}")
-        weights_of(module)
-        self._module, self._modes = module, modes_of(module)
-        self._examples = [leaf for leaf in optree.tree_leaves(examples) if _is_data(leaf)]
-        self.buffers = {name: np.array(to_numpy(buffer)) for name, buffer in module.named_buffers()}
+    def __init__(self, module: Any, args: Any, kwargs: Mapping[str, Any]) -> None:
+        if not callable(module):
+            raise TypeError(f"needs a torch.nn.Module or a function, not a {type(module).__name__}")
+        if any(map(is_cache, args)):
+            raise TypeError("a cache becomes state, and is no argument of the function; pass it by keyword")
+        cached: set[int] = set()
+        if not isinstance(module, torch.nn.Module) or caches_of(module, kwargs):
+            module = Holder(module, args, kwargs)
+            cached = module.cached
+        self._module, self._modes, weights = module, modes_of(module), weights_of(module)
+        prefix = f"{ROOT}." if isinstance(module, Holder) else ""
+        # The module's name for each of ours.
+        self._names = {name[len(prefix) if name.startswith(prefix) else 0 :]: name for name in weights}
+        self._examples = [leaf for leaf in optree.tree_leaves((args, kwargs)) if _is_data(leaf)]
+        self.buffers = self._arrays(module.named_buffers())
+        self.state = {name: x for name, x in self.buffers.items() if id(weights[self._names[name]]) in cached}
+
+    def first_params(self) -> dict[str, np.ndarray]:
+        return self._arrays(self._module.named_parameters())
+
+    def _arrays(self, named: Iterable[tuple[str, torch.Tensor]]) -> dict[str, np.ndarray]:
+        ours = {theirs: name for name, theirs in self._names.items()}
+        return {ours[name]: np.array(to_numpy(t)) for name, t in named}
 
     def __call__(self, params: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
         return self.with_buffers(params, {}, *args, **kwargs)[0]
 
     def with_buffers(self, params: Mapping[str, Any], buffers: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
-        """`(result, new buffers)`, for a `Trainer` whose `state` they are."""
+        """`(result, new buffers)`, for a `Trainer` or a compiled function whose `state` they are."""
+        kwargs = _without_caches(kwargs)
         with attributed(current_origin("from_torch")):
             weights, theirs = self._weights(params, buffers), weights_of(self._module)
             arguments, inputs = self._arguments((args, kwargs))
@@ -82,28 +105,31 @@ class ModuleFunction:
             arguments,
             {name: _like(x, theirs[name]) for name, x in weights.items()},
             {part: training and is_training() for part, training in self._modes.items()},
-            constants={name: data for name, data in self.buffers.items() if name not in buffers},
+            constants={self._names[name]: x for name, x in self.buffers.items() if self._names[name] not in weights},
         )
         if captured.changes.made:
             raise Error("forward keeps a tensor in one of its arguments, where it would be lost; return it instead")
         outcome = captured.emit(weights, inputs)
         places = dict(zip(map(id, tensors_of(captured.result)), outcome.results))
         result = optree.tree_map(lambda x: as_tensor(places.get(id(x), x)), _plain(captured.result))
-        return result, {name: outcome.changed.get(name, buffers[name]) for name in buffers}
+        return result, {name: outcome.changed.get(self._names.get(name), buffers[name]) for name in buffers}
 
     def _weights(self, params: Mapping[str, Any], buffers: Mapping[str, Any]) -> dict[str, Tensor]:
-        named = dict(self._module.named_parameters())
+        theirs = dict(self._module.named_parameters())
+        named = {name: theirs[own] for name, own in self._names.items() if own in theirs}
         if named.keys() != params.keys():
             raise ValueError(
                 f"params must have the module's names, but differs in {sorted(named.keys() ^ params.keys())}"
             )
-        weights = {name: _ours(buffers[name]) for name in self.buffers if name in buffers}
+        # A cache reaches its tensors by a way of its own, so they are traced even where they are not given.
+        given = {**self.state, **buffers}
+        weights = {name: _ours(given[name]) for name in self.buffers if name in given}
         for name, parameter in named.items():
             x = _ours(params[name])
             if x.shape not in (parameter.shape, parameter.shape[1:]):
                 raise ValueError(f"parameter {name!r} has shape {tuple(parameter.shape)}, but is given as {x._value}")
             weights[name] = x if parameter.requires_grad or not x.dtype.is_floating_point else ops.stop_gradient(x)
-        return weights
+        return {self._names[name]: x for name, x in weights.items()}
 
     def _arguments(self, tree: Any) -> tuple[Any, list[Tensor]]:
         """The arguments with meta tensors in them, and ours in the order of those."""
@@ -122,9 +148,9 @@ class ModuleFunction:
         return tree, [ours[id(t)] if id(t) in ours else _ours(t) for t in tensors_of(tree)]
 
 
-def from_torch(module: torch.nn.Module, *args: Any, **kwargs: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
-    function = ModuleFunction(module, (args, kwargs))
-    params = {name: np.array(to_numpy(parameter)) for name, parameter in module.named_parameters()}
+def from_torch(module: Any, *args: Any, **kwargs: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
+    function = ModuleFunction(module, args, kwargs)
+    params, kwargs = function.first_params(), _without_caches(kwargs)
 
     def emit(builder: Builder[None]) -> None:
         def load(leaf: Any) -> Any:

@@ -151,7 +151,7 @@ class Builder(Generic[Result]):
             self._backups, self.scope.record.is_eager = dict(self.scope.backups), False
             if self.options.debug_nans:
                 write_state(FAULT, checks_done(read_state(FAULT)))
-        return read_state(FAULT) if self.scope.faults or self.options.debug_nans else None
+        return read_state(FAULT) if FAULT in self.scope.record.state else None
 
     def undo_writes(self, unless: Tensor) -> None:
         """Put back what the user's function overwrote."""
