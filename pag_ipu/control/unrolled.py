@@ -8,12 +8,13 @@ from typing import Any, Callable, Sequence
 
 import numpy as np
 
+from pag_ipu.backend import popxl
 from pag_ipu.control.scan.loop import Results, Style
 from pag_ipu.control.scan.primitive import StepFunction, run_loop
 from pag_ipu.core.origin import placed
 from pag_ipu.core.state import read_state, write_state
 from pag_ipu.core.tensor import Tensor
-from pag_ipu.ops.operands import as_tensor
+from pag_ipu.ops.operands import as_tensor, convert, widen
 from pag_ipu.ops.random import SEED, split_hidden_seed
 from pag_ipu.ops.rearrange import stack
 from pag_ipu.ops.scatter import take_checked
@@ -38,7 +39,14 @@ def unrolled_scan(step: StepFunction, init: list[Tensor], xs: list[Tensor], leng
         rows = by_column(lambda x, index=index: take_checked(x[0], as_tensor(np.int32(index))), [xs])  # type: ignore[misc]
         steps.append(step(carries, rows))
         carries = steps[-1].carries
-    return Results(carries, by_column(total, [x.sums for x in steps]), by_column(stack, [x.ys for x in steps[::order]]))
+
+    def summed(terms: Sequence[Tensor]) -> Tensor:
+        is_mean = style.averages_halves and terms[0].dtype == popxl.float16
+        return convert(total(list(map(widen, terms))) / length, popxl.float16) if is_mean else total(terms)
+
+    return Results(
+        carries, by_column(summed, [x.sums for x in steps]), by_column(stack, [x.ys for x in steps[::order]])
+    )
 
 
 def _after_branch(seed: Tensor) -> Tensor:

@@ -21,7 +21,8 @@ from pag_ipu.core.program import Program
 from pag_ipu.core.record import Node, Value
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.operands import known_data
-from pag_ipu.runtime.builder import Builder, BuildOptions, Port
+from pag_ipu.ops.streams import Port
+from pag_ipu.runtime.builder import Builder, BuildOptions
 from pag_ipu.runtime.executable import Executable, seed_words
 from pag_ipu.runtime.store import Counters, Store
 
@@ -147,7 +148,7 @@ def _variable_of(builder: Builder[Any], node: Node, variables: Mapping[str, np.n
     for name, first in builder.first_values.items():
         if first.node is node:
             variable = builder.declared[name]
-            return variables[variable.name].astype(variable.dtype)
+            return variable.layout.to_blocks(variables[variable.name].astype(variable.dtype))[0]
     return None
 
 

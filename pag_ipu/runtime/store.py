@@ -106,11 +106,9 @@ class Store:
         return variable.layout.from_blocks(distinct).astype(variable.layout.dtype, copy=False)
 
     def snapshot(self) -> dict[str, np.ndarray]:
-        """Copies of the first replica's blocks of what a function can be given."""
-        self._catch_up()
+        """Whole copies of what a function can be given."""
         names = [name for name, x in self.variables.items() if x.table is None and not _SLOT.match(name)]
-        self._require(names)
-        return {name: np.array(next(iter(self._values[name]))) for name in names}
+        return {name: np.array(self.read(name)) for name in names}
 
     def replace(self, names: Sequence[str], arrays: Iterable[np.ndarray]) -> None:
         """Give arrays new whole values, which are not copied. The old ones are freed before the first is asked for."""

@@ -26,7 +26,9 @@ def trace_gradients(loss: Loss, caller: str, batch: BatchType, division: Divisio
         inputs = [builder.input(shape, part.dtype) for shape, part in zip(division.shapes(batch), batch.parts)]
         builder.scope.examples = {x._value: division.data for x, part in zip(inputs, batch.parts) if part.divided}
         scale = builder.input((), np.float32)
-        objective = Objective(loss, builder, model.blocks(builder), scale if model.has_halves else 1.0)
+        objective = Objective(
+            loss._replace(half_sums=False), builder, model.blocks(builder), scale if model.has_halves else 1.0
+        )
         _, sums, each = objective.emit(model.state_tensors(builder), batch, inputs)
         with attributed(current_origin(caller)._replace(phase=UPDATE)):
             builder.finish_checks()

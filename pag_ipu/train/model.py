@@ -11,9 +11,9 @@ from typing import Any, Collection, Mapping, Sequence
 import numpy as np
 
 from pag_ipu.backend import popxl
+from pag_ipu.core import trees
 from pag_ipu.core.analyses import nbytes, size
 from pag_ipu.core.primitive import Primitive, linear
-from pag_ipu.core import trees
 from pag_ipu.core.record import Spec
 from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.core.variable import Variable
@@ -212,7 +212,7 @@ class Model(Parameters):
 
 def stored_as_half(params: Any, dtype: Any, sparse: Any, remote: Any) -> tuple[set[str], Any]:
     """The names that float16 `weights` apply to, and the trainer's dtype: float16, unless some leaves already are."""
-    leaves, structure = optree.tree_flatten(params)
+    leaves, structure = trees.split(params)
     names = leaf_names(structure)
     halves = {name for name, leaf in zip(names, leaves) if getattr(leaf, "dtype", None) == np.float16}
     if dtype is not None or not halves:

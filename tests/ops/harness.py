@@ -137,7 +137,18 @@ def run(cases, dtype):
 
 def run_first_order(cases):
     """Values and reverse gradients alone, in float32."""
-    with pag.compile(lambda inputs: [our_derivatives(c.ours, xs, True) for c, xs in zip(cases, inputs)]) as compiled:
+
+    def both(function, inputs):
+        def flat(floats):
+            values = function(merged(inputs, floats))
+            return floats_among(values), values
+
+        outputs, pull_back, values = pag.vjp(flat, floats_among(inputs), has_aux=True)
+        return (
+            {"value": values, "reverse": pull_back(_constants(outputs, 100, None))[0]} if outputs else {"value": values}
+        )
+
+    with pag.compile(lambda inputs: [both(case.ours, xs) for case, xs in zip(cases, inputs)]) as compiled:
         return [{1: results} for results in compiled([case.arrays for case in cases])]
 
 

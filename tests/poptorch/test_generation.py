@@ -35,8 +35,7 @@ def assert_greedy_text_is_the_same(model, prompt, count):
     with generate.decoder(model, len(prompt) + count) as step:
         assert list(generate.continuation(step, prompt, count)) == wanted[0, len(prompt) :].tolist()
         assert any("keys" in name for name in step.state)
-        moved = step.report().transfers
-        assert 0 < sum(moved.values()) <= 16, moved
+        assert [x.bytes for x in step.report().streams] == [4, 4] and not step.report().collectives
 
 
 @pytest.mark.slow

@@ -24,6 +24,11 @@ def test_example(name):
     assert output_of(f"scripts/{name}.py")
 
 
+@pytest.mark.parametrize("name", ["gaussian_process", pytest.param("state_space", marks=pytest.mark.exhaustive)])
+def test_numerical_example(name):
+    assert "held" in output_of(f"scripts/{name}.py")
+
+
 def test_the_lstm_beats_byte_frequencies():
     words = output_of("scripts/lstm_language_model.py", "--steps", "200", "--checkpoint-every", "8").split()
     assert float(words[-1]) < 0.7 * float(words[4])
