@@ -13,7 +13,7 @@ from typing import Iterable, Sequence
 
 import numpy as np
 
-from pag_ipu.control.scan.primitive import is_loop
+from pag_ipu.control.scan.primitive import is_loop, micro_batches
 from pag_ipu.core.analyses import producers, size
 from pag_ipu.core.interpreter import fresh, in_place_of, rewritten
 from pag_ipu.core.origin import attributed, placed
@@ -23,7 +23,7 @@ from pag_ipu.core.record import Node, Spec, Value, current_record
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.arithmetic import fmod
 from pag_ipu.ops.batching import broadcasting
-from pag_ipu.ops.creation import zeros
+from pag_ipu.ops.creation import broadcast_to, zeros
 from pag_ipu.ops.faults import fault_code, first_fault
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.operands import known_data
@@ -42,7 +42,7 @@ _NO_OP = _INFINITE - 1
 
 
 def check_nans(program: Program, settings: PassSettings) -> Program:
-    return _Blames(program, settings.nan_phases, {}).checked(False) if settings.nan_phases else program
+    return _Blames(program, settings.nan_phases, {}).checked() if settings.nan_phases else program
 
 
 def _is_float(value: Value) -> bool:
@@ -54,11 +54,11 @@ def _least(blames: Iterable[Tensor | None], ipu: int | None) -> Tensor | None:
     return functools.reduce(minimum, found) if found else None
 
 
-def _whole(blame: Tensor | None) -> Tensor | None:
+def _whole(blame: Tensor | None, axis: int | None = None) -> Any:
     if blame is None or not blame.shape:
         return blame
     with placed(blame._value.ipu):
-        return blame.min()
+        return blame.min(axis)
 
 
 def _where_not_finite(x: Tensor, cause: Tensor | int) -> Tensor:
@@ -87,17 +87,20 @@ class _Blames:
             if x in makers and (makers[x].origin[:2] != node.origin[:2] or programs_of(node) or node.effect)
         }
 
-    def checked(self, is_body: bool) -> Program:
-        """A body also gives one blame for each float among its outputs, and then those of what it has sent."""
-        return rewritten(self._program, self._visit, self._of_outputs if is_body else tuple)
+    def checked(self) -> Program:
+        return rewritten(self._program, self._visit)
 
-    def _of_outputs(self) -> list[Tensor]:
-        blames = []
-        for value in filter(_is_float, self._program.outputs):
+    def as_body(self, scalars: bool) -> Program:
+        """It also gives the blame of each float among its outputs, and then those of what it has sent."""
+
+        def of_output(value: Value) -> Tensor:
             with placed(value.ipu):
-                blame = _whole(self._of(value) if value in self._program.inputs else self._blames.get(value))
-                blames.append(zeros((), np.int32) + _FINITE if blame is None else blame)
-        return blames + self._sent
+                blame = self._of(value) if value in self._program.inputs else self._blames.get(value)
+                blame = zeros((), np.int32) + _FINITE if blame is None else blame
+                return _whole(blame) if scalars else broadcast_to(blame, value.shape)
+
+        outputs = list(filter(_is_float, self._program.outputs))
+        return rewritten(self._program, self._visit, lambda: [*map(of_output, outputs), *self._sent])
 
     def _of(self, value: Value) -> Tensor | None:
         if value in self._blames or not _is_float(value):
@@ -130,7 +133,7 @@ class _Blames:
     def _after(self, node: Node, blames: list[Tensor | None]) -> None:
         current_record().nodes.append(node)
         if node.effect and not node.primitive.users_calls:
-            self._sent += [_whole(self._blames[x]) for x in node.inputs if x in self._blames and x not in node.written]  # type: ignore[misc]
+            self._sent += [_whole(self._blames[x]) for x in node.inputs if x in self._blames and x not in node.written]
         for value in filter(_is_float, node.outputs):
             with placed(value.ipu):
                 if node.primitive.name == "where" and any(x is not None for x in blames):
@@ -152,7 +155,9 @@ class _Blames:
         cause = own = where(is_nan, nan, infinity)
         if inherited is not None:
             passed_on = where(fmod(inherited, _INFINITE) == _NO_OP, own + _GIVEN, _cause(inherited))
-            cause = where(inherited >= where(is_nan, _GIVEN + _INFINITE, _FINITE), own, passed_on)
+            # A NaN from an infinity that was given is this op's, unless one is found to have made that outside the body.
+            passed_on = where(is_nan & (inherited >= _GIVEN + _INFINITE), own + _GIVEN, passed_on)
+            cause = where(inherited == _FINITE, own, passed_on)
         return _where_not_finite(x, cause)
 
     def _verdict(self, node: Node) -> Tensor:
@@ -172,7 +177,9 @@ class _Blames:
         for key, body in node.params.items():
             if isinstance(body, Program):
                 if body not in self._bodies:
-                    self._bodies[body] = _Blames(body, self._phases, self._bodies).checked(True)
+                    self._bodies[body] = _Blames(body, self._phases, self._bodies).as_body(
+                        node.primitive is micro_batches
+                    )
                 checked, count = self._bodies[body], len(body.outputs) - swaps
                 floats = [place for place, x in enumerate(body.outputs) if _is_float(x)]
                 added = list(checked.outputs[len(body.outputs) :])
@@ -185,10 +192,15 @@ class _Blames:
         outputs = [*node.outputs[:count], *results, *node.outputs[count:]]
         current_record().nodes.append(dataclasses.replace(node, params=params, outputs=tuple(outputs)))
 
-        inner = [_of_first_step(node, Tensor(x)) if is_loop(node) else Tensor(x) for x in results]
+        inner = list(map(Tensor, results))
+        if node.primitive is micro_batches:
+            inner = list(map(_of_first_step, inner))
+        elif is_loop(node):
+            stacked = [place >= node.params["carries"] + node.params["sums"] for place in floats]
+            inner = [x if keep else _whole(x, 0) for x, keep in zip(inner, stacked + [False] * len(sent))]
         self._sent += inner[len(floats) :]
         # What a step was given may have come from outside, or from a carry.
-        entering += [x for place, x in zip(floats, inner) if place < node.params.get("carries", 0)]
+        entering += [_whole(x) for place, x in zip(floats, inner) if place < node.params.get("carries", 0)]
         sources = functools.lru_cache(None)(lambda ipu: _least(entering, ipu))
         for place, blame in zip(floats, inner):
             value = node.outputs[place]
@@ -199,7 +211,7 @@ class _Blames:
                 self._blames[value] = where(blame == _FINITE, _FINITE, _where_not_finite(Tensor(value), _cause(blame)))
 
 
-def _of_first_step(loop: Node, blames: Tensor) -> Tensor:
+def _of_first_step(blames: Tensor) -> Tensor:
     with placed(blames._value.ipu):
-        first = first_fault([where(blames == _FINITE, 0, blames)], loop.params["style"].reverse)
+        first = first_fault([where(blames == _FINITE, 0, blames)])
         return where(first == 0, _FINITE, first)

@@ -64,7 +64,7 @@ def test_debug_nans_names_a_nan_made_only_in_the_backward_pass_of_a_loop():
         return pag.scan(lambda carry, _: (carry + ops.sqrt(carry - carry), None), x, length=3)[0]
 
     assert pag.compile(loss, debug_nans=True)(1.0) == 1
-    with pytest.raises(FloatingPointError, match=r"gradient of (sub|add|sqrt): gave the first NaN.*test_compile.py"):
+    with pytest.raises(FloatingPointError, match=r"gradient of sqrt: gave the first infinity.*test_compile.py"):
         pag.compile(pag.grad(loss), debug_nans=True)(1.0)
 
 
