@@ -8,9 +8,10 @@ from typing import Any, Callable, Iterator, NamedTuple
 
 import numpy as np
 
+from pag_ipu.core.eager import is_eager
 from pag_ipu.core.library import library
 from pag_ipu.core.lowering import tensor_of
-from pag_ipu.core.origin import in_users_code, op, user_line
+from pag_ipu.core.origin import op, user_line
 from pag_ipu.core.record import Value, current_record
 
 
@@ -158,6 +159,7 @@ class Tensor:
         return bool(self._data(advice))
 
     def __float__(self) -> float:
+        self._check_no_gradient_is_lost()
         return float(self.item())
 
     def __int__(self) -> int:
@@ -169,10 +171,16 @@ class Tensor:
                 "a Tensor has no data while the graph is built; use pag_ipu.ops instead of NumPy, and if a PopXL "
                 f"tensor stands left of the operator, wrap it with tape.wrap (at {user_line()})"
             )
-        # A list of tensors that is taken for an array would lose their gradients.
-        if not in_users_code():
-            raise TypeError("needs a tensor or an array, but got tensors in a list; join them with ops.stack")
+        self._check_no_gradient_is_lost()
         return np.asarray(self.numpy(), dtype)
+
+    def _check_no_gradient_is_lost(self) -> None:
+        """`math` and NumPy convert unasked. Under `pag.eager` the user is looking, and expects that."""
+        if self.requires_grad and not is_eager():
+            raise TypeError(
+                f"a {self._value} tensor is being differentiated, and no gradient would follow it into math or NumPy; "
+                f"use pag_ipu.ops, or x.numpy() to look at it (at {user_line()})"
+            )
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else str(self)

@@ -8,6 +8,7 @@ from typing import Any, Iterable, Sequence
 import numpy as np
 
 from pag_ipu.backend import popxl
+from pag_ipu.core import trees
 from pag_ipu.core.definition import Role, Writer
 from pag_ipu.core.lowering import value_of
 from pag_ipu.core.primitive import Primitive, linear
@@ -58,6 +59,8 @@ def as_dtype(dtype: Any) -> Any:
 def host_array(data: Any) -> np.ndarray:
     if isinstance(data, np.ma.MaskedArray) and np.ma.is_masked(data):
         raise TypeError("a device has no masked arrays; pass array.filled(0), and array.mask as another argument")
+    if isinstance(data, (list, tuple)) and any(isinstance(leaf, Tensor) for leaf in trees.leaves_of(data)):
+        raise TypeError("needs a tensor or an array, but got a list of tensors; join them with ops.stack")
     return np.asarray(data)
 
 

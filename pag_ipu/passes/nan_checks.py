@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Iterable, Sequence
+from typing import Any, Iterable, Sequence
 
 import numpy as np
 
@@ -155,7 +155,7 @@ class _Blames:
         cause = own = where(is_nan, nan, infinity)
         if inherited is not None:
             passed_on = where(fmod(inherited, _INFINITE) == _NO_OP, own + _GIVEN, _cause(inherited))
-            # A NaN from an infinity that was given is this op's, unless one is found to have made that outside the body.
+            # A NaN from an infinity that was given is this op's, unless an op outside the body made that.
             passed_on = where(is_nan & (inherited >= _GIVEN + _INFINITE), own + _GIVEN, passed_on)
             cause = where(inherited == _FINITE, own, passed_on)
         return _where_not_finite(x, cause)

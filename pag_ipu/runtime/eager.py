@@ -55,8 +55,11 @@ def signature(program: Program, ports: Sequence[Port] = ()) -> Hashable:
 
 
 def _run(program: Program, arrays: Sequence[np.ndarray], device: Any) -> list[np.ndarray]:
+    # The executable is kept, and must not keep this trace and its arrays.
+    pending = [program]
+
     def emit(builder: Builder[None]) -> None:
-        inputs = []
+        inputs, program = [], pending.pop()
         for value in program.inputs:
             with placed(value.ipu):
                 inputs.append(builder.input(value.shape, value.dtype))

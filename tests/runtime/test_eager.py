@@ -1,5 +1,7 @@
 """Values outside any program, under `pag.eager`, and from `ops.print`."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -21,8 +23,12 @@ def test_ops_and_derivatives_run_at_once_on_arrays():
     assert pull_back(x)[0].tolist() == noisy.tolist() != (x * pag.random.uniform(2)).tolist()
     with pytest.raises(IndexError, match="gather: .*test_eager.py"):
         ops.gather(x, pag.compile(lambda: 2)())
-    with pytest.raises(TypeError, match="ops.stack"):
-        pag.grad(lambda x: ops.sum([x[0], x[1]]))(x)
+    for lossy, words in (
+        (lambda x: ops.sum([x[0], x[1]]), "ops.stack"),
+        (lambda x: x[0] * math.exp(x[1]), "no gradient"),
+    ):
+        with pytest.raises(TypeError, match=words):
+            pag.grad(lossy)(x)
 
 
 def test_an_eager_trainer_sees_each_step_and_ends_where_a_compiled_one_does():
