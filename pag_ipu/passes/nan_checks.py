@@ -125,7 +125,7 @@ class _Blames:
             own = [node.origin.is_trainers or (node.is_lowered and x.storage is not None) for x in node.inputs]
             blames = [(self._blames.get if only else self._of)(x) for x, only in zip(node.inputs, own)]
             if has_bodies:
-                self._through(node, list(map(_whole, blames)))
+                self._through(node, blames)
             else:
                 self._after(node, blames)
         return list(map(Tensor, node.outputs))
@@ -172,7 +172,7 @@ class _Blames:
         before, first = Tensor(node.inputs[0]), _least(codes, node.ipu)
         return before if first is None else where((before == 0) & (first != _NO_OP), first, before)
 
-    def _through(self, node: Node, entering: list[Tensor | None]) -> None:
+    def _through(self, node: Node, given: list[Tensor | None]) -> None:
         params, swaps = dict(node.params), len(node.params.get("swaps", ()))
         for key, body in node.params.items():
             if isinstance(body, Program):
@@ -200,12 +200,16 @@ class _Blames:
             inner = [x if keep else _whole(x, 0) for x, keep in zip(inner, stacked + [False] * len(sent))]
         self._sent += inner[len(floats) :]
         # What a step was given may have come from outside, or from a carry.
+        entering = list(map(_whole, given))
         entering += [_whole(x) for place, x in zip(floats, inner) if place < node.params.get("carries", 0)]
         sources = functools.lru_cache(None)(lambda ipu: _least(entering, ipu))
         for place, blame in zip(floats, inner):
             value = node.outputs[place]
             with attributed(node.origin), placed(value.ipu):
                 blame, source = on_ipu(value.ipu or 0, blame), sources(value.ipu)
+                # A cause in the same place of an input is likelier than one elsewhere.
+                near = _least([x for x, old in zip(given, node.inputs) if old.shape in ((), value.shape)], value.ipu)
+                source = source if near is None else where(near < _GIVEN, near, source)
                 if source is not None:
                     blame = where((blame < _GIVEN) | (blame == _FINITE), blame, minimum(blame, source))
                 self._blames[value] = where(blame == _FINITE, _FINITE, _where_not_finite(Tensor(value), _cause(blame)))
