@@ -8,9 +8,9 @@ import numpy as np
 
 from pag_ipu.control import residuals
 from pag_ipu.control.cond_lowering import lower_cond
+from pag_ipu.control.eager_branches import taken
 from pag_ipu.control.residuals import Mask
 from pag_ipu.control.tracing import Body, Item, present, result_types, split, trace
-from pag_ipu.control.unrolled import taken
 from pag_ipu.control.vmap_interpreter import batched, mapped_outputs, replay_batch
 from pag_ipu.core import trees
 from pag_ipu.core.definition import Writer

@@ -9,10 +9,11 @@ import numpy as np
 
 from pag_ipu.backend import popxl
 from pag_ipu.control.cond import as_predicate, branch
+from pag_ipu.control.eager_branches import skip_draws, taken
 from pag_ipu.control.scan.api import Memory, check_count, flat_scan, next_carry, summable, unpacked
 from pag_ipu.control.scan.loop import Results, Style
+from pag_ipu.control.scan.unrolled import by_column, total
 from pag_ipu.control.tracing import Body, split, trace
-from pag_ipu.control.unrolled import by_column, skip_draws, taken, total
 from pag_ipu.core import trees
 from pag_ipu.core.eager import unrolls
 from pag_ipu.core.origin import attributed, current_origin, placed, runs_at_once

@@ -11,8 +11,8 @@ import numpy as np
 from pag_ipu.backend import popxl
 from pag_ipu.control.scan.loop import Results, Style
 from pag_ipu.control.scan.primitive import StepFunction, run_loop, trace_step
+from pag_ipu.control.scan.unrolled import unrolled_scan
 from pag_ipu.control.tracing import split
-from pag_ipu.control.unrolled import unrolled_scan
 from pag_ipu.core import trees
 from pag_ipu.core.eager import unrolls
 from pag_ipu.core.origin import attributed, current_origin, placed, runs_at_once

@@ -1,21 +1,19 @@
-"""Loops and branches as Python's own, for `pag.eager`. They leave the hidden seed as the traced ones do."""
+"""A scan as a Python loop, for `pag.eager`."""
 
 from __future__ import annotations
 
 import functools
 import operator
-from typing import Any, Callable, Sequence
+from typing import Callable, Sequence
 
 import numpy as np
 
 from pag_ipu.backend import popxl
 from pag_ipu.control.scan.loop import Results, Style
-from pag_ipu.control.scan.primitive import StepFunction, run_loop
+from pag_ipu.control.scan.primitive import StepFunction
 from pag_ipu.core.origin import placed
-from pag_ipu.core.state import read_state, write_state
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.operands import as_tensor, convert, widen
-from pag_ipu.ops.random import SEED, split_hidden_seed
 from pag_ipu.ops.rearrange import stack
 from pag_ipu.ops.scatter import take_checked
 
@@ -47,26 +45,3 @@ def unrolled_scan(step: StepFunction, init: list[Tensor], xs: list[Tensor], leng
     return Results(
         carries, by_column(summed, [x.sums for x in steps]), by_column(stack, [x.ys for x in steps[::order]])
     )
-
-
-def _after_branch(seed: Tensor) -> Tensor:
-    return split_hidden_seed(seed, count=3)[2]
-
-
-def taken(branch: Callable[[], Any]) -> tuple[Any, bool]:
-    """What a branch gives, and whether it drew any random number."""
-    before = read_state(SEED)
-    result = branch()
-    draws = read_state(SEED)._value is not before._value
-    if draws:
-        with placed(0):
-            write_state(SEED, _after_branch(before))
-    return result, draws
-
-
-def skip_draws(count: int) -> None:
-    """Move the hidden seed on as so many branches do, of which the side not taken draws."""
-    if count:
-        with placed(0):
-            step: StepFunction = lambda seeds, _: Results([_after_branch(*seeds)], [], [])  # noqa: E731
-            write_state(SEED, *run_loop(step, [read_state(SEED)], [], count, Style()).carries)
