@@ -38,7 +38,7 @@ def _register(kind: type) -> None:
     with contextlib.suppress(ValueError):  # Another thread was first.
         optree.register_pytree_node(
             kind, taken_apart, put_together, path_entry_type=optree.GetAttrEntry, namespace=_OURS
-        )  # type: ignore[arg-type]
+        )
 
 
 def split(tree: Any, is_leaf: Callable[[Any], bool] | None = None, **options: Any) -> tuple[list[Any], Structure]:

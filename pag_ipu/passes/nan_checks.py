@@ -136,6 +136,7 @@ class _Blames:
             self._sent += [_whole(self._blames[x]) for x in node.inputs if x in self._blames and x not in node.written]
         for value in filter(_is_float, node.outputs):
             with placed(value.ipu):
+                blame: Tensor | None
                 if node.primitive.name == "where" and any(x is not None for x in blames):
                     blame = where(Tensor(node.inputs[0]), *[_FINITE if x is None else x for x in blames[1:]])
                 else:

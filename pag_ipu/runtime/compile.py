@@ -33,7 +33,7 @@ class Compiled:
     """What `pag.compile` returns. Call it with arrays; as a context manager it closes itself.
 
     One that is `borrowed` from a trainer has dropout off, and is given the trainer's state but does not return it.
-    `own_state` is what the function moves on.
+    It may move on an `own_state` instead.
     """
 
     def __init__(
@@ -44,15 +44,15 @@ class Compiled:
         replicas: int | None,
         static_argnums: int | Sequence[int],
         options: BuildOptions,
-        own_state: State | None,
         borrowed: bool = False,
+        own_state: State | None = None,
     ) -> None:
         if not callable(fn):
             raise TypeError(f"compile needs a function, not {fn!r}")
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._store, self._parameters, self._replicas = fn, store, parameters, replicas
         self._static = (static_argnums,) if isinstance(static_argnums, int) else tuple(static_argnums)
-        self._borrowed, self._own_state = borrowed, own_state
+        self._borrowed, self._own_state = borrowed, own_state if borrowed else parameters.state
         self._counters = Counters(store.counters.seed) if borrowed else store.counters
         self._programs: Programs[Traced] = Programs(store, options)
 
@@ -271,4 +271,4 @@ def compile(
     kind = HalfParameters if dtype is not None and as_dtype(dtype).name == "float16" else Parameters
     parameters = kind(store, params, sharded, None if state is None else State(store, state, replicas))
     options = BuildOptions(device, debug_nans, store.counters.seed if stochastic_rounding else None)
-    return Compiled(fn, store, parameters, replicas, static_argnums, options, parameters.state)
+    return Compiled(fn, store, parameters, replicas, static_argnums, options)

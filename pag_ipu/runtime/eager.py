@@ -155,7 +155,7 @@ def _variable_of(builder: Builder[Any], node: Node, variables: Mapping[str, np.n
     return None
 
 
-def step_key(builder: Builder[Any]) -> Hashable:
+def step_key(builder: Builder[Any]) -> tuple[Any, ...]:
     """Equal for two eager traces if one executable serves both."""
     ports = [builder.seed, builder.fault, *builder.inputs, *builder.outputs]
     types = [(port.shape, port.dtype.name) for port in ports]

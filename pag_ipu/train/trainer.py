@@ -288,7 +288,7 @@ class Trainer:
             own = None if state is None else State(store, state, self._replicas, f"function{next(_functions)}/")
         if own is not None:
             weakref.finalize(own, store.unwanted.extend, own.paths)
-        return Compiled(fn, store, self._model, self._replicas, static_argnums, options, own, borrowed=True)
+        return Compiled(fn, store, self._model, self._replicas, static_argnums, options, True, own)
 
     @entry_point
     def share(self, loss_fn: Callable[..., Any], optimizer: Optimizer, **options: Any) -> Trainer:
@@ -429,11 +429,11 @@ class Trainer:
         key: Any = batch, steps, self._coefficients.form if training else None, nan_phases, caller == _GRADIENTS
         if counters is not None and is_eager():
             division, emit = self._emitter(caller, steps, batch, training)
-            given = [*arrays, np.float32(self.loss_scale)]
+            given = [*arrays, np.array(self.loss_scale, np.float32)]
             builder = self._programs.trace(traced_with_values(emit, given, self._store, counters), training)
             key = key, step_key(builder)
-            program = self._programs.find(key) or _Built(Executable(builder, PassSettings(nan_phases)), batch, division)
-            return self._programs.keep(key, program), arrays
+            built = self._programs.find(key) or _Built(Executable(builder, PassSettings(nan_phases)), batch, division)
+            return self._programs.keep(key, built), arrays
         program = self._programs.find(key)
         if program is None:
             program = self._programs.keep(key, self._build(caller, steps, batch, training, PassSettings(nan_phases)))

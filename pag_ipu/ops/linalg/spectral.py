@@ -73,13 +73,14 @@ def _scaled(a: Tensor, *axes: int) -> tuple[Tensor, Tensor]:
 def _diagonalised(a: Tensor, max_sweeps: int) -> tuple[Tensor, Tensor]:
     n, (a, size) = a.shape[-1], _scaled(a, -2, -1)
     places, half = np.arange(a.shape[-1]), a.shape[-1] // 2
-    pairs = _moved_on(*np.split(places[:, None] % half, 2), np.concatenate)
+    pairs = _moved_on(places[:half, None], places[:half, None], np.concatenate)
 
     def off_diagonal() -> Tensor:
         return not_equal(places[:, None], places)
 
     def step(a: Tensor, turns: Tensor) -> tuple[Tensor, Tensor]:
-        angle = _rotation(*split(diagonal(a), 2, -1), diagonal(a[..., :half, half:]))
+        first, second = split(diagonal(a), 2, -1)
+        angle = _rotation(first, second, diagonal(a[..., :half, half:]))
         a = _rotated(transposed(_rotated(a, *angle)), *angle)
         return where(equal(pairs, pairs.T) & off_diagonal(), 0, a), _rotated(turns, *angle)
 
