@@ -254,6 +254,51 @@ def remote_order(device: str) -> str:
     return _tried(device, build, [ONE_TWO], [ONE_TWO, 2 * ONE_TWO, 3 * ONE_TWO])
 
 
+def _close(found: Sequence[Any], expected: Sequence[Any]) -> str:
+    error = max(float(np.abs(x - y).max() / np.abs(y).max()) for x, y in zip(found, expected))
+    return RIGHT if error < 0.01 else f"is off by {error:.2g} of the largest element"
+
+
+@_probe("in float16, the gradient ops that autodiff gives for graphs of one op", RIGHT, relied_on=True)
+def gradient_ops(device: str) -> str:
+    ops = pag.ops
+    functions = [ops.gelu, lambda x: ops.gelu(x, "tanh"), ops.silu, ops.softmax, lambda x: ops.avg_pool(x[None], 2, 1)]
+    # An offset that PopART's variance, a difference of squares, would not survive.
+    functions += [lambda x: ops.layer_norm(x + 512), lambda x: ops.batch_norm(x + 512, None, None, training=True)]
+
+    def slopes(x: Any, g: Any) -> list[Any]:
+        pulled = [pag.vjp(function, x) for function in functions]
+        return [pull_back(g[..., : y.shape[-1]].reshape(y.shape))[0] for y, pull_back in pulled]
+
+    def differences(x: Any, g: Any, steps: Any) -> list[Any]:
+        """Central differences in float32, which use no gradient op."""
+
+        def losses(x: Any) -> Any:
+            return ops.stack([(y * g[..., : y.shape[-1]]).sum() for y in (function(x) for function in functions)])
+
+        return pag.scan(lambda _, step: (_, (losses(x + step) - losses(x - step)) * 16), 0, steps)[1]
+
+    rng = np.random.default_rng(0)
+    x, g = rng.integers(-6, 7, (2, 4, 8)).astype(np.float32) / 2
+    steps = np.eye(x.size, dtype=np.float32).reshape(-1, *x.shape) / 32
+    with pag.compile(slopes, device=device) as compiled:
+        found = compiled(x.astype(np.float16), g.astype(np.float16))
+    with pag.compile(differences, device=device) as compiled:
+        return _close(found, list(compiled(x, g, steps).T.reshape(-1, *x.shape)))
+
+
+@_probe("one subgraph that splits a seed and drops elements, called on differently laid out tensors", RIGHT, True)
+def shared_masks(device: str) -> str:
+    def build(x: Any, *seeds: Any) -> list[Any]:
+        graph = x.ir.create_graph(lambda x, seed: raw.dropout(x, raw.split_random_seed(seed)[1], 0.5), x, seeds[0])
+        return [raw.call(graph, ones, seed)[0] for ones, seed in zip([x, raw.transpose_(x @ x / 64)], seeds)]
+
+    first, second = _run(device, build, np.ones((64, 64), np.float32), *[np.array([1, 2], np.uint32)] * 2)
+    return (
+        RIGHT if np.array_equal(first, second) else f"gives two masks, which differ in {np.mean(first != second):.0%}"
+    )
+
+
 @_probe("two stages on two IPUs, with the copy after both", "work at once")
 def stages_overlap(device: str) -> str:
     # Long enough on an IPU to hide the host's share, and small enough elsewhere for the IPU Model's four tiles.

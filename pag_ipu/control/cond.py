@@ -31,7 +31,7 @@ from pag_ipu.ops.logic import where
 from pag_ipu.ops.lookup import NO_ROW, has_own_look_up
 from pag_ipu.ops.operands import as_tensor
 from pag_ipu.ops.placement import fetched, ipu_holding, move, settled
-from pag_ipu.ops.random import SEED, split_hidden_seed
+from pag_ipu.ops.random import SEED, beyond_draws
 from pag_ipu.ops.scatter import take_checked
 from pag_ipu.ops.shape import reshape
 
@@ -112,7 +112,7 @@ def branch(
     for key in seeds:
         # The same whichever branch ran, since the hidden seed must stay equal on all replicas.
         with placed(home_of(key)):
-            write_state(key, split_hidden_seed(read_state(key), count=3)[2])
+            write_state(key, beyond_draws(read_state(key)))
 
     (first, then_outputs), (second, else_outputs) = sides
     results: list[Any] = [

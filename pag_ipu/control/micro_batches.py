@@ -67,7 +67,7 @@ def _run(step: StepFunction, init: list[Tensor], xs: list[Tensor], length: int, 
 
 def _seeds(length: int, ipu: int) -> Tensor:
     with placed(0):
-        kept, drawn = split_seed(read_state(SEED), count=2)
+        kept, drawn = split_seed(read_state(SEED))
         write_state(SEED, kept)
     with placed(ipu):
         return derive_seed(on_ipu(ipu, drawn), arange(length).reshape(length, 1))

@@ -17,6 +17,7 @@ from pag_ipu.ops.batching import along, broadcasting
 from pag_ipu.ops.elementwise import chain, elementwise
 from pag_ipu.ops.exponential import emit_log1p, erf, exp, expm1
 from pag_ipu.ops.formulas import above, choose, in_float32
+from pag_ipu.ops.gradient_ops import Differentiated, emitted_as, is_zero, zero_where
 from pag_ipu.ops.kernels import fused, kernel
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.operands import as_axis, as_float, convert, same_dtype, widen
@@ -25,6 +26,7 @@ from pag_ipu.ops.shape import reshape, split
 from pag_ipu.ops.trigonometric import tanh
 
 raw = popxl.ops
+_GELUS = {"none": "geluerf", "tanh": "gelu"}
 
 
 def _emit_sigmoid(x: Any) -> Any:
@@ -36,9 +38,17 @@ def _emit_softplus(x: Any) -> Any:
     return raw.relu(x) + emit_log1p(raw.exp(-raw.abs(x)))
 
 
-def _silu_slope(out: Tensor, x: Tensor) -> Tensor:
-    gate = _sigmoid(x)
-    return gate + chain(gate * (1 - gate), x)
+def _silu_grad(g: Tensor, x: Tensor) -> Tensor:
+    gate = _sigmoid(widen(x))
+    return convert(chain(widen(g), gate + chain(gate * (1 - gate), widen(x))), g.dtype)
+
+
+def _emit_silu_grad(g: Any, x: Any) -> Any:
+    return zero_where(is_zero(g), Differentiated("swish", [x]).backward(g, [x])[0])
+
+
+def _silu_rule(call: Call, derivatives: Any, needed: Any = None) -> list[Tangent]:
+    return [_silu_backward(derivatives[0], *call.inputs)]
 
 
 def _gelu_in_ops(x: Tensor, approximate: str) -> Tensor:
@@ -63,6 +73,12 @@ def _gelu_grad(g: Tensor, x: Tensor, approximate: str) -> Tensor:
     return convert(chain(wide, slope), g.dtype)
 
 
+def _emit_gelu_grad(g: Any, x: Any, approximate: str) -> Any:
+    if approximate == "tanh" and x.dtype == popxl.float32:
+        x = raw.clip(x, -12, 12)  # Its cube could overflow.
+    return zero_where(is_zero(g), Differentiated(_GELUS[approximate], [x]).backward(g, [x])[0])
+
+
 def _gelu_rule(call: Call, derivatives: Any, needed: Any = None) -> list[Tangent]:
     return [_gelu_backward(derivatives[0], *call.inputs, **call.params)]
 
@@ -76,11 +92,20 @@ _hardtanh = elementwise(
 )
 _sigmoid = elementwise("sigmoid", _emit_sigmoid, lambda out, x: out * (1 - out), onnx="Sigmoid")
 _softplus = elementwise("softplus", _emit_softplus, lambda out, x: _sigmoid(x), onnx="Softplus")
-_silu = elementwise("silu", raw.swish, _silu_slope, wide=True, onnx=lambda g, node, x: g.Mul(x, g.Sigmoid(x)))
-_gelu_backward = fused("gelu_grad", _gelu_grad, batch=along())
+_silu_backward = emitted_as(fused("silu_grad", _silu_grad, batch=along()), _emit_silu_grad)
+_silu = Primitive(
+    "silu",
+    raw.swish,
+    _silu_rule,
+    _silu_rule,
+    onnx=lambda g, node, x: g.Mul(x, g.Sigmoid(x)),
+    batch=broadcasting,
+    linear_in=(),
+)
+_gelu_backward = emitted_as(fused("gelu_grad", _gelu_grad, batch=along()), _emit_gelu_grad)
 _gelu = Primitive(
     "gelu",
-    kernel("gelu", lambda x, approximate: raw.geluerf(x) if approximate == "none" else raw.gelu(x)),
+    kernel("gelu", lambda x, approximate: getattr(raw, _GELUS[approximate])(x)),
     _gelu_rule,
     _gelu_rule,
     composite=_gelu_in_ops,
@@ -191,7 +216,8 @@ def softsign(x: Any) -> Tensor:
 @op
 def silu(x: Any) -> Tensor:
     """`x * sigmoid(x)`, also called swish."""
-    return _silu(as_float(x))
+    x = as_float(x)
+    return _silu(x) if x.size else x
 
 
 @op

@@ -1,7 +1,7 @@
 """Convolutions of `(batch, channels, *space)` tensors.
 
-PopXL has no gradient ops for them. A convolution and its two transposes are each bilinear, and each one's
-transposes are the other two, so three primitives give every order.
+A convolution and its two transposes are each bilinear, and each one's transposes are the other two, so three
+primitives give every order. Each is one convolution of views, which is what PopART's own gradient ops come to.
 """
 
 from __future__ import annotations
@@ -165,20 +165,20 @@ def _emit_weight_grad(x: Any, y: Any, geometry: Geometry) -> Any:
     # A convolution of x with y, in which the batch is what is summed over and stride and dilation change places.
     after = pads_after(geometry)
     for axis, pad in enumerate(after, 2):
-        x = _window(x, axis, 0, max(x.shape[axis] + min(pad, 0), 1))
+        x = _view(x, axis, 0, max(x.shape[axis] + min(pad, 0), 1))
     batch, channels, *size = x.shape
     groups, space = geometry.groups, tuple(range(2, len(x.shape)))
     if groups == 1:
-        images = raw.transpose(x, (1, 0, *space))
+        images = raw.transpose_(x, (1, 0, *space))
     else:
-        grouped = raw.reshape(x, (batch, groups, channels // groups, *size))
-        swapped = raw.transpose(grouped, (2, 1, 0, *[axis + 1 for axis in space]))
-        images = raw.reshape(swapped, (channels // groups, groups * batch, *size))
-    filters, pads = raw.transpose(y, (1, 0, *space)), (*geometry.before, *[max(pad, 0) for pad in after])
+        grouped = raw.reshape_(x, (batch, groups, channels // groups, *size))
+        swapped = raw.transpose_(grouped, (2, 1, 0, *[axis + 1 for axis in space]))
+        images = raw.reshape_(swapped, (channels // groups, groups * batch, *size))
+    filters, pads = raw.transpose_(y, (1, 0, *space)), (*geometry.before, *[max(pad, 0) for pad in after])
     weight = raw.conv(images, filters, geometry.dilation, pads, geometry.stride, groups)
     for axis, length in enumerate(geometry.kernel, 2):
-        weight = _window(weight, axis, 0, length)
-    return raw.transpose(weight, (1, 0, *space))
+        weight = _view(weight, axis, 0, length)
+    return raw.transpose_(weight, (1, 0, *space))
 
 
 def transposed(y: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:

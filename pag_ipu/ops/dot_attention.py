@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any
+from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
 
@@ -17,12 +17,13 @@ from pag_ipu.core.library import library
 from pag_ipu.core.origin import op
 from pag_ipu.core.scope import is_training
 from pag_ipu.core.tensor import Tensor
-from pag_ipu.ops.creation import arange, broadcast_to
+from pag_ipu.ops.creation import arange, broadcast_to, stop_gradient
+from pag_ipu.ops.half_attention import half_product, with_half_gradients
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.operands import as_float, as_tensor, convert, is_tensor, same_dtype, widen
 from pag_ipu.ops.probabilities import row_softmax
 from pag_ipu.ops.products import matmul
-from pag_ipu.ops.random import as_probability, as_seed, derive_seed, dropout
+from pag_ipu.ops.random import as_probability, derive_seed, dropout_seed, dropped
 from pag_ipu.ops.rearrange import pad_axis
 from pag_ipu.ops.shape import concat, moveaxis, reshape, slice, split, swapaxes
 
@@ -40,10 +41,12 @@ def _repeat_heads(x: Tensor, query: Tensor) -> Tensor:
     return reshape(repeated, (*batch, heads * copies, length, width))
 
 
-def _grouped_matmul(a: Tensor, b: Tensor) -> Tensor:
-    """Each head of `b` meets the rows of all its heads of `a` in one product, so it is never repeated."""
+def _product(multiply: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor, grouped: bool) -> Tensor:
+    """If `grouped`, each head of `b` meets the rows of all its heads of `a` in one product, so it is never repeated."""
+    if not grouped:
+        return multiply(a, b)
     *batch, heads, rows, inner = a.shape
-    result = matmul(reshape(a, (*batch, b.shape[-3], -1, inner)), b)
+    result = multiply(reshape(a, (*batch, b.shape[-3], -1, inner)), b)
     return reshape(result, (*result.shape[:-3], heads, rows, b.shape[-1]))
 
 
@@ -75,6 +78,49 @@ def _masked(scores: Tensor, mask: Tensor) -> Tensor:
     return where(mask, scores, -np.inf) if mask.dtype == popxl.bool else scores + widen(mask)
 
 
+class _Options(NamedTuple):
+    scale: float
+    grouped: bool
+    # Of dropout, and whether its seed comes from the hidden one.
+    p: float
+    is_hidden: bool
+
+
+def _attend(
+    operands: Sequence[Tensor], mask: Tensor | None, causal: Tensor | bool, seed: Tensor | None, options: _Options
+) -> Tensor:
+    """For a block, `causal` is which scores are hidden, and the operands go on with the key and value in float32."""
+    query, key, value, *wide = operands
+    is_half = query.dtype == popxl.float16 and all(x.size for x in operands)
+    scale, transposed = options.scale, swapaxes(key, -1, -2)
+    if is_half:
+        first = functools.partial(half_product, scale=scale, wide=True)
+        scores, scale = _product(first, query, transposed, options.grouped), 1.0
+    elif mask is None and not wide:
+        scores = _product(matmul, widen(query), widen(transposed), options.grouped)
+    else:
+        scores, scale = _product(matmul, widen(query) * scale, widen(transposed), options.grouped), 1.0
+    if mask is not None:
+        scores = _masked(scores, mask)
+    if isinstance(causal, Tensor):
+        scores, causal = where(causal, -np.inf, scores), False
+    weights = row_softmax(scores, scale=scale, causal=causal, masked=mask is not None) if scores.size else scores
+    kept = weights if seed is None or not weights.size else dropped(weights, seed, options.p, options.is_hidden)
+    if not is_half:
+        return convert(_product(matmul, kept, widen(value), options.grouped), value.dtype)
+    rounded = convert(stop_gradient(kept), value.dtype)
+
+    def mix(a: Tensor, b: Tensor) -> Tensor:
+        return half_product(a, b, reshape(rounded, a.shape), scale=1.0, wide=False)
+
+    result = _product(mix, kept, value, options.grouped)
+    if result.shape[:-1] != weights.shape[:-1]:  # The value has batch axes that the scores lack.
+        return result
+    added = mask if mask is not None and mask.dtype != popxl.bool else as_tensor(False)
+    read = [query, key, value, weights, rounded, *([] if seed is None else [seed])]
+    return with_half_gradients(result, query, *(wide or [key, value]), added, *read, **options._asdict())
+
+
 def _as_blocks(x: Tensor, count: int, size: int) -> Tensor:
     """`(..., L, E) -> (count, ..., size, E)`, with zeros for the rows that the last block lacks."""
     padded = pad_axis(x, 0, count * size - x.shape[-2], x.ndim - 2)
@@ -82,34 +128,20 @@ def _as_blocks(x: Tensor, count: int, size: int) -> Tensor:
 
 
 def _in_blocks(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    seed: Tensor | None,
-    *,
-    dropout_p: float,
-    causal: bool,
-    scale: float,
-    grouped: bool,
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, seed: Tensor | None, causal: bool, options: _Options
 ) -> Tensor:
     length = query.shape[-2]
     count = max(math.ceil(length / BLOCK), _FEWEST_BLOCKS)
     size = math.ceil(length / count)
-    product = _grouped_matmul if grouped else matmul
 
     def attend(seen: int, queries: Tensor, number: Tensor, mask: Tensor | None = mask) -> Tensor:
         """One block of queries on the first `seen` keys. The loop takes out what is the same for every block."""
-        keys, values = (widen(slice(x, 0, seen, axis=-2)) for x in (key, value))
-        scores = product(widen(queries) * scale, swapaxes(keys, -1, -2))
-        if mask is not None:
-            scores = _masked(scores, slice(mask, 0, seen, axis=-1) if mask.ndim else mask)
-        if causal:
-            scores = where(arange(seen) > reshape(arange(size), (size, 1)) + number * size, -np.inf, scores)
-        weights = row_softmax(scores, scale=1.0, causal=False, masked=mask is not None)
-        if seed is not None:
-            weights = dropout(weights, dropout_p, seed=derive_seed(seed, number), training=True)
-        return convert(product(weights, values), value.dtype)
+        shared = [slice(x, 0, seen, axis=-2) for x in (key, value)]
+        mask = slice(mask, 0, seen, axis=-1) if mask is not None and mask.ndim else mask
+        later = causal and arange(seen) > reshape(arange(size), (size, 1)) + number * size
+        own_seed = None if seed is None else derive_seed(seed, number)
+        # Their gradients are summed over the blocks in float32.
+        return _attend([queries, *shared, *map(widen, shared)], mask, later, own_seed, options)
 
     stacks = [_as_blocks(query, count, size), arange(count)]
     if mask is not None and mask.shape[-2:-1] == (length,):
@@ -150,18 +182,12 @@ def attention(
     shape = _scores_shape(query, key, value, enable_gqa)
     mask = None if attn_mask is None else _as_mask(attn_mask, shape)
     scale = 1 / math.sqrt(query.shape[-1] or 1) if scale is None else float(scale)
+    drops = as_probability(dropout_p) and is_training()
+    options = _Options(scale, bool(enable_gqa), float(dropout_p), seed is None)
+    seed = dropout_seed(seed) if drops else None
     if min(shape[-2:]) >= LONG and query.size and key.size and value.size:
-        attend = functools.partial(_in_blocks, dropout_p=dropout_p, causal=is_causal, scale=scale, grouped=enable_gqa)
-        drops = as_probability(dropout_p) and is_training()
-        seed = as_seed(seed) if drops else None
+        attend = functools.partial(_in_blocks, causal=bool(is_causal), options=options)
         return library.recomputed(attend, query, key, value, mask, seed)
-
     if enable_gqa:
         key, value = _repeat_heads(key, query), _repeat_heads(value, query)
-    # Scores, and the gradients of weights, can overflow float16 although the result is modest.
-    scores = matmul(widen(query), swapaxes(widen(key), -1, -2))
-    if mask is not None:
-        scores, scale = _masked(scores * scale, mask), 1.0
-    if scores.size:
-        scores = row_softmax(scores, scale=scale, causal=bool(is_causal), masked=mask is not None)
-    return convert(matmul(dropout(scores, dropout_p, seed=seed), widen(value)), value.dtype)
+    return _attend([query, key, value], mask, bool(is_causal), seed, options._replace(grouped=False))

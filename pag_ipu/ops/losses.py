@@ -20,6 +20,7 @@ from pag_ipu.ops.exponential import exp, log
 from pag_ipu.ops.faults import FAULT
 from pag_ipu.ops.float32_sums import as_total
 from pag_ipu.ops.formulas import either
+from pag_ipu.ops.gradient_ops import emitted_as, in_dtype, is_zero, zero_where
 from pag_ipu.ops.kernels import fused
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.lookup import checked_indices, take
@@ -39,6 +40,8 @@ from pag_ipu.ops.powers import square
 from pag_ipu.ops.probabilities import log_softmax, shifted
 from pag_ipu.ops.shape import moveaxis, reshape, sum
 
+raw = popxl.ops
+
 
 def _reduce(losses: Tensor, reduction: str, dtype: Any, count: Tensor | None = None) -> Tensor:
     if reduction not in ("mean", "sum", "none"):
@@ -53,18 +56,40 @@ def _is_label(labels: Tensor, classes: int) -> Tensor:
 
 
 def _softmax_loss(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's loss, and the gradient of that loss: its softmax less its one-hot label."""
-    logits, _ = shifted(logits, 1)
-    chosen, weights = _is_label(labels, logits.shape[1]), exp(logits)
+    """Each row's loss and its softmax, in float32."""
+    logits, _ = shifted(widen(logits), 1)
+    weights = exp(logits)
     total = sum(weights, 1, keepdims=True)
-    return reshape(log(total), -1) - sum(where(chosen, logits, 0), 1), weights * (1 / total) - chosen
+    return reshape(log(total), -1) - sum(where(_is_label(labels, logits.shape[1]), logits, 0), 1), weights * (1 / total)
+
+
+def _emit_softmax_loss(logits: Any, labels: Any) -> tuple[Any, Any]:
+    # PopART's own loss stops at a probability of 1e-7. The largest probability is one over the softmax's divisor.
+    wide = in_dtype(logits, popxl.float32)
+    weights, classes = raw.softmax(wide, 1), popxl.constant(np.arange(logits.shape[1]), labels.dtype)
+    chosen = raw.where(raw.equal(raw.reshape_(labels, (-1, 1)), classes), logits, popxl.constant(0, logits.dtype))
+    gap = raw.max(wide, [1]) - in_dtype(raw.sum(chosen, [1]), popxl.float32)
+    return gap - raw.log(raw.max(weights, [1])), weights
+
+
+def _softmax_loss_grad(g: Tensor, weights: Tensor, labels: Tensor, *, dtype: str) -> Tensor:
+    return convert(chain(reshape(g, (-1, 1)), weights - _is_label(labels, weights.shape[1])), getattr(popxl, dtype))
+
+
+def _emit_softmax_loss_grad(g: Any, weights: Any, labels: Any, *, dtype: str) -> Any:
+    _, gradient = raw.nll_loss_with_softmax_grad(weights, labels, g, reduction="none")
+    return zero_where(raw.reshape_(is_zero(g), (-1, 1)), in_dtype(gradient, getattr(popxl, dtype)))
 
 
 def _softmax_loss_backward(call: Call, g: Tensor, needed: Sequence[bool]) -> list[Tangent]:
-    return [chain(reshape(g, (-1, 1)), call.outputs[1]), None]
+    logits, labels = call.inputs
+    return [_row_gradients(g, call.outputs[1], labels, dtype=logits.dtype.name), None]
 
 
-_row_losses = fused("softmax_loss", _softmax_loss, _softmax_loss_backward, batch=by_rows)
+_row_gradients = emitted_as(fused("softmax_loss_grad", _softmax_loss_grad, batch=by_rows), _emit_softmax_loss_grad)
+_row_losses = emitted_as(
+    fused("softmax_loss", _softmax_loss, _softmax_loss_backward, batch=by_rows), _emit_softmax_loss
+)
 
 
 def _classes_last(x: Any, axis: int) -> Tensor:
@@ -165,7 +190,7 @@ def cross_entropy(
         losses = sum(where(_is_label(labels[0], classes), logs, 0), -1) * (label_smoothing - 1)
         smoothing = sum(logs if weight is None else logs * weight, -1) * (-label_smoothing / classes)
         return _reduce_labelled(losses, smoothing, labels, weight, reduction, x.dtype)
-    rows = _row_losses(reshape(widen(x), (-1, classes)), reshape(labels[0], -1))[0] if x.size else zeros(0)
+    rows = _row_losses(reshape(x, (-1, classes)), reshape(labels[0], -1))[0] if x.size else zeros(0)
     return _reduce_labelled(reshape(rows, x.shape[:-1]), None, labels, weight, reduction, x.dtype)
 
 

@@ -18,16 +18,22 @@ from pag_ipu.core.record import Node
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.batching import by_rows
 from pag_ipu.ops.convolution import Geometry, onnx_window, pads_after
-from pag_ipu.ops.creation import ones, stop_gradient
+from pag_ipu.ops.creation import ones, stop_gradient, zeros
 from pag_ipu.ops.kernels import fused
 from pag_ipu.ops.logic import where
-from pag_ipu.ops.operands import convert, widen
+from pag_ipu.ops.operands import as_tensor, convert, widen
 from pag_ipu.ops.piecewise import isnan, maximum, minimum
-from pag_ipu.ops.rearrange import pad_axis
 from pag_ipu.ops.reductions import max, min
-from pag_ipu.ops.shape import reshape, slice, sum
+from pag_ipu.ops.shape import concat, reshape, resized, slice, sum
 
 Ints = Tuple[int, ...]
+_WHOLE_IN_FLOAT16 = 2048
+
+
+def _pad(x: Tensor, before: int, after: int, axis: int) -> Tensor:
+    """Unlike a constant, `zeros` can be part of a view, so `x` is not copied."""
+    leading, trailing = ([zeros(resized(x.shape, axis, size), x.dtype)] if size else [] for size in (before, after))
+    return concat([*leading, x, *trailing], axis)
 
 
 class _Axis(NamedTuple):
@@ -57,24 +63,32 @@ class _Axis(NamedTuple):
         valid = is_tap & (sources >= 0) & (sources < self.size)
         return np.float32(offsets).reshape(-1, *later), valid.reshape(valid.shape + later)
 
-    def runs(self, x: Tensor, fill: float) -> Iterator[Tensor]:
-        """Each has the axes (positions, stride) in place of this one, and `fill` for what is not a tap."""
+    def runs(self, x: Tensor, fill: float | None) -> Iterator[Tensor]:
+        """Each has the axes (positions, stride) in place of this one, and any `fill` for what is not a tap."""
         missing = np.maximum(self.length - self.before - self.size, 0).item()
-        padded = slice(pad_axis(x, self.before, missing, self.axis), 0, self.length, axis=self.axis)
+        padded = slice(_pad(x, self.before, missing, self.axis), 0, self.length, axis=self.axis)
         rows = reshape(padded, (*x.shape[: self.axis], -1, self.stride, *x.shape[self.axis + 1 :]))
         for shift in self.shifts:
             run, valid = slice(rows, shift, shift + self.positions, axis=self.axis), self.places(shift, x.ndim)[1]
-            yield run if valid.all() else where(valid, run, fill)
+            yield run if fill is None or valid.all() else where(valid, run, fill)
 
     def joined(self, runs: Iterator[Tensor]) -> Tensor:
         """The transpose of `runs`, for those that are zero where they have no tap."""
-        padded = (pad_axis(run, shift, self.shifts[-1] - shift, self.axis) for shift, run in zip(self.shifts, runs))
+        padded = (_pad(run, shift, self.shifts[-1] - shift, self.axis) for shift, run in zip(self.shifts, runs))
         rows = functools.reduce(Tensor.__add__, padded)
         flat = reshape(rows, (*rows.shape[: self.axis], self.length, *rows.shape[self.axis + 2 :]))
         kept = slice(flat, self.before, self.before + self.size, axis=self.axis)
-        return pad_axis(kept, 0, self.size - kept.shape[self.axis], self.axis)
+        return _pad(kept, 0, self.size - kept.shape[self.axis], self.axis)
 
     def largest(self, x: Tensor) -> Tensor:
+        if self.dilation == 1:
+            place, none, unit = self.axis - 2, (0,) * (x.ndim - 2), (1,) * (x.ndim - 2)
+            positions = resized(x.shape[2:], place, self.positions)
+            kernel, stride = (resized(unit, place, n) for n in (self.kernel, self.stride))
+            geometry = Geometry(
+                x.shape[2:], positions, kernel, stride, resized(none, place, self.before), none, unit, 1
+            )
+            return window_maxima(x, geometry, first=False)
         return functools.reduce(maximum, (max(run, self.axis + 1) for run in self.runs(x, -np.inf)))
 
     def spaced(self, y: Tensor) -> Tensor:
@@ -85,11 +99,13 @@ class _Axis(NamedTuple):
         places, peaks = [self.places(shift, x.ndim) for shift in self.shifts], self.spaced(y)
         hits = (
             (run == peaks) | isnan(run) if valid.all() else ((run == peaks) | isnan(run)) & valid
-            for run, (_, valid) in zip(self.runs(x, 0), places)
+            for run, (_, valid) in zip(self.runs(x, None), places)
         )
         if not first:
             return hits
-        ranks = (where(hit, offsets, np.float32(self.length)) for hit, (offsets, _) in zip(hits, places))
+        beyond = (self.shifts[-1] + 1) * self.stride
+        dtype = x.dtype if beyond <= _WHOLE_IN_FLOAT16 else popxl.float32
+        ranks = (where(hit, as_tensor(offsets, dtype), beyond) for hit, (offsets, _) in zip(hits, places))
         earliest = functools.reduce(minimum, (min(rank, self.axis + 1, keepdims=True) for rank in ranks))
         return (earliest == offsets for offsets, _ in places)
 
@@ -100,7 +116,7 @@ def _axes(x: Tensor, positions: Ints, *windows: Ints) -> list[_Axis]:
 
 
 def _choices(x: Tensor, axes: Sequence[_Axis], first: bool) -> list[Callable[[], Iterator[Tensor]]]:
-    stages = [widen(stop_gradient(x))]
+    stages = [stop_gradient(x)]
     for axis in axes:
         stages.append(axis.largest(stages[-1]))
     return [functools.partial(axis.chosen, x, y, first) for axis, x, y in zip(axes, stages, stages[1:])]

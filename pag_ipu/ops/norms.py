@@ -1,4 +1,4 @@
-"""Layer, RMS, group and batch norm. Statistics are taken in float32, from centred values."""
+"""Layer, RMS, group and batch norm. Statistics are summed in float32, from centred values."""
 
 from __future__ import annotations
 
@@ -7,101 +7,70 @@ from typing import Any, Sequence
 
 import numpy as np
 
+from pag_ipu.backend import popxl
 from pag_ipu.core.origin import op
 from pag_ipu.core.primitive import Call, Tangent
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.batching import Batch, as_composite, by_rows
 from pag_ipu.ops.creation import stop_gradient
 from pag_ipu.ops.elementwise import chain
+from pag_ipu.ops.gradient_ops import emitted_as, in_dtype, is_zero, zero_where
 from pag_ipu.ops.inplace import assign
 from pag_ipu.ops.kernels import fused, spell_wanted, spread
 from pag_ipu.ops.operands import as_float, convert, same_dtype, widen
 from pag_ipu.ops.powers import rsqrt, sqrt
-from pag_ipu.ops.reductions import corrected_mean, plain_mean, sum_of_squares
+from pag_ipu.ops.reductions import plain_mean, sum_of_squares
 from pag_ipu.ops.shape import reshape, sum
+from pag_ipu.ops.whitening import BY_CHANNEL, along_channels, batch_normalise, normalise
+
+raw = popxl.ops
 
 
-def _row_mean(x: Tensor) -> Tensor:
-    return plain_mean(x, axes=(1,))
-
-
-def _normalise_rows(x: Tensor, *affine: Tensor, eps: float, centre: bool) -> tuple[Tensor, ...]:
-    """The normalised rows, and as columns the inverse of their deviation and, with `centre`, their mean."""
+def _divide_by_rms(x: Tensor, *weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """The rows over their root mean square, and the inverse of that as a column. PopART has no op for it."""
     wide = widen(x)
-    means = [corrected_mean(wide, (1,))] if centre else []
-    centred = wide - means[0] if centre else wide
-    inverse = math.sqrt(x.shape[1]) / sqrt(sum_of_squares(centred, axes=(1,)) + eps * x.shape[1])
-    y = centred * inverse
-    if affine:
-        y = y * widen(affine[0]) + widen(affine[1])
-    return convert(y, x.dtype), inverse, *means
+    inverse = math.sqrt(x.shape[1]) / sqrt(sum_of_squares(wide, axes=(1,)) + eps * x.shape[1])
+    return convert(wide * inverse * widen(weight[0]) if weight else wide * inverse, x.dtype), inverse
 
 
-def _normalise_grad(g: Tensor, x: Tensor, inverse: Tensor, *rest: Tensor, centre: bool, wanted: str) -> list[Tensor]:
-    """`rest` is the mean, with `centre`, and then the weight, if there is one."""
-    g, weight = widen(g), rest[centre:]
-    normal = (widen(x) - rest[0] if centre else widen(x)) * inverse
+def _rms_grad(g: Tensor, x: Tensor, inverse: Tensor, *weight: Tensor, wanted: str) -> list[Tensor]:
+    g, normal, gradients = widen(g), widen(x) * inverse, []
     product = chain(g, normal)
-    gradients = []
     if wanted[0] == "y":
         scaled, along = (part * widen(weight[0]) if weight else part for part in (g, product))
-        level = scaled - _row_mean(scaled) if centre else scaled
-        gradients.append(chain(level - chain(_row_mean(along), normal), inverse))
-    gradients += [sum(part, 0) for part, letter in zip((product, g), wanted[1:]) if letter == "y"]
-    return [convert(gradient, x.dtype) for gradient in gradients]
+        gradients.append(chain(scaled - chain(plain_mean(along, axes=(1,)), normal), inverse))
+    return [convert(gradient, x.dtype) for gradient in gradients + [sum(product, 0)] * (wanted[1:] == "y")]
 
 
-def _backward(call: Call, g: Tensor, needed: Sequence[bool]) -> list[Tangent]:
-    wanted, centre = spell_wanted(needed), call.params["centre"]
-    return spread(_grad(g, call.inputs[0], *call.outputs[1:], *call.inputs[1:2], centre=centre, wanted=wanted), wanted)
+def _emit_rms_grad(g: Any, x: Any, inverse: Any, *weight: Any, wanted: str) -> list[Any]:
+    """The same, with one guard for each row and not three for each element."""
+    unused, dtype, gradients = is_zero(g, 1), x.dtype, []
+    inverse, g = zero_where(unused, inverse), in_dtype(g, popxl.float32)
+    normal = in_dtype(zero_where(unused, x), popxl.float32) * inverse
+    scaled = g * in_dtype(weight[0], popxl.float32) if weight else g
+    if wanted[0] == "y":
+        gradients.append((scaled - raw.mean(scaled * normal, [1], keepdims=True) * normal) * inverse)
+    if wanted[1:] == "y":
+        gradients.append(raw.sum(g * normal, [0]))
+    return [in_dtype(gradient, dtype) for gradient in gradients]
+
+
+def _rms_backward(call: Call, g: Tensor, needed: Sequence[bool]) -> list[Tangent]:
+    wanted = spell_wanted(needed)
+    return spread(_rms_gradients(g, call.inputs[0], call.outputs[1], *call.inputs[1:], wanted=wanted), wanted)
 
 
 def _batch(batch: Batch, *inputs: Tensor, **params: Any) -> Any:
     return by_rows(batch, *inputs, rows=1) or as_composite(batch)
 
 
-def _batch_grad(batch: Batch, *inputs: Tensor, centre: bool, wanted: str) -> Any:
-    # The weight's and the bias's gradients are sums over one element's rows.
-    return ("y" not in wanted[1:] and by_rows(batch, *inputs, rows=3 + centre)) or as_composite(batch)
+def _batch_grad(batch: Batch, *inputs: Tensor, wanted: str) -> Any:
+    # The weight's gradient is a sum over one element's rows.
+    return (wanted[1:] != "y" and by_rows(batch, *inputs, rows=3)) or as_composite(batch)
 
 
-_grad = fused("normalise_grad", _normalise_grad, batch=_batch_grad)
-_normalise = fused("normalise", _normalise_rows, _backward, batch=_batch)
-
-
-def _channel_sum(x: Tensor) -> Tensor:
-    return sum(x, [0, *range(2, x.ndim)])
-
-
-def _normalise_channels(x: Tensor, weight: Tensor, bias: Tensor, *, eps: float) -> tuple[Tensor, ...]:
-    """Batch norm's result, and each channel's inverse deviation, mean and variance."""
-    wide, axes = widen(x), (0, *range(2, x.ndim))
-    mean = corrected_mean(wide, axes)
-    centred = wide - mean
-    variance = reshape(sum_of_squares(centred, axes=axes), -1) * (x.shape[1] / x.size)
-    inverse = rsqrt(variance + eps)
-    y = centred * _along_channels(inverse * widen(weight), x) + _along_channels(bias, x)
-    return convert(y, x.dtype), inverse, reshape(mean, -1), variance
-
-
-def _channels_grad(g: Tensor, x: Tensor, inverse: Tensor, mean: Tensor, weight: Tensor, *, wanted: str) -> list[Tensor]:
-    g, share, inverse = widen(g), x.shape[1] / x.size, _along_channels(inverse, x)
-    normal = (widen(x) - _along_channels(mean, x)) * inverse
-    sums = [_channel_sum(chain(g, normal)), _channel_sum(g)]
-    gradients = [total for total, letter in zip(sums, wanted[1:]) if letter == "y"]
-    if wanted[0] == "y":
-        along, level = (_along_channels(total * share, x) for total in sums)
-        gradients.insert(0, chain((g - level - chain(along, normal)) * _along_channels(weight, x), inverse))
-    return [convert(gradient, x.dtype) for gradient in gradients]
-
-
-def _channels_backward(call: Call, g: Tensor, needed: Sequence[bool]) -> list[Tangent]:
-    wanted, (x, weight, _) = spell_wanted(needed), call.inputs
-    return spread(_batch_norm_grad(g, x, *call.outputs[1:3], weight, wanted=wanted), wanted)
-
-
-_batch_norm_grad = fused("batch_norm_grad", _channels_grad)
-_batch_norm = fused("batch_norm", _normalise_channels, _channels_backward)
+_rms_gradients = emitted_as(fused("normalise_grad", _rms_grad, batch=_batch_grad), _emit_rms_grad)
+_rms_norm = fused("normalise", _divide_by_rms, _rms_backward, batch=_batch)
 
 
 def _per_channel(what: str, parameter: Any, x: Tensor, axis: int) -> Tensor:
@@ -112,30 +81,36 @@ def _per_channel(what: str, parameter: Any, x: Tensor, axis: int) -> Tensor:
 
 
 def _affine(weight: Any, bias: Any, x: Tensor, axis: int) -> list[Tensor]:
+    if weight is None and bias is None:
+        return []
     given = {"weight": (weight, np.ones), "bias": (bias, np.zeros)}
     return [_per_channel(what, fill(x.shape[axis]) if p is None else p, x, axis) for what, (p, fill) in given.items()]
 
 
-def _over_last_axis(x: Any, weight: Any, bias: Any, eps: float, centre: bool) -> Tensor:
+def _with_last_axis(x: Any) -> Tensor:
     x = as_float(x)
     if not x.ndim:
         raise ValueError(f"needs a tensor of rank 1 or more, but got {x._value}")
-    affine = [] if weight is None and bias is None else _affine(weight, bias, x, -1)
-    if not x.size:
-        return x
-    return reshape(_normalise(reshape(x, (-1, x.shape[-1])), *affine, eps=float(eps), centre=centre)[0], x.shape)
+    return x
+
+
+def _by_rows(primitive: Any, x: Tensor, *parameters: Tensor, **options: Any) -> Tensor:
+    return reshape(primitive(reshape(x, (-1, x.shape[-1])), *parameters, **options)[0], x.shape) if x.size else x
 
 
 @op
 def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Tensor:
     """Give the last axis mean 0 and variance 1, then scale by `weight` and add `bias`."""
-    return _over_last_axis(x, weight, bias, eps, centre=True)
+    x = _with_last_axis(x)
+    return _by_rows(normalise, x, *_affine(weight, bias, x, -1), groups=1, eps=float(eps))
 
 
 @op
 def rms_norm(x: Any, weight: Any = None, eps: float | None = None) -> Tensor:
     """Divide by the root mean square of the last axis. `eps` defaults to float32's resolution."""
-    return _over_last_axis(x, weight, None, float(np.finfo(np.float32).eps) if eps is None else eps, centre=False)
+    x = _with_last_axis(x)
+    weights = [] if weight is None else [_per_channel("weight", weight, x, -1)]
+    return _by_rows(_rms_norm, x, *weights, eps=float(np.finfo(np.float32).eps if eps is None else eps))
 
 
 def _with_channels(x: Any) -> Tensor:
@@ -145,15 +120,11 @@ def _with_channels(x: Any) -> Tensor:
     return x
 
 
-def _along_channels(parameter: Tensor, x: Tensor) -> Tensor:
-    return reshape(widen(parameter), (x.shape[1], *[1] * (x.ndim - 2)))
-
-
 def _scale_and_shift(normal: Tensor, x: Tensor, weight: Any, bias: Any) -> Tensor:
     if weight is not None:
-        normal = normal * _along_channels(_per_channel("weight", weight, x, 1), x)
+        normal = normal * along_channels(_per_channel("weight", weight, x, 1), x)
     if bias is not None:
-        normal = normal + _along_channels(_per_channel("bias", bias, x, 1), x)
+        normal = normal + along_channels(_per_channel("bias", bias, x, 1), x)
     return convert(normal, x.dtype)
 
 
@@ -163,8 +134,8 @@ def group_norm(x: Any, num_groups: int, weight: Any = None, bias: Any = None, ep
     x = _with_channels(x)
     if num_groups < 1 or x.shape[1] % num_groups:
         raise ValueError(f"{num_groups} groups do not divide the {x.shape[1]} channels of {x._value}")
-    rows = reshape(widen(x), (x.shape[0] * num_groups, math.prod(x.shape[1:]) // num_groups))
-    return _scale_and_shift(reshape(layer_norm(rows, eps=eps), x.shape), x, weight, bias)
+    affine = _affine(weight, bias, x, 1)
+    return normalise(x, *affine, groups=num_groups, eps=float(eps))[0] if x.size else x
 
 
 def _running(what: str, statistic: Any, x: Tensor) -> Tensor:
@@ -198,7 +169,7 @@ def batch_norm(
     if not training or not x.size:
         normal = widen(x)
         if x.size:
-            normal = (normal - _along_channels(old[0], x)) * _along_channels(rsqrt(old[1] + eps), x)
+            normal = (normal - along_channels(old[0], x)) * along_channels(rsqrt(old[1] + eps), x)
         return _scale_and_shift(normal, x, weight, bias)
 
     count = x.size // x.shape[1]
@@ -207,7 +178,7 @@ def batch_norm(
     for what, statistic in running.items():
         if not isinstance(statistic, Tensor):
             raise TypeError(f"{what} is updated in training, so it must be a Tensor, not a {type(statistic).__name__}")
-    y, _, mean, variance = _batch_norm(x, *_affine(weight, bias, x, 1), eps=float(eps))
+    y, *_, mean, variance = batch_normalise(x, *_affine(weight, bias, x, 1), groups=BY_CHANNEL, eps=float(eps))
     for statistic, before, now, factor in zip(running.values(), old, (mean, variance), (1, count / (count - 1))):
         assign(statistic, before * (1 - momentum) + stop_gradient(now) * (momentum * factor))
     return y

@@ -10,28 +10,43 @@ import numpy as np
 
 from pag_ipu.backend import popxl
 from pag_ipu.core.origin import op
-from pag_ipu.core.primitive import linear
+from pag_ipu.core.primitive import Primitive, linear
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.batching import by_rows
 from pag_ipu.ops.convolution import Geometry, onnx_window, pads_after, per_axis, spans, transposed
 from pag_ipu.ops.creation import full, zeros
+from pag_ipu.ops.gradient_ops import Differentiated
 from pag_ipu.ops.max_pooling import window_maxima
 from pag_ipu.ops.operands import as_float, as_shape, convert, widen
 from pag_ipu.ops.rearrange import pad_axis
 from pag_ipu.ops.shape import reshape
 
 
-def _spread_evenly(g: Tensor, x: Tensor, geometry: Geometry) -> Tensor:
-    shares = full((x.shape[1], 1, *geometry.kernel), 1 / math.prod(geometry.kernel))
-    return transposed(widen(g), shares, geometry._replace(groups=x.shape[1]))
+def _emit_spread(g: Any, geometry: Geometry) -> Any:
+    # The gradient op reads only the shapes and layouts of the forward op's input and result.
+    x = popxl.ops.init((*g.shape[:2], *geometry.size), g.dtype, init_type="undef")
+    pool = Differentiated("average_pool", [x], kernel_size=geometry.kernel, stride=geometry.stride)
+    return pool.backward(g, [x], [g])[0]
 
 
-# Its input is already padded.
-_avg_pool = linear(
+def _spread_by_convolution(g: Tensor, geometry: Geometry) -> Tensor:
+    shares = full((g.shape[1], 1, *geometry.kernel), 1 / math.prod(geometry.kernel))
+    return transposed(g, shares, geometry._replace(groups=g.shape[1]))
+
+
+# Its input is already padded, and in float32.
+_avg_pool: Primitive = linear(
     "avg_pool",
     lambda x, geometry: popxl.ops.average_pool(x, geometry.kernel, geometry.stride, geometry.before + geometry.after),
-    _spread_evenly,
+    lambda g, x, geometry: _spread_evenly(g, geometry=geometry),
     onnx=lambda g, node, x, geometry: g.AveragePool(x, **onnx_window(geometry)),
+    batch=by_rows,
+)
+_spread_evenly = linear(
+    "avg_pool_grad",
+    _emit_spread,
+    lambda g, y, geometry: _avg_pool(g, geometry=geometry),
+    composite=_spread_by_convolution,
     batch=by_rows,
 )
 

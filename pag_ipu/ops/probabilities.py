@@ -16,6 +16,7 @@ from pag_ipu.ops.batching import along
 from pag_ipu.ops.creation import full, stop_gradient
 from pag_ipu.ops.elementwise import chain
 from pag_ipu.ops.exponential import exp, log
+from pag_ipu.ops.gradient_ops import Differentiated, emitted_as, is_zero, zero_where
 from pag_ipu.ops.kernels import fused, kernel
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.operands import Axes, as_axes, as_axis, as_float, convert, widen
@@ -33,8 +34,10 @@ def _emit_softmax(x: Any, scale: float, causal: bool, masked: bool) -> Any:
     if scale != 1:
         scores = scores * scale
     if causal:
-        queries, keys = (popxl.constant(np.arange(length), popxl.int32) for length in x.shape[-2:])
-        scores = raw.where(raw.greater(keys, raw.reshape(queries, (-1, 1))), hidden, scores)
+        keys = popxl.constant(np.arange(x.shape[-1]), popxl.int32)
+        scores = raw.where(
+            raw.greater(keys, popxl.constant(np.arange(x.shape[-2])[:, None], popxl.int32)), hidden, scores
+        )
     weights = raw.softmax(scores, last)
     if masked:
         nothing = raw.equal(raw.max(scores, [last], keepdims=True), hidden)
@@ -53,18 +56,26 @@ def _write_softmax(g: Writer, node: Node, x: str, scale: float, causal: bool, ma
     return g.Where(g.Equal(g.ReduceMin(g.cast(g.Equal(x, -np.inf), np.float32), [-1]), 1.0), 0.0, weights)
 
 
-def _softmax_grad(g: Tensor, y: Tensor, scale: float) -> Tensor:
+def _softmax_grad(g: Tensor, y: Tensor, scale: float, guarded: bool) -> Tensor:
+    """Unless it is `guarded`, a row of NaN may give NaN though its gradient is zero."""
     weighted = chain(widen(g), widen(y))
     gradient = weighted - chain(sum(weighted, -1, keepdims=True), widen(y))
     return convert(gradient if scale == 1 else gradient * scale, y.dtype)
 
 
+def _emit_softmax_grad(g: Any, y: Any, scale: float, guarded: bool) -> Any:
+    last = len(y.shape) - 1
+    (gradient,) = Differentiated("softmax", [y], axis=last).backward(g, outputs=[y])
+    gradient = gradient if scale == 1 else gradient * scale
+    return zero_where(is_zero(g, last), gradient) if guarded else gradient
+
+
 def _softmax_rule(call: Call, derivatives: Sequence[Any], needed: Any = None) -> list[Tangent]:
     # The Jacobian is symmetric, so this is both modes.
-    return [_softmax_backward(derivatives[0], call.outputs[0], scale=call.params["scale"])]
+    return [softmax_backward(derivatives[0], call.outputs[0], scale=call.params["scale"], guarded=True)]
 
 
-_softmax_backward = fused("softmax_grad", _softmax_grad, batch=along())
+softmax_backward = emitted_as(fused("softmax_grad", _softmax_grad, batch=along()), _emit_softmax_grad)
 # The softmax of `scale * x` on the last axis. With `causal`, row i of each matrix sees only the columns up to i.
 # With `masked`, a row of nothing but -inf gives zeros.
 row_softmax = Primitive(

@@ -14,7 +14,7 @@ from pag_ipu.core.record import current_record
 from pag_ipu.core.scope import current_scope
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.inplace import resident
-from pag_ipu.ops.operands import as_tensor
+from pag_ipu.ops.operands import as_dtype, as_tensor, convert
 from pag_ipu.ops.placement import current_ipu
 
 
@@ -81,22 +81,24 @@ def _emit_deal(numbers: Any) -> Any:
 _deal = Primitive("deal", _emit_deal, collective=True)
 
 
-def per_replica(numbers: Sequence[int]) -> Tensor:
-    """An int32 scalar that is `numbers[r]` on replica r."""
-    data = np.array(numbers, np.int32)
+def per_replica(numbers: Sequence[int], times: np.ndarray | None = None) -> Tensor:
+    """An int32 scalar that is `numbers[r]` on replica r; or that `times` an array of integers, in the array's dtype."""
+    plain = np.array(numbers, np.int32)
+    data = plain if times is None else np.multiply.outer(plain.astype(times.dtype), times)
     if len(set(numbers)) == 1:
         return as_tensor(data[0])
     scope = current_scope()
     # A raw subgraph cannot see the main graph's variables.
     if not scope.in_reach:
-        return _deal(as_tensor(data))
-    key = ("replica numbers", tuple(numbers), current_ipu())
+        dealt = _deal(as_tensor(plain))
+        return dealt if times is None else convert(dealt, as_dtype(data.dtype)) * times
+    key = ("replica numbers", data.shape, data.tobytes(), current_ipu())
 
     def variable() -> Any:
         return popxl.variable(data, name="replica", replica_grouping=popxl.gir().replica_grouping(group_size=1))
 
     if key not in scope.shared:
-        scope.shared[key] = resident(key, variable, (), popxl.int32)._value
+        scope.shared[key] = resident(key, variable, data.shape[1:], as_dtype(data.dtype))._value
     return Tensor(scope.shared[key])
 
 

@@ -177,6 +177,8 @@ def _special(tracer: Tracer, func: Any, name: str, args: Any, kwargs: Any) -> An
         scores = args[0]
         like = blank(scores.shape[1:-1] if kwargs.get("reduction") == "none" else (), scores.dtype)
         return tracer.substitute(name, functools.partial(ctc_loss, **kwargs), like, *args)
+    if func is torch.nn.functional.dropout and is_traced(args[0]) and not tracer.is_mapping:
+        return _dropout(tracer, *args, **kwargs)
     if func is torch.nn.functional.cross_entropy and is_traced(args[0]):
         return _cross_entropy(tracer, *args, **kwargs)
     return NotImplemented
@@ -193,6 +195,14 @@ def _strided_group_norm(
     size = x.shape[1] // num_groups
     weight, bias = (None if t is None else dealt(t, 0, size) for t in (weight, bias))
     return dealt(torch.nn.functional.group_norm(dealt(x, 1, size), num_groups, weight, bias, eps), 1, num_groups)
+
+
+def _dropout(tracer: Tracer, x: torch.Tensor, p: Any = 0.5, training: bool = True, inplace: bool = False) -> Any:
+    """In one op, which keeps only its seed. Torch would draw a mask, scale that and keep it."""
+    if inplace or not (training and isinstance(p, float) and 0 < p < 1 and x.is_floating_point() and x.is_contiguous()):
+        return NotImplemented
+    tracer.draws.note("dropout", None)
+    return tracer.substitute("dropout", functools.partial(ops.dropout, p=p, training=True), blank(x.shape, x.dtype), x)
 
 
 def _cross_entropy(tracer: Tracer, logits: torch.Tensor, labels: torch.Tensor, **options: Any) -> Any:

@@ -199,6 +199,9 @@ class Ir:
     def getMainGraph(self) -> Graph:
         return self.graphs[""]
 
+    def getGraph(self, name: str) -> Graph:
+        return self.graphs[name]
+
     def getAllGraphs(self) -> list[Graph]:
         return list(self.graphs.values())
 

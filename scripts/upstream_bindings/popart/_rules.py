@@ -77,10 +77,10 @@ def _adam_updater(op: Any, xs: list[Any], mode: type, *rates: Any) -> Any:
 
 
 _SAME_NAME = (
-    "Abs Add Ceil Cos Detach Div Equal Exp Floor Fmod Gelu GeluErf Greater Identity Log MatMul Mul Negate Pow Relu "
+    "Abs Add Ceil Cos Detach Div Equal Exp Floor Fmod Gelu GeluErf Greater Identity Log Mul Negate Pow Relu "
     "Sign Sin Sqrt Swish Tanh Where"
 )
-_REDUCTIONS = "LogSumExp Max Mean Min Prod Sum SumSquare"
+_REDUCTIONS = "L1 LogSumExp Max Mean Min Prod Sum SumSquare"
 
 RULES: dict[str, Rule] = {
     **{f"{name}Op": _direct(getattr(ops, name.lower())) for name in _SAME_NAME.split()},
@@ -97,17 +97,20 @@ RULES: dict[str, Rule] = {
     "ArgMinOp": _direct(ops.argmin, 2),
     "AveragePoolOp": lambda op, xs, counts_padding, kernel, field: _pool(ops.average_pool, xs[0], kernel, field),
     "CastOp": lambda op, xs, _to: ops.cast(xs[0], to_dtype(_to)),
+    "ClipOp": _direct(ops.clip, 2),
     "ConcatOp": lambda op, xs, axis: ops.concat(xs, axis),
     "ConcatInplaceOp": lambda op, xs, axis: ops.concat_(xs, axis),
     "ConvOp": _direct(ops.conv, 4),
     "ConvTransposeOp": lambda op, xs, *args: ops.conv_transpose(*xs, *args[:4], output_padding=args[5]),
     "CopyVarUpdateOp": _direct(ops.var_updates.copy_var_update_),
+    "DropoutOp": lambda op, xs, ratio_: ops.dropout(*xs, ratio_),
     "DynamicSliceOp": _direct(ops.dynamic_slice, 3),
     "DynamicUpdateOp": _direct(ops.dynamic_update, 3),
     "DynamicUpdateInplaceOp": _direct(ops.dynamic_update_, 3),
     "GatherOp": lambda op, xs, axis_, zeroOutOfRangeIndices_, **rest: ops.gather(
         *xs, axis_, None, zeroOutOfRangeIndices_
     ),
+    "GroupNormOp": lambda op, xs, groups, eps: list(ops.group_norm(*xs, groups, eps)._producer.outputs),
     "HostLoadOp": lambda op, xs, name: ops.host_load(op.graph.ir.stream(name, "h2d")),
     "HostStoreOp": lambda op, xs, name: ops.host_store(op.graph.ir.stream(name, "d2h"), xs[0]),
     "IncrementModOp": _direct(ops.increment_mod, 2),
@@ -118,8 +121,14 @@ RULES: dict[str, Rule] = {
     "IpuCopyOp": lambda op, xs, source, destination: ops.ipu_copy(xs[0], destination, source),
     "IsInf": _direct(ops.isinf),
     "IsNaN": _direct(ops.isnan),
+    "MatMulOp": lambda op, xs, proportion, serialisation, dtype, partials: ops.matmul(
+        *xs, output_type=dtype.value and to_dtype(dtype.value)
+    ),
     "MaxPoolOp": lambda op, xs, kernel, order, field: _pool(ops.max_pool, xs[0], kernel, field),
     "ModifyRandomSeedOp": _direct(create_random_seed),
+    "NlllWithSoftmaxGradDirectOp": lambda op, xs, ignored, reduction: ops.nll_loss_with_softmax_grad(
+        *xs, reduction=reduction.__name__.lower().replace("noreduction", "none")
+    ),
     "NotOp": _direct(ops.logical_not),
     "OrOp": _direct(ops.logical_or),
     "PrintTensorOp": lambda op, xs, itself, gradient, title, layout: ops.print_tensor(xs[0], title, itself, gradient),

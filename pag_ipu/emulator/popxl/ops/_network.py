@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Literal
 
 from .. import dtypes
@@ -70,7 +71,12 @@ def group_norm(t: Tensor, weight: Tensor, bias: Tensor, num_groups: int, eps: fl
     problem = _channel_problem(t, weight=weight, bias=bias) or _dtype_problem(t, weight, bias)
     if not problem and t.shape[1] % num_groups:
         problem = f"{num_groups} groups do not divide {t.shape[1]} channels."
-    return Op("group_norm", [t, weight, bias], {"groups": num_groups, "eps": eps}, problem=problem).output_like(t)
+    op = Op("group_norm", [t, weight, bias], {"groups": num_groups, "eps": eps}, problem=problem)
+    result = op.output_like(t)
+    # Only `autodiff` brings these out.
+    for statistic in ("mean", "inv_std_dev"):
+        op.output((math.prod(t.shape[:1]) * num_groups,), t.dtype, name=f"group_norm_{statistic}")
+    return result
 
 
 def layer_norm(t: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-05) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Iterable
 
 from .. import dtypes
 from .._program import Op
+from ..context import get_current_context
 from ..errors import refuse
 from ..tensor import Tensor, _as_shape, constant
 from .utils import _broadcast, _factor_problem, _float_problem, _operands, _shape_problem
@@ -74,7 +75,9 @@ def _dropout(name: str, t: Tensor, seed: Tensor, shape: Iterable[int] | None, ra
     problem = _seed_problem(seed) or _float_problem(t)
     problem = problem or _shape_problem("`t`", t, _broadcast(name, t.shape, mask_shape))
     # On an IPU the mask also depends on the input's layout, so equal seeds do not give two ops one mask.
-    attrs = {"shape": mask_shape, "ratio": float(ratio), "layout": next(t.ir._tensor_numbers)}
+    # A kernel is one op for all its calls. Its mask is the one that `random_uniform` would give, in any program.
+    layout = None if get_current_context().graph.name.startswith("pag_kernel_dropout") else next(t.ir._tensor_numbers)
+    attrs = {"shape": mask_shape, "ratio": float(ratio), "layout": layout}
     return Op("dropout", [t, seed], attrs, name=name, problem=problem).output_like(t)
 
 

@@ -1,4 +1,4 @@
-"""The interface of PopXL's own differentiation. The emulator knows no derivative, so it is handed a differentiator."""
+"""The interface of PopXL's own differentiation. Beyond a few gradient ops, the emulator is handed a differentiator."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from ..errors import PublicOnly, left_out, refuse
 from ..graph import Graph
 from ..ops import CallSiteInfo
 from ..tensor import Tensor
+from . import _editing, _gradient_ops
 
 
 class ExpectedConnectionType(Enum):
@@ -185,8 +186,6 @@ def autodiff(
     Returns:
         A `GradGraphInfo`, or with `return_all_grad_graphs` a dict of them by forward graph.
     """
-    if not _differentiators:
-        left_out("transforms.autodiff while pag_ipu is on the SDK. Set PAG_IPU_BACKEND=emulator")
     if graph.ir._compiled:
         refuse("autodiff", "this Ir already has a Session, so it can take no more graphs.")
     provided = _tensors_of(graph, "grads_provided", graph.outputs if grads_provided is None else grads_provided)
@@ -196,5 +195,13 @@ def autodiff(
         if info.forward_graph != callee:
             refuse("autodiff", f"`called_graphs_grad_info` gives {callee} the gradient graph of {info.forward_graph}.")
     _require_own_gradients(graph, infos)
-    _differentiators[-1](graph, provided, required, infos)
+    with _editing.plain_context():
+        built = None if graph in infos else _gradient_ops.build(graph, provided, required)
+    if built is not None:
+        _editing.append_outputs(graph, [t for t in built.saved if t not in {*graph.inputs, *graph.outputs}])
+        infos[graph] = GradGraphInfo._create(built.graph, graph, provided, built.saved, required, ())
+    elif _differentiators:
+        _differentiators[-1](graph, provided, required, infos)
+    else:
+        left_out("transforms.autodiff while pag_ipu is on the SDK. Set PAG_IPU_BACKEND=emulator")
     return infos if return_all_grad_graphs else infos[graph]

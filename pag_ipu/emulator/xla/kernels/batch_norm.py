@@ -10,8 +10,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from . import layouts, register
+from .layer_norm import kept_for_backward
 from .layouts import Laid, channels_first, channels_last
 from .native.code import Code, Pointer, Value
 from .native.launch import launch
@@ -94,15 +97,20 @@ def _sizes(x: Laid) -> dict[str, Any] | None:
 
 
 @register("batch_norm", laid=True)
-def batch_norm(x: Laid, weight: Laid, bias: Laid, *, eps: float) -> list[layouts.Value] | None:
+def batch_norm(x: Laid, *affine: Laid, groups: int, eps: float) -> list[layouts.Value] | None:
     sizes = _sizes(x)
     if sizes is None:
         return None
-    images = channels_last(x)
+    images, channels = channels_last(x), x.shape[1:2]
     moments = launch(_moments, [images], [(len(_parts(**sizes)), sizes["width"])] * 2, **sizes)
-    inputs = [images, weight.array(), bias.array(), *moments]
-    y, *statistics = launch(_batch_norm, inputs, [images.shape, *[weight.shape] * 3], eps=float(eps), **sizes)
-    return [channels_first(y), *statistics]
+    inputs = [
+        images,
+        *(map(Laid.array, affine) if affine else [jnp.full(channels, fill, np.float32) for fill in (1, 0)]),
+        *moments,
+    ]
+    y, inverse, mean, variance = launch(_batch_norm, inputs, [images.shape, *[channels] * 3], eps=float(eps), **sizes)
+    centred, left = kept_for_backward(images, mean)
+    return [channels_first(y), channels_first(centred), left, inverse, mean, variance]
 
 
 def _batch_norm_sums(code: Code, task: Value, *buffers: Pointer, rows: int, width: int) -> int:
@@ -140,12 +148,15 @@ def _batch_norm_grad(code: Code, task: Value, *buffers: Pointer, rows: int, widt
 
 
 @register("batch_norm_grad", laid=True)
-def batch_norm_grad(g: Laid, x: Laid, *rest: Laid, wanted: str) -> list[layouts.Value] | None:
+def batch_norm_grad(
+    g: Laid, x: Laid, mean: Laid, inverse: Laid, *weight: Laid, groups: int, eps: float, wanted: str
+) -> list[layouts.Value] | None:
     sizes = _sizes(x)
     if sizes is None:
         return None
-    inputs: list[jax.Array] = [channels_last(g), channels_last(x), *map(Laid.array, rest)]
+    gain = weight[0].array() if weight else jnp.ones(mean.shape, np.float32)
+    inputs: list[jax.Array] = [channels_last(g), channels_last(x), inverse.array(), mean.array(), gain]
     sums = launch(_batch_norm_sums, inputs[:4], [(len(_parts(**sizes)), sizes["width"])] * 2, **sizes)
-    for_x, *others = launch(_batch_norm_grad, [*inputs, *sums], [inputs[0].shape, *[rest[0].shape] * 2], **sizes)
+    for_x, *others = launch(_batch_norm_grad, [*inputs, *sums], [inputs[0].shape, *[mean.shape] * 2], **sizes)
     results: list[layouts.Value] = [channels_first(for_x), *others]
     return [each for each, letter in zip(results, wanted) if letter == "y"]

@@ -1,8 +1,10 @@
-"""Layer norm and RMS norm, with their gradients. Each row is finished while it is in the cache."""
+"""Layer, group and RMS norm, with their gradients. Each row is finished while it is in the cache."""
 
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from . import register
 from .native.code import Code, Pointer, Value
@@ -29,19 +31,42 @@ def _normalise(code: Code, task: Value, x: Pointer, *buffers: Pointer, rows: int
         inverse = 1 / code.intrinsic("sqrt", _mean_about(source, width, mean, squared=True) + options["eps"])
         for at, count in code.pieces(width, code.lanes):
             normal = ((source + at).load(count) - mean) * inverse
-            result = code.fma(normal, *[(each + at).load(count) for each in affine]) if affine else normal
+            loaded = [(each + at).load(count) for each in affine]
+            result = code.fma(normal, *loaded) if loaded[1:] else normal * loaded[0] if loaded else normal
             (y + (row * width + at)).store(result, count)
         (inverses + row).store(inverse, 1)
         (means + row).store(mean, 1)
     return count_tasks(rows, width)
 
 
+def kept_for_backward(x: jax.Array, mean: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`x` less any shift, and the mean that is left. float32 holds the whole mean well enough to need none."""
+    if x.dtype == np.float32:
+        return x, mean.ravel()
+    shift = mean.astype(x.dtype).astype(np.float32)
+    return x.astype(np.float32) - shift, (mean - shift).ravel()
+
+
+def _as_rows(x: jax.Array, groups: int | None) -> jax.Array:
+    return x.reshape(len(x) * (groups or 1), -1)
+
+
+def _per_channel(parameter: jax.Array, x: jax.Array) -> jax.Array:
+    return parameter.astype(np.float32).reshape(-1, *[1] * (x.ndim - 2))
+
+
 @register("normalise")
-def normalise(x: jax.Array, *affine: jax.Array, eps: float, centre: bool) -> list[jax.Array] | None:
-    if not suits(x):
+def normalise(x: jax.Array, *affine: jax.Array, eps: float, groups: int | None = None) -> list[jax.Array] | None:
+    """With no `groups` it is RMS norm, which has no bias."""
+    rows = _as_rows(x, groups)
+    if not suits(rows):
         return None
-    options: dict[str, Any] = {"rows": len(x), "width": x.shape[1], "eps": float(eps), "centre": centre}
-    return launch(_normalise, [x, *affine], [x.shape, (len(x), 1), (len(x), 1)], **options)[: 2 + centre]
+    options: dict[str, Any] = {"rows": len(rows), "width": rows.shape[1], "eps": float(eps), "centre": bool(groups)}
+    within = affine if rows.shape == x.shape else ()
+    y, inverse, mean = launch(_normalise, [rows, *within], [rows.shape, *[(len(rows), 1)] * 2], **options)
+    if affine and not within:
+        y = y.reshape(x.shape) * _per_channel(affine[0], x) + _per_channel(affine[1], x)
+    return [y, *kept_for_backward(rows, mean), inverse] if groups else [y, inverse]
 
 
 def _normalise_grad(code: Code, task: Value, *buffers: Pointer, rows: int, width: int, centre: bool) -> int:
@@ -74,10 +99,21 @@ def _normalise_grad(code: Code, task: Value, *buffers: Pointer, rows: int, width
 
 
 @register("normalise_grad")
-def normalise_grad(g: jax.Array, *rest: jax.Array, centre: bool, wanted: str) -> list[jax.Array] | None:
-    if not suits(g):
+def normalise_grad(
+    g: jax.Array, x: jax.Array, *rest: jax.Array, wanted: str, groups: int | None = None, eps: float = 0
+) -> list[jax.Array] | None:
+    rows, centre = _as_rows(x, groups), bool(groups)
+    if not suits(rows):
         return None
-    rows, width = g.shape
-    shapes = [g.shape, *[(count_tasks(rows, width), width)] * 2]
-    for_x, *sums = launch(_normalise_grad, [g, *rest], shapes, rows=rows, width=width, centre=centre)
-    return [x for x, letter in zip([for_x, *[each.sum(0) for each in sums]], wanted) if letter == "y"]
+    statistics, weight = rest[: 1 + centre][::-1], rest[1 + centre :]
+    within = weight if rows.shape == x.shape else ()
+    scaled = g.astype(np.float32) * _per_channel(weight[0], x) if weight and not within else g
+    inputs, (count, width) = [_as_rows(scaled, groups), rows, *statistics, *within], rows.shape
+    shapes = [rows.shape, *[(count_tasks(count, width), width)] * 2]
+    for_x, *parts = launch(_normalise_grad, inputs, shapes, rows=count, width=width, centre=centre)
+    if weight and not within:
+        inverse, mean = (each.astype(np.float32)[:, np.newaxis] for each in statistics)
+        normal = ((rows.astype(np.float32) - mean) * inverse).reshape(x.shape)
+        parts = [jnp.where(g == 0, 0, g * normal), g.astype(np.float32)]
+    sums = [each.sum((0, *range(2, each.ndim))) for each in parts]
+    return [each for each, letter in zip([for_x, *sums], wanted) if letter == "y"]

@@ -27,6 +27,7 @@ _ELEMENTWISE = {
     *("negate", "sign", "ceil", "floor", "sqrt", "exp", "log", "sin", "cos", "tanh", "abs", "relu", "gelu", "geluerf"),
     *("swish", "clip", "isnan", "isinf", "isfinite", "logical_not", "logical_and", "logical_or", "equal", "greater"),
     *("add", "sub", "mul", "div", "fmod", "pow", "maximum", "where", "cast", "identity"),
+    *("gelu_grad", "geluerf_grad", "swish_grad"),
 }
 
 

@@ -68,7 +68,7 @@ def _softmax_grad(
 
 
 @register("softmax_grad")
-def softmax_grad(g: jax.Array, y: jax.Array, *, scale: float) -> list[jax.Array] | None:
+def softmax_grad(g: jax.Array, y: jax.Array, *, scale: float, guarded: bool) -> list[jax.Array] | None:
     if not suits(y):
         return None
     options: dict[str, Any] = {"rows": y.size // y.shape[-1], "width": y.shape[-1], "scale": float(scale)}
@@ -78,9 +78,9 @@ def softmax_grad(g: jax.Array, y: jax.Array, *, scale: float) -> list[jax.Array]
 def _softmax_loss(
     code: Code, task: Value, x: Pointer, labels: Pointer, *buffers: Pointer, rows: int, width: int
 ) -> int:
-    sums, picked, slopes = buffers
+    sums, picked, weights = buffers
     for row in own_rows(code, task, rows, width):
-        source, target, label = x + row * width, slopes + row * width, (labels + row).index()
+        source, target, label = x + row * width, weights + row * width, (labels + row).index()
         peaks = code.variable(-math.inf)
         for at, count in code.pieces(width, code.lanes):
             scores = code.select(code.first(count), (source + at).load(count), -math.inf)
@@ -95,7 +95,6 @@ def _softmax_loss(
         (picked + row).store(0, 1)
         with code.when((label >= 0) & (label < width)):
             (picked + row).store((source + label).broadcast() - shift, 1)
-            (target + label).store((target + label).broadcast() - 1, 1)
     return count_tasks(rows, width)
 
 
@@ -105,5 +104,5 @@ def softmax_loss(x: jax.Array, labels: jax.Array) -> list[jax.Array] | None:
         return None
     rows, width = x.shape
     shapes = [(rows,), (rows,), x.shape]
-    sums, picked, slopes = launch(_softmax_loss, [x, labels.astype("int32")], shapes, rows=rows, width=width)
-    return [jax.lax.log(sums) - picked, slopes]
+    sums, picked, weights = launch(_softmax_loss, [x, labels.astype("int32")], shapes, rows=rows, width=width)
+    return [jax.lax.log(sums) - picked, weights]

@@ -101,6 +101,25 @@ def swish(x: Array) -> Array:
 
 
 @rule()
+def gelu_grad(g: Array, x: Array) -> Array:
+    # 0.5 * (1 + tanh(u)) is sigmoid(2 * u).
+    scale = 2 * math.sqrt(2 / math.pi)
+    gate = lax.logistic(x * (scale + x * x * (scale * 0.044715)))
+    return g * (gate + gate * (1 - gate) * x * (scale + x * x * (scale * 3 * 0.044715)))
+
+
+@rule()
+def geluerf_grad(g: Array, x: Array) -> Array:
+    return g * (0.5 * lax.erfc(x * -math.sqrt(0.5)) + x * lax.exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi)))
+
+
+@rule()
+def swish_grad(g: Array, x: Array) -> Array:
+    gate = lax.logistic(x)
+    return g * (gate * (1 + x * (1 - gate)))
+
+
+@rule()
 def clip(x: Array, low: Any, high: Any) -> Array:
     if jnp.issubdtype(x.dtype, jnp.integer):
         limits = np.iinfo(x.dtype)

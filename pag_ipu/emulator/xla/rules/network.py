@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -53,15 +54,37 @@ def max_pool(x: Array, window: Ints, strides: Ints, pads: Pads) -> Array:
     return _pool(x, -np.inf, lax.max, window, strides, pads) + nans
 
 
-@rule()
-def average_pool(x: Array, window: Ints, strides: Ints, pads: Pads) -> Array:
-    totals = _pool(x, 0.0, lax.add, window, strides, pads)
+def _covered(space: Ints, results: Ints, window: Ints, strides: Ints, pads: Pads) -> np.ndarray:
+    """How many elements of each window are no padding."""
     counts = np.ones((1, 1), np.float32)
-    for length, positions, size, stride, (low, _) in zip(x.shape[2:], totals.shape[2:], window, strides, pads):
+    for length, positions, size, stride, (low, _) in zip(space, results, window, strides, pads):
         starts = np.arange(positions) * stride - low
         covered = np.clip(starts + size, 0, length) - np.clip(starts, 0, length)
         counts = counts[..., np.newaxis] * covered.astype(np.float32)
-    return totals / counts
+    return counts
+
+
+@rule()
+def average_pool(x: Array, window: Ints, strides: Ints, pads: Pads) -> Array:
+    totals = _pool(x, 0.0, lax.add, window, strides, pads)
+    return totals / _covered(x.shape[2:], totals.shape[2:], window, strides, pads)
+
+
+@rule()
+def average_pool_grad(g: Array, x: Array, y: Array, window: Ints, strides: Ints, pads: Pads) -> Array:
+    shares = g / _covered(x.shape[2:], g.shape[2:], window, strides, pads)
+    for axis, (size, stride, (low, _)) in enumerate(zip(window, strides, pads), 2):
+        # A place gathers from the last window that starts at or before it, and from those before that reach it.
+        starts = np.arange(shares.shape[axis]) * stride - low
+        places = np.arange(x.shape[axis])
+        last = np.searchsorted(starts, places, "right") - 1
+        along = (-1, *[1] * (x.ndim - axis - 1))
+        total = jnp.zeros((), np.float32)
+        for windows in (last - back for back in range(-(-size // stride))):
+            covers = (windows >= 0) & (places < starts[windows.clip(0)] + size)
+            total += jnp.where(covers.reshape(along), jnp.take(shares, windows.clip(0), axis), 0)
+        shares = total
+    return shares
 
 
 @rule()
@@ -70,16 +93,38 @@ def softmax(x: Array, axes: Ints) -> Array:
     return weights / jnp.sum(weights, axes, keepdims=True)
 
 
+@rule()
+def softmax_grad(g: Array, y: Array, axes: Ints) -> Array:
+    return g * y - y * jnp.sum(g * y, axes, keepdims=True)
+
+
 def _per_channel(parameter: Array, x: Array) -> Array:
     return parameter.reshape(1, -1, *[1] * (x.ndim - 2))
 
 
+def _whitened(x: Array, mean: Array, inverse: Array) -> Array:
+    return ((x.reshape(len(mean), -1) - mean[:, np.newaxis]) * inverse[:, np.newaxis]).reshape(x.shape)
+
+
+@rule(widens=False)
+def group_norm(x: Array, weight: Array, bias: Array, groups: int, eps: float) -> tuple[Array, Array, Array]:
+    """As on the SDK, the statistics have the input's dtype, and the variance is the mean square less the mean's."""
+    dtype, (x, weight, bias) = x.dtype, (each.astype(np.float32) for each in (x, weight, bias))
+    rows = x.reshape(x.shape[0] * groups, math.prod(x.shape[1:]) // groups)
+    mean = rows.mean(1).astype(dtype).astype(np.float32)
+    inverse = lax.rsqrt(larger((rows * rows).mean(1) - mean * mean, jnp.float32(0)) + eps)
+    normal = _whitened(x, mean, inverse.astype(dtype).astype(np.float32)) if x.size else x
+    return normal * _per_channel(weight, x) + _per_channel(bias, x), mean, inverse
+
+
 @rule()
-def group_norm(x: Array, weight: Array, bias: Array, groups: int, eps: float) -> Array:
-    grouped = x.reshape(x.shape[0], groups, -1)
-    centred = grouped - grouped.mean(2, keepdims=True)
-    normal = centred * lax.rsqrt((centred * centred).mean(2, keepdims=True) + eps)
-    return normal.reshape(x.shape) * _per_channel(weight, x) + _per_channel(bias, x)
+def group_norm_grad(
+    g: Array, x: Array, weight: Array, mean: Array, inverse: Array, groups: int, eps: float
+) -> tuple[Array, Array, Array]:
+    normal, others = _whitened(x, mean, inverse), (0, *range(2, x.ndim))
+    scaled, rows = ((g * _per_channel(weight, x)).reshape(len(mean), -1), normal.reshape(len(mean), -1))
+    levelled = scaled - scaled.mean(1, keepdims=True) - rows * (scaled * rows).mean(1, keepdims=True)
+    return levelled * inverse[:, np.newaxis], (g * normal).sum(others), g.sum(others)
 
 
 @rule()

@@ -64,6 +64,6 @@ def random_normal(seed: Array, shape: Ints, mean: float, std: float) -> Array:
 
 
 @rule()
-def dropout(x: Array, seed: Array, shape: Ints, ratio: float, layout: int) -> Array:
-    kept = unit_interval(seed, shape, purpose=2 + layout) >= ratio
+def dropout(x: Array, seed: Array, shape: Ints, ratio: float, layout: int | None) -> Array:
+    kept = unit_interval(seed, shape, purpose=0 if layout is None else 2 + layout) >= ratio
     return x * jnp.where(kept, np.float32(1 / (1 - ratio)), np.float32(0))
