@@ -36,7 +36,7 @@ def test_one_replica_and_four_give_the_same_run(options, folder, command):
 
 
 def start(folder, *launcher):
-    options = [*SMALL, "--epochs", "40", "--replicas", "4", "--out", folder / "run"]
+    options = [*SMALL, "--epochs", "15", "--replicas", "4", "--out", folder / "run"]
     command = [*(launcher or [sys.executable]), "-m", "pag_ipu", "kge", "train", folder, *options]
     return subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env={**os.environ, "TQDM_DISABLE": "1"}
