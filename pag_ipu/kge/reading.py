@@ -188,9 +188,15 @@ def _present(arrays: list[np.ndarray], count: int) -> np.ndarray:
 def _in_order(words: Any, used: list[np.ndarray]) -> tuple[list[str], np.ndarray]:
     """The words that are used, sorted, and for each word's number its place among them."""
     numbers, places = np.flatnonzero(_present(used, len(words))), np.zeros(len(words), np.int32)
-    numbers = numbers[pc.sort_indices(words.take(numbers)).to_numpy()]
-    places[numbers] = np.arange(len(numbers))
-    return words.take(numbers).to_numpy(zero_copy_only=False).tolist(), places
+    # Comparing strings all over memory is slow, so they are first put nearly in order, by 8 bytes as one integer.
+    names = words.take(numbers).cast(pa.binary())
+    shared = len(os.path.commonprefix([x.as_py() for x in pc.min_max(names).values()]))
+    keys = pc.binary_slice(pc.binary_join_element_wise(names, bytes(8), b""), shared, shared + 8).buffers()[2]
+    numbers = numbers[np.argsort(np.frombuffer(keys, ">u8", len(names)).astype(np.uint64))]
+    names = words.take(numbers)
+    order = pc.sort_indices(names).to_numpy()
+    places[numbers[order]] = np.arange(len(numbers))
+    return names.take(order).to_numpy(zero_copy_only=False).tolist(), places
 
 
 def _note(table: Table, count: int) -> str:

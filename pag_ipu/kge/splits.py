@@ -31,7 +31,10 @@ def distinct(triples: np.ndarray) -> np.ndarray:
     # One sort of 64-bit keys is many times as fast.
     keys = np.sort(np.ravel_multi_index(tuple(triples.T), sizes))
     keys = keys[np.diff(keys, prepend=-1) > 0]
-    return np.stack(np.unravel_index(keys, sizes), 1).astype(np.int32)
+    unique = np.empty((len(keys), 3), np.int32)
+    for column in (2, 1, 0):
+        np.divmod(keys, sizes[column], out=(keys, unique[:, column]), casting="unsafe")
+    return unique
 
 
 def divided(parts: Iterable[np.ndarray], shares: np.ndarray | None) -> dict[str, np.ndarray]:

@@ -248,6 +248,14 @@ def test_rows_from_python_take_the_options_of_files():
             kge.read_graph([*RING, row])
 
 
+def test_names_are_numbered_in_order():
+    rng = np.random.default_rng(0)
+    for prefix in ("", "http://example.org/é"):
+        names = [prefix + "".join(rng.choice(list("aé😀"), rng.integers(1, 12))) for _ in range(300)]
+        graph = kge.read_graph([(name, "r", names[0]) for name in names])
+        assert graph.entities == sorted(set(names)) and named(graph) == {(name, "r", names[0]) for name in names}
+
+
 def test_a_split_ignores_order_and_repeats():
     first, second = (kge.read_graph(rows, split=(0.5, 0.25, 0.25)) for rows in (RING, RING[::-1] + RING))
     np.testing.assert_equal(first.splits, second.splits)
