@@ -71,7 +71,7 @@ def emitted(graph: Any) -> tuple[list[EmittedTensor], list[EmittedOp], list[Emit
         graphs = [popxl.Graph._from_pb(called) for caller in callers for called in caller.getCalledGraphs()]
         # A transfer fills a tensor that PopXL has just made for it.
         writes = "load" not in name and any(map(op.modifiesIndex, op.getInputIndexMap()))
-        is_view = op.isInplaceViewChange() or op.opType() in ("SliceInplace", "ConcatInplace")
+        is_view = op.opType() in ("ReshapeInplace", "TransposeInplace", "SliceInplace", "ConcatInplace")
         return EmittedOp(
             name, inputs, outputs, writes, is_view, graphs, op.getTripCountValue() if name == "repeat" else 1
         )

@@ -42,6 +42,7 @@ class Plan:
     checkpoint: bool = False
     shard_optimizer: bool = False
     offload_optimizer: bool = False
+    half_weights: bool = False
 
 
 FIRST = Plan((3, 7, 7, 7))
@@ -51,7 +52,7 @@ ATTEMPTS = {
     "Four stages and four replicas": FIRST,
     "With each layer checkpointed": CHECKPOINTED,
     "With the optimiser's state sharded and off the chip": OFFLOADED,
-    "Over eight stages and two replicas": replace(OFFLOADED, layers=(0, 3, 3, 3, 3, 4, 4, 4)),
+    "With weights and sums in float16": replace(OFFLOADED, half_weights=True),
 }
 
 
@@ -121,6 +122,7 @@ def trainer_for(params: Any, sizes: Sizes, plan: Plan, batch: int, ipus: int = I
         pipeline=True,
         shard_optimizer=plan.shard_optimizer,
         offload_optimizer=plan.offload_optimizer,
+        precision=pag.Precision(weights=np.float16, sums=np.float16) if plan.half_weights else None,
     )
 
 

@@ -156,9 +156,6 @@ class Op:
         written = [twin.inputs[position] for twin in self.twins for position in twin.writes]
         return any(self.inputs[index].twin is x for x in written)
 
-    def isInplaceViewChange(self) -> bool:
-        return self.type in ("ReshapeInplaceOp", "TransposeInplaceOp")
-
     def getGraph(self) -> Any:
         return self.graph
 
