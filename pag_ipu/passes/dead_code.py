@@ -24,6 +24,8 @@ def remove_aliases(program: Program, settings: PassSettings) -> Program:
 
 def _without_aliases(program: Program) -> Program:
     given = set(program.inputs)
+    if not any(node.primitive.forwards or not given.isdisjoint(node.outputs) for node in program.nodes):
+        return program
 
     def visit(node: Node) -> Node | list[Tensor] | None:
         if node.primitive.forwards:

@@ -92,9 +92,10 @@ class Store:
         self._catch_up()
         if name in self._moved:
             other, variable = self._moved[name]
-            return variable.layout.from_blocks(one_of_each(self._values[other], self._grouping(variable)))
-        self._require([name])
-        variable, blocks = self.variables[name], list(self._values[name])
+        else:
+            self._require([name])
+            other, variable = name, self.variables[name]
+        blocks = list(self._values[other])
         grouping = self._grouping(variable)
         distinct = one_of_each(blocks, grouping)
         for replica, rank in enumerate(grouping.ranks if variable.may_differ else ()):

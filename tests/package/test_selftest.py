@@ -48,7 +48,7 @@ def test_a_broken_assumption_fails_only_if_it_is_relied_on(run, monkeypatch):
 
 def test_bad_arguments_are_named(tmp_path, capsys):
     assert main(["selftest", "--device", "ipu_hw"]) == 2 and "needs the Poplar SDK" in capsys.readouterr().err
-    assert main(["selftest", "--json", str(tmp_path / "no/such")]) == 2 and "no/such" in capsys.readouterr().err
+    assert main(["selftest", "--json", str(tmp_path)]) == 2 and "not a regular file" in capsys.readouterr().err
 
 
 @pytest.mark.slow

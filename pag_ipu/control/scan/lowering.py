@@ -113,9 +113,9 @@ def as_repeat(loop: Loop, inputs: Sequence[Tensor]) -> list[Tensor]:
     with rewriting() as nodes:
         known = dict(zip(inner.carries + inner.constants, inner.carries + [x._value for x in given.constants]))
         frame = Frame(known, fetch)
-        divided = Terms(loop.body, loop.body.nodes, loop.length)
+        divided, inside = Terms(loop), set(loop.body.nodes)
         for total, term in zip(sums, terms):
-            frame.add_to(total, divided.pieces(term))
+            frame.add_to(total, divided.pieces(term, inside))
         for stack, y in zip(stacks, ys):
             frame.when_made(y, lambda x, stack=stack: buffers.set_row(stack, index(stack), x))  # type: ignore[misc]
         for swap, value in zip(loop.swaps, loop.swapped(loop.body.outputs)):

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-from typing import Callable, Collection, Iterator, NamedTuple
+from collections import Counter
+from typing import Callable, Container, Iterator, NamedTuple
 
 from pag_ipu.backend import popxl
-from pag_ipu.core.analyses import readers
+from pag_ipu.control.scan.loop import Loop
 from pag_ipu.core.definition import Role
-from pag_ipu.core.program import Program
 from pag_ipu.core.record import Node, Value
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops import buffers
@@ -24,24 +24,26 @@ class Piece(NamedTuple):
 
 
 class Terms:
-    """The terms of a body, where only some of its `nodes` can be looked through. Those in float16 are averaged."""
+    """The terms of a loop."""
 
-    def __init__(self, body: Program, nodes: Collection[Node], length: int) -> None:
-        read_by, self._length = readers(body.nodes), length
-        for value in body.outputs:
-            read_by[value].append(None)  # type: ignore[arg-type]
-        self._makers = {x.outputs[0]: x for x in nodes if len(x.outputs) == 1 and len(read_by[x.outputs[0]]) == 1}
+    def __init__(self, loop: Loop) -> None:
+        self._of_halves = 1 / loop.length if loop.style.averages_halves else 1.0
+        uses = Counter([*loop.body.outputs, *[value for node in loop.body.nodes for value in node.inputs]])
+        self._makers = {
+            node.outputs[0]: node for node in loop.body.nodes if len(node.outputs) == 1 == uses[node.outputs[0]]
+        }
 
-    def pieces(self, term: Value) -> list[Piece]:
+    def pieces(self, term: Value, nodes: Container[Node]) -> list[Piece]:
+        """It looks only through these nodes, which are those that run beside the sum."""
         if not term.dtype.is_floating_point:
             return [Piece((term,), buffers.accumulate)]
-        return list(self._pieces(term, (), 1 / self._length if term.dtype == popxl.float16 else 1.0))
+        return list(self._pieces(term, nodes, self._of_halves if term.dtype == popxl.float16 else 1.0))
 
-    def _pieces(self, value: Value, factors: tuple[Value, ...], number: float) -> Iterator[Piece]:
-        pending = [(value, factors)]
+    def _pieces(self, value: Value, nodes: Container[Node], number: float) -> Iterator[Piece]:
+        pending: list[tuple[Value, tuple[Value, ...]]] = [(value, ())]
         while pending:
             value, factors = pending.pop()
-            node = self._makers.get(value)
+            node = self._makers[value] if self._makers.get(value) in nodes else None
             role, inputs = (None, ()) if node is None else (node.primitive.role, node.inputs)
             if role is Role.CAST and inputs[0].dtype.is_floating_point:
                 pending.append((inputs[0], factors))

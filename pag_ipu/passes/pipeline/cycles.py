@@ -64,7 +64,7 @@ class Pipeline:
         sums = {total: new_buffer(term, self._makers) for total, term in dict(zip(totals, terms)).items()}
         stacks = [new_buffer(y, self._makers, loop.length) for y in ys]
         self._results = [*map(_copy, given.carries), *[sums[total] for total in totals], *stacks]
-        self._outer = current_record().nodes
+        self._terms, self._outer = Terms(loop), current_record().nodes
         self._routines: dict[tuple[str, int, int], _Routine] = {}
 
     def emit(self) -> list[Tensor]:
@@ -152,11 +152,11 @@ class Pipeline:
             frame.when_made(
                 value, functools.partial(buffers.replace if depths[value] == 1 else put, self._stacks[value])
             )
-        terms = Terms(loop.body, stage.nodes, loop.length)
+        inside = set(stage.nodes)
         for place in stage.outputs:
             value, is_term = loop.body.outputs[place], loop.carries <= place < loop.carries + loop.sums
             if is_term:
-                frame.add_to(self._results[place], terms.pieces(value))
+                frame.add_to(self._results[place], self._terms.pieces(value, inside))
             else:
                 give = buffers.replace if place < loop.carries else put
                 frame.when_made(value, functools.partial(give, self._results[place]))
