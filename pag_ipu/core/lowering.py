@@ -53,6 +53,11 @@ def made_in(ir: Any) -> dict[Hashable, Any]:
     return vars(ir.main_graph).setdefault("pag_made", {})
 
 
+def may_use_views() -> bool:
+    """Not in an `Ir` that the user builds and may hand to PopXL's autodiff, which has no gradient for a view."""
+    return "is_compiled" in made_in(popxl.gir())
+
+
 def allow_conditionals() -> None:
     """From here on the SDK copies the inputs of every call, and of every pass of a loop."""
     once("conditionals", lambda: backend.allow_conditionals(popxl.gir()))

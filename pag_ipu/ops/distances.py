@@ -89,7 +89,7 @@ def _emit_pull(w: Any, a: Any, b: Any, p: int, wanted: str) -> list[Any]:
     sides = [side for side in (0, 1) if wanted[side] == "y"]
 
     def step(k: Any, carry: list[Any], differences: list[Any], w: Any, *stacks: Any) -> list[Any]:
-        terms = raw.mul_(differences[0], w) if p == 2 else _weighted(w, differences[0], p)
+        terms = _weighted(w, differences[0], p)
         for side, stack in zip(sides, stacks):
             row = raw.reshape_(-raw.sum(terms, [0]) if side else raw.sum(terms, [1]), (1, -1))
             raw.dynamic_update_(stack, k, row, [0], [1], False)

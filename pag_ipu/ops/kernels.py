@@ -10,7 +10,7 @@ from typing import Any, Callable, Sequence
 
 from pag_ipu.backend import popxl
 from pag_ipu.core.linearize import Linearisation
-from pag_ipu.core.lowering import inputs_like, lowering_of, once, tensor_of
+from pag_ipu.core.lowering import inputs_like, lowering_of, may_use_views, once, tensor_of
 from pag_ipu.core.origin import restoring
 from pag_ipu.core.primitive import Call, Cotangent, Primitive, Tangent
 from pag_ipu.core.tensor import Tensor
@@ -43,7 +43,7 @@ def kernel(name: str, body: Callable[..., Any]) -> Callable[..., Any]:
 
         def built() -> tuple[Any, bool]:
             with restoring(ir.create_empty_graph(title)):
-                lowering_of(popxl.gcg()).writes_nothing = True
+                lowering_of(popxl.gcg()).writes_nothing = may_use_views()
                 results = body(*inputs_like(tensors), **options)
                 for result in _listed(results):
                     popxl.graph_output(result)

@@ -9,6 +9,7 @@ import numpy as np
 from pag_ipu.backend import popxl
 from pag_ipu.core.analyses import size
 from pag_ipu.core.definition import Role
+from pag_ipu.core.lowering import may_use_views
 from pag_ipu.core.origin import op
 from pag_ipu.core.primitive import linear
 from pag_ipu.core.tensor import Tensor
@@ -40,6 +41,8 @@ def _batch_product(batch: Batch, a: Tensor, b: Tensor, **options: Any) -> Tensor
 
 def emit_product(a: Any, b: Any, **options: Any) -> Any:
     """The SDK would copy the operands and the result of a product below rank 3, so it gets views of that rank."""
+    if not may_use_views():
+        return popxl.ops.matmul(a, b, **options)
     result = popxl.ops.matmul(*[x if x.rank > 2 else popxl.ops.reshape_(x, (1, *x.shape)) for x in (a, b)], **options)
     return result if max(a.rank, b.rank) > 2 else popxl.ops.reshape_(result, result.shape[1:])
 

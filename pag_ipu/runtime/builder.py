@@ -10,7 +10,7 @@ import numpy as np
 
 from pag_ipu import backend
 from pag_ipu.backend import popxl
-from pag_ipu.core.lowering import lowering_of, once
+from pag_ipu.core.lowering import lowering_of, made_in, once
 from pag_ipu.core.origin import attributed, current_origin, noting_sites, placed, restoring
 from pag_ipu.core.primitive import Primitive
 from pag_ipu.core.program import Program
@@ -98,7 +98,7 @@ class Builder(Generic[Result]):
         if self.training and self.options.rounding_seed is not None:
             backend.round_stochastically(ir, self.options.rounding_seed)
         graph = ir.main_graph if self.repeats == 1 else ir.create_empty_graph("repeated")
-        lowering_of(graph).is_sequenced = True
+        lowering_of(graph).is_sequenced = made_in(ir)["is_compiled"] = True
         record = vars(graph)["pag_record"] = Record(graph, is_eager=False)
         return record
 
