@@ -107,6 +107,8 @@ class ModuleFunction:
             {part: training and is_training() for part, training in self._modes.items()},
             constants={self._names[name]: x for name, x in self.buffers.items() if self._names[name] not in weights},
         )
+        for name in self.state:  # Torch's autograd saw the traced writes to them.
+            theirs[self._names[name]].detach_()
         if captured.changes.made:
             raise Error("forward keeps a tensor in one of its arguments, where it would be lost; return it instead")
         outcome = captured.emit(weights, inputs)

@@ -16,6 +16,7 @@ REFUSALS = {
     "the shape of its result depends on the data": """combinations masked_select unique unique_consecutive
         nonzero argwhere sparse.sampled_addmm sparse.mm.reduce""",
     "without output_size": "repeat_interleave",
+    "follows a call of manual_seed": "svd_lowrank pca_lowrank",
     "only symmetric": "linalg.eig linalg.eigvals",
     "its residuals": "linalg.lstsq linalg.lstsq.grad_oriented",
     "the bits of a float": "nextafter hash_tensor",

@@ -108,7 +108,9 @@ def _pinv(a: Tensor, *rcond: Any, atol: Any = None, rtol: Any = None, hermitian:
     rtol, hermitian = (*rcond, hermitian)[:2] if rcond else (rtol, hermitian)
     if rtol is None and atol is not None:
         rtol = ops.where(ops.greater(atol, 0), 0, max(a.shape[-2:]) * spectral.EPSILON)
-    return spectral.pseudo_inverse(_hermitian(a) if hermitian else a, rtol, 0.0 if atol is None else atol)
+    # As in torch, the gradient is that of a whole matrix although one triangle is read.
+    a = with_tangent(lambda a: mirrored(a, False), lambda da, out, a: da, a) if hermitian else a
+    return spectral.pseudo_inverse(a, rtol, 0.0 if atol is None else atol)
 
 
 def _geqrf(a: Tensor) -> tuple[Tensor, Tensor]:
