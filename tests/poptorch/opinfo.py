@@ -14,6 +14,8 @@ TOLERANCE = 1e-4
 REPHRASED = {
     # Its gradient is right only for what a log_softmax gives.
     "nn.functional.ctc_loss": lambda op, x, *args, **kwargs: op(x.log_softmax(-1), *args, **kwargs),
+    # Its gradient is right only for a symmetric matrix, which the samples are not.
+    "linalg.pinv.hermitian": lambda op, a, **kwargs: op(a + a.mT, **kwargs),
     # The signs of singular vectors and of eigenvectors are arbitrary.
     **dict.fromkeys(
         ["svd", "linalg.svd", "linalg.eigh"], lambda op, *args, **kwargs: [x * x for x in op(*args, **kwargs)]
