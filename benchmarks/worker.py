@@ -38,13 +38,13 @@ def _our_settings(contender, device):
 
 
 def counts(executable):
-    """What an IPU would get. Code is the ops of every graph once, which only the emulator can list."""
+    """What an IPU would get. Code is the ops of every graph once, but for views, which only the emulator can list."""
     from pag_ipu import backend
     from pag_ipu.emulator import inspect
     from pag_ipu.runtime.report import Report
 
     report = Report(executable)
-    code = len(inspect.list_ops(executable.ir)) if backend.NAME != "sdk" else 0
+    code = sum(not op.is_view for op in inspect.list_ops(executable.ir)) if backend.NAME != "sdk" else 0
     return {"code": code, "flops": sum(report.flops.values()), "peak": max(report.peak_bytes.values())}
 
 

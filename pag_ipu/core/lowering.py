@@ -261,7 +261,12 @@ def lower_call(lowering: Lowering, node: Node, *inputs: Any) -> Sequence[Any]:
 
     def graph_of_body() -> Any:
         with new_graph(name) as inner:
-            set_outputs(inner.run(body, inputs_like(body.inputs, body.written)), [x.ipu for x in body.outputs])
+            tensors, used = inputs_like(body.inputs, body.written), body.used()
+            # PopXL places an input by its readers, and a loop's carry may have none.
+            for value, x in [pair for pair in zip(body.inputs, tensors) if pair[0] not in used]:
+                with placed(value.ipu):
+                    popxl.ops.reshape_(x, x.shape)
+            set_outputs(inner.run(body, tensors), [x.ipu for x in body.outputs])
         return inner.graph
 
     graph, operands = once((body, name), graph_of_body), distinct(inputs, (value.ipu for value in node.inputs))

@@ -20,6 +20,7 @@ class OpInfo(NamedTuple):
     outputs: tuple[TensorSpec, ...]
     called_graphs: tuple[str, ...]
     line: tuple[str, int]
+    is_view: bool
 
 
 def list_ops(ir: Ir, live_only: bool = False) -> list[OpInfo]:
@@ -40,6 +41,7 @@ def list_ops(ir: Ir, live_only: bool = False) -> list[OpInfo]:
             tuple(t.spec for t in op.outputs),
             tuple(graph.name for graph in op.called_graphs),
             op.line,
+            op.is_view,
         )
         for op in ops
     ]

@@ -38,18 +38,18 @@ def test_a_contenders_memory_is_its_own(monkeypatch):
 
 # The most PopXL ops, FLOPs over the least, and megabytes on an IPU.
 LIMITS = {
-    "resnet": (1400, 1, 107),
-    "convnext": (1650, 1, 148),
-    "llama": (800, 1, 194),
-    "messages": (380, 1, 91),
-    "bert": (1080, 1, 173),
-    "vit": (910, 1, 145),
-    "transe": (380, 1, 630),
-    "l1": (55, 1, 8),
-    "l2": (150, 1, 11),
-    "mlp": (200, 1, 34),
-    "gpt": (760, 1, 127),
-    "lstm": (260, 1, 61),
+    "resnet": (1070, 1, 104),
+    "convnext": (955, 1, 144),
+    "llama": (595, 1, 217),
+    "messages": (240, 1, 85),
+    "bert": (745, 1, 189),
+    "vit": (665, 1, 136),
+    "transe": (330, 1, 637),
+    "l1": (55, 1, 14),
+    "l2": (150, 1, 14),
+    "mlp": (175, 1, 34),
+    "gpt": (550, 1, 124),
+    "lstm": (230, 1, 57),
 }
 
 
@@ -74,5 +74,5 @@ def test_a_workloads_program_is_lean(name, monkeypatch):
     counts = importlib.import_module("worker").counts(executable)
     assert counts["code"] <= ops and counts["peak"] <= megabytes * 1e6
     assert counts["flops"] <= 1.001 * flops * workload.flops(1, **options)
-    # What is left names the program for the SDK's cache, reads a setting that the rule ignores, or places a weight.
-    assert counts["code"] - len(live_ops(executable)) <= 5
+    # One names the program for the SDK's cache.
+    assert counts["code"] - sum(not op.is_view for op in live_ops(executable)) <= 1

@@ -107,9 +107,9 @@ class Hoisting:
         self._bound.update(zip(hoisted, self._outside(hoisted)))
 
     def _is_worth_keeping(self, node: Node) -> bool:
-        """Constants and broadcasts cost less to make again. A model's transposed weights would all be live at once."""
-        if node.primitive.role is Role.TRANSPOSE and not self._style.batches:
-            return self._source(node.inputs[0], Role.TRANSPOSE).variable is None
+        """Constants, broadcasts and views cost less to make again."""
+        if node.primitive.role in (Role.TRANSPOSE, Role.RESHAPE) and not self._style.batches:
+            return False
         return bool(node.inputs) and node.primitive.role is not Role.BROADCAST
 
     def _hoist_input_products(self) -> None:
