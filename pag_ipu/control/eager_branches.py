@@ -8,12 +8,7 @@ from pag_ipu.control.scan.loop import Results, Style
 from pag_ipu.control.scan.primitive import StepFunction, run_loop
 from pag_ipu.core.origin import placed
 from pag_ipu.core.state import read_state, write_state
-from pag_ipu.core.tensor import Tensor
-from pag_ipu.ops.random import SEED, split_hidden_seed
-
-
-def _after_branch(seed: Tensor) -> Tensor:
-    return split_hidden_seed(seed, count=3)[2]
+from pag_ipu.ops.random import SEED, beyond_draws
 
 
 def taken(branch: Callable[[], Any]) -> tuple[Any, bool]:
@@ -23,7 +18,7 @@ def taken(branch: Callable[[], Any]) -> tuple[Any, bool]:
     draws = read_state(SEED)._value is not before._value
     if draws:
         with placed(0):
-            write_state(SEED, _after_branch(before))
+            write_state(SEED, beyond_draws(before))
     return result, draws
 
 
@@ -31,5 +26,5 @@ def skip_draws(count: int) -> None:
     """Move the hidden seed on as so many branches do, of which the side not taken draws."""
     if count:
         with placed(0):
-            step: StepFunction = lambda seeds, _: Results([_after_branch(*seeds)], [], [])  # noqa: E731
+            step: StepFunction = lambda seeds, _: Results([beyond_draws(*seeds)], [], [])  # noqa: E731
             write_state(SEED, *run_loop(step, [read_state(SEED)], [], count, Style()).carries)
