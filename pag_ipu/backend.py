@@ -119,6 +119,11 @@ def ipu_of(tensor: Any) -> int | None:
         return None
 
 
+def autodiff(graph: Any) -> Any:
+    """PopXL's own, from a package that the SDK's `import popxl` leaves out."""
+    return importlib.import_module(f"{popxl.__name__}.transforms").autodiff(graph)
+
+
 def current_ipu() -> int:
     """The IPU on which the next op would be made."""
     return popxl.context.get_current_context().ipu_id or 0

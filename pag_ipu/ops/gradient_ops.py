@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib
 from typing import Any, Callable, Sequence
 
-from pag_ipu.backend import current_ipu, popxl
+from pag_ipu.backend import autodiff, current_ipu, popxl
 from pag_ipu.core.lowering import beside_sequence, inputs_like, once
 from pag_ipu.core.origin import restoring
 from pag_ipu.core.primitive import Primitive
 from pag_ipu.ops.kernels import kernel
 
 raw = popxl.ops
-_transforms = importlib.import_module(f"{popxl.__name__}.transforms")
 
 
 class Differentiated:
@@ -25,7 +23,7 @@ class Differentiated:
                 with restoring(popxl.gir().create_empty_graph(name)):
                     graph = popxl.gcg()
                     popxl.graph_output(getattr(raw, name)(*inputs_like(like), **options))
-                return _transforms.autodiff(graph)
+                return autodiff(graph)
 
         # A gradient op is on the IPU of its forward op.
         key = (name, current_ipu(), *options.items(), *[(t.shape, t.dtype.name) for t in like])

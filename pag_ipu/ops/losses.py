@@ -66,9 +66,8 @@ def _softmax_loss(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
 def _emit_softmax_loss(logits: Any, labels: Any) -> tuple[Any, Any]:
     # PopART's own loss stops at a probability of 1e-7. The largest probability is one over the softmax's divisor.
     wide = in_dtype(logits, popxl.float32)
-    weights, classes = raw.softmax(wide, 1), popxl.constant(np.arange(logits.shape[1]), labels.dtype)
-    chosen = raw.where(raw.equal(raw.reshape_(labels, (-1, 1)), classes), logits, popxl.constant(0, logits.dtype))
-    gap = raw.max(wide, [1]) - in_dtype(raw.sum(chosen, [1]), popxl.float32)
+    weights, starts = raw.softmax(wide, 1), popxl.constant(np.arange(0, logits.nelms, logits.shape[1]), labels.dtype)
+    gap = raw.max(wide, [1]) - raw.gather(raw.reshape_(wide, (-1,)), starts + labels)
     return gap - raw.log(raw.max(weights, [1])), weights
 
 

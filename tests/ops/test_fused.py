@@ -53,7 +53,7 @@ def passes(graph, size):
         (lambda x: ops.group_norm(x, 2), "group_norm_grad", 4.5),
         (batch_norm, "group_norm_grad", 5.5),
         (lambda x: ops.dropout(x, 0.1), "dropout", 2.5),
-        (lambda x: ops.cross_entropy(x, np.zeros((2, 4, 64), int)), "nll_loss_with_softmax_grad", 10.5),
+        (lambda x: ops.cross_entropy(x, np.zeros((2, 4, 64), int)), "nll_loss_with_softmax_grad", 9),
         (lambda x: ops.avg_pool(x, 2), "average_pool_grad", 9.5),
         (lambda x: pooled_maxima(x, 3, 2, 1, 1, False, first=True), "max_pool", 28),
     ],

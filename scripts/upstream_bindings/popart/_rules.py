@@ -103,6 +103,7 @@ RULES: dict[str, Rule] = {
     "ConvOp": _direct(ops.conv, 4),
     "ConvTransposeOp": lambda op, xs, *args: ops.conv_transpose(*xs, *args[:4], output_padding=args[5]),
     "CopyVarUpdateOp": _direct(ops.var_updates.copy_var_update_),
+    "DetachInplaceOp": _direct(ops.detach_),
     "DropoutOp": lambda op, xs, ratio_: ops.dropout(*xs, ratio_),
     "DynamicSliceOp": _direct(ops.dynamic_slice, 3),
     "DynamicUpdateOp": _direct(ops.dynamic_update, 3),
