@@ -1,0 +1,76 @@
+"""Programs of real sizes, built from shapes alone, stay as lean as docs/planning.md says."""
+
+from dataclasses import replace
+
+import bert
+import numpy as np
+import pytest
+import torch
+
+import pag_ipu as pag
+from pag_ipu import ArraySpec, ops, poptorch
+from tests.counting import Count
+
+pytestmark = [pytest.mark.slow, pytest.mark.emulator_only("it counts the emulator's ops")]
+
+
+def figures(report, micro_batches):
+    """The peak, and for each micro-batch the megabytes written and the ops."""
+    counted = Count(report.ir)
+    assert counted.peak <= 1.001 * max(report.peak_bytes.values()) < 1.05 * counted.peak
+    assert sum(report.ops.values()) - sum(report.added.values()) == counted.ops
+    return np.array([counted.peak / 1e6, counted.written / 1e6 / micro_batches, counted.ops / micro_batches])
+
+
+@pytest.mark.parametrize("half_weights, limits", [(True, LIMITS_A), (False, LIMITS_B)])
+def test_bert_large(half_weights, limits):
+    assert all(figures(bert.report_on(replace(bert.OFFLOADED, half_weights=half_weights), batch=65_280), 2040) < limits)
+
+
+class Loss(torch.nn.Module):
+    def __init__(self, net):
+        super().__init__()
+        self.net = net
+
+    def forward(self, x, labels):
+        return poptorch.identity_loss(self.net(x, labels=labels).loss, "none")
+
+
+def wrapped(net, optimizer, micro_batches, replicas=1, **settings):
+    model, options = Loss(net).half().train(), poptorch.Options().replicationFactor(replicas)
+    options.Precision.enableStochasticRounding()
+    options.Training.gradientAccumulation(micro_batches)
+    options.TensorLocations.setOptimizerLocation(poptorch.TensorLocationSettings().useReplicatedTensorSharding())
+    made = optimizer(model.parameters(), lr=0.1, loss_scaling=128, accum_type=torch.half, **settings)
+    return poptorch.trainingModel(model, options, made)
+
+
+def test_resnet_50():
+    transformers = pytest.importorskip("transformers")
+    net = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000))
+    for name, block in net.named_modules():
+        if name.count(".") == 5 and ".layers." in name:
+            block.register_forward_hook(lambda block, given, result: poptorch.recomputationCheckpoint(result))
+    model = wrapped(net, poptorch.optim.SGD, 57, momentum=0.9, use_combined_accum=True)
+    images = torch.zeros((), dtype=torch.half).expand(18 * 57, 3, 224, 224)
+    assert all(figures(model.report(images, torch.zeros(18 * 57, dtype=torch.long)), 57) < LIMITS_C)
+
+
+def test_a_small_llama():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.LlamaConfig(
+        hidden_size=512, intermediate_size=1376, num_hidden_layers=8, num_attention_heads=8, use_cache=False
+    )
+    model, tokens = wrapped(transformers.LlamaForCausalLM(config), poptorch.optim.AdamW, 16, 16), torch.zeros(256, 512)
+    assert all(figures(model.report(tokens.long(), tokens.long()), 16) < LIMITS_D)
+
+
+def test_a_token_with_a_kv_cache():
+    def decode(caches, at, x):
+        for keys, values in caches:
+            keys[at] = values[at] = x
+            x = ops.attention(x[:, None], keys.swapaxes(0, 1), values.swapaxes(0, 1), ops.arange(2048) <= at)[:, 0]
+        return x, caches
+
+    f = pag.compile(decode, state=[[ArraySpec((2048, 16, 64), np.float16)] * 2] * 12)
+    assert all(figures(f.report(np.int32(0), ArraySpec((16, 64), np.float16)), 1)[:2] < [102, 6])
