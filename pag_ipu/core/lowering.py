@@ -140,7 +140,7 @@ class Lowering:
         with self._in_order(node) if is_ordered else beside_sequence() if constants else _AS_IT_IS:
             if primitive.lower is not None:
                 emitted = primitive.lower(self, node, *tensors)
-            elif primitive.emit_view and (node.is_view or self.writes_nothing) and not constants:
+            elif primitive.emit_view and (node.is_view or self.writes_nothing) and constants < len(tensors):
                 emitted = primitive.emit_view(*tensors, **node.params)
             else:
                 emitted = primitive.emit(*tensors, **node.params)

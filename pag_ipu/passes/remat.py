@@ -7,8 +7,7 @@ from typing import Callable, Collection, Sequence
 
 from pag_ipu.control.scan.loop import Loop
 from pag_ipu.control.scan.primitive import is_loop, micro_batches
-from pag_ipu.core.analyses import ancestors, producers
-from pag_ipu.core.definition import Role
+from pag_ipu.core.analyses import ancestors, producers, size
 from pag_ipu.core.interpreter import fresh, reading, rewritten, with_bodies
 from pag_ipu.core.origin import BACKWARD, FORWARD, UPDATE
 from pag_ipu.core.program import Program, programs_of
@@ -29,7 +28,8 @@ def rematerialise(program: Program, settings: PassSettings) -> Program:
 
 def _with_views_remade(program: Program) -> Program:
     """A view costs nothing to make again. Kept, it might have to be a copy, as the result of a layer's subgraph."""
-    views = [node for node in program.nodes if node.primitive.role in (Role.RESHAPE, Role.TRANSPOSE)]
+    # A slice is kept, since its source may be much larger.
+    views = [x for x in program.nodes if x.primitive.emit_view and size(x.outputs[0]) == sum(map(size, x.inputs))]
     dropped = {x.outputs[0] for x in views if x.origin.phase == FORWARD and not x.is_lowered and is_repeatable(x)}
     return Program(program.inputs, remade(program.nodes, dropped), program.outputs) if dropped else program
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pag_ipu import ops
+from pag_ipu.backend import popxl
 from pag_ipu.core.origin import placed
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.operands import widen
@@ -94,6 +95,8 @@ def unclipped(gradient: Tensor, terms: Tensor | int = 1) -> Tensor:
     """
     ipu = ipu_holding(gradient)
     with placed(ipu):
+        if gradient.dtype == popxl.float16 and not isinstance(terms, Tensor) and terms == 1:
+            return ops.where(ops.abs(gradient) == float(np.finfo(np.float16).max), math.inf, gradient)
         limit = _BELOW_THE_LIMIT * (ops.maximum(on_ipu(ipu, terms), 1) if isinstance(terms, Tensor) else terms)
         return ops.where(ops.abs(widen(gradient)) > limit, math.inf, gradient)
 

@@ -192,10 +192,13 @@ class _Step:
         return {slot: self._builder.variable(variable.name) for slot, variable in parameter.slots.items()}
 
     def _dense_part(self, parameter: Parameter, gradient: Tensor) -> Part:
-        name, master, slots = parameter.name, self._masters[parameter.name], self._slots(parameter)
+        part = self._own_part(parameter, gradient)
         if gradient.dtype == popxl.float16:
-            with placed(ipu_holding(gradient)):
-                gradient = unclipped(widen(gradient)) * self._half_unit
+            part.widened = lambda x: widen(unclipped(x)) * self._half_unit
+        return part
+
+    def _own_part(self, parameter: Parameter, gradient: Tensor) -> Part:
+        name, master, slots = parameter.name, self._masters[parameter.name], self._slots(parameter)
         apart = None if parameter.master is None else self._model.master(self._builder, name)
         if self._recipe.coefficients.optimizer_of(name)._whole:
             layouts = {slot: held.layout for slot, held in parameter.slots.items()}

@@ -31,7 +31,9 @@ BODIES = {
     "none": lambda sums: sums,
     "checkpoint": pag.checkpoint,
     "subgraph": pag.subgraph,
-    "cond": lambda sums: lambda h, mask: pag.cond(mask.min() >= 0, sums, lambda h, mask: (h[0, 0], mask[0, 0]), h, mask),
+    "cond": lambda sums: (
+        lambda h, mask: pag.cond(mask.min() >= 0, sums, lambda h, mask: (h[0, 0], mask[0, 0]), h, mask)
+    ),
     "scan": in_scan,
     "vmap": lambda sums: lambda h, mask: [x.sum() for x in pag.vmap(sums)(h[:, None], mask[:, None])],
 }

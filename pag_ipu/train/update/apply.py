@@ -63,7 +63,7 @@ class Update:
         groups: dict[Hashable, tuple[Part, list[Tensor]]] = {}
         for part in itertools.chain(self._parts, others):
             with placed(part.ipu):
-                square = fused.sum_of_squares(part.counted(part.gradient), keepdims=True)
+                square = fused.sum_of_squares(part.counted(part.widened(part.gradient)), keepdims=True)
                 square = square if square.shape else square.reshape(1)
             copies = id(part.copies) if isinstance(part.copies, Tensor) else part.copies
             groups.setdefault((part.ipu, square.ndim, copies), (part, []))[1].append(square)
@@ -94,7 +94,7 @@ class Update:
         # One part at a time, so that an IPU holds the temporaries of only one.
         for part in parts:
             with placed(part.ipu):
-                weight, gradient = part.weight.read(), part.seen(part.gradient)
+                weight, gradient = part.weight.read(), part.seen(part.widened(part.gradient))
                 result = self._stepped(part, weight, gradient)
                 if not self._groups[part.name].optimizer._layerwise:
                     self._commit(part, result)

@@ -36,7 +36,7 @@ class Part:
     """The part of one parameter that this replica updates.
 
     Attributes:
-        gradient: in float32, and not yet scaled. The rule is given it as it is `seen`.
+        gradient: not yet scaled. It is `widened` to float32 at each use, and the rule is given that as it is `seen`.
         ndim: the parameter's own rank, and `shape` the shape that the rule sees.
         counted: gives its argument with zeros for the elements that only fill up the part.
         copies: how many replicas have these very elements. None means all of them.
@@ -53,6 +53,7 @@ class Part:
     is_whole: bool = True
     seen: Callable[[Tensor], Tensor] = unchanged
     counted: Callable[[Tensor], Tensor] = unchanged
+    widened: Callable[[Tensor], Tensor] = unchanged
     copies: Any = None
     peers: Holders | None = None
 
