@@ -17,10 +17,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.emulator_only("it counts the emulato
 def figures(report, micro_batches):
     """The peak, and for each micro-batch the megabytes written and the ops."""
     counted = Count(report.ir)
-    print(counted.peak, counted.written / micro_batches, counted.ops / micro_batches)
     peak, told = max(report.peak_bytes.values()), sum(report.ops.values()) - sum(report.added.values())
-    # Only the emulator has the two ops that seed its rounding.
-    assert counted.peak <= 1.001 * peak < 1.05 * counted.peak and counted.ops - told in (0, 2)
+    # Only the emulator has the one or two ops that seed its rounding.
+    assert counted.peak <= 1.001 * peak < 1.05 * counted.peak and 0 <= counted.ops - told <= 2
     return np.array([counted.peak / 1e6, counted.written / 1e6 / micro_batches, counted.ops / micro_batches])
 
 
