@@ -10,7 +10,7 @@ import optree
 import torch
 
 from pag_ipu import ops
-from pag_ipu.core.origin import attributed, current_origin
+from pag_ipu.core.origin import attributed, current_origin, runs_at_once
 from pag_ipu.core.scope import is_training
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.operands import as_tensor, is_tensor
@@ -94,6 +94,7 @@ class ModuleFunction:
     def __call__(self, params: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
         return self.with_buffers(params, {}, *args, **kwargs)[0]
 
+    @runs_at_once
     def with_buffers(self, params: Mapping[str, Any], buffers: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
         """`(result, new buffers)`, for a `Trainer` or a compiled function whose `state` they are."""
         kwargs = _without_caches(kwargs)

@@ -10,6 +10,7 @@ from pag_ipu import ops
 from pag_ipu.backend import popxl
 from pag_ipu.control.micro_batches import over_micro_batches
 from pag_ipu.core import trees
+from pag_ipu.core.eager import has_values
 from pag_ipu.core.linearize import Linearisation
 from pag_ipu.core.origin import BACKWARD, attributed, current_origin, placed, restoring
 from pag_ipu.core.record import Spec
@@ -171,13 +172,15 @@ class Objective:
         return self._shares[weight._value]
 
     def _send(self, name: str, gradient: Tensor) -> None:
-        is_first = name not in self.sent  # Under `pag.eager` each micro-batch is traced.
+        # Under `pag.eager` each micro-batch is traced, so the first can begin the sum. A loop needs zeros before it.
+        in_loop = self._accumulate > 1 and not has_values()
+        adds = in_loop or name in self.sent
         buffer = self.sent.setdefault(name, RemoteBuffer(Spec(gradient.shape, gradient.dtype, ipu_holding(gradient))))
-        if self._accumulate > 1 and is_first:
+        if in_loop:
             with restoring(self._builder.scope.record.graph), placed(buffer.spec.ipu):
                 remote_store(zeros_of(buffer.spec), buffer=buffer)
         with placed(buffer.spec.ipu):
-            (remote_add if self._accumulate > 1 else remote_store)(gradient, buffer=buffer)
+            (remote_add if adds else remote_store)(gradient, buffer=buffer)
 
     def _unpack(self, result: Any) -> tuple[Any, Any, Any]:
         parts = ["loss", *["new_state"] * (self._model.state is not None), *["aux"] * self._has_aux]

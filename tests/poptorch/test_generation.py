@@ -25,7 +25,7 @@ def test_plain_functions_and_methods():
     ]:
         fn, params = pag.from_torch(function, x)
         assert list(params) == names
-        np.testing.assert_allclose(pag.compile(fn)(params, x.numpy()), function(x).detach(), 1e-6)
+        np.testing.assert_allclose(fn(params, x.numpy()), function(x).detach(), 1e-6)
 
 
 def assert_greedy_text_is_the_same(model, prompt, count):

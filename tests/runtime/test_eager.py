@@ -49,7 +49,9 @@ def test_an_eager_trainer_sees_each_step_and_ends_where_a_compiled_one_does():
 
     x = np.array([1.0, -2, 3, 4, -5, 6, 7, 8])
     compiled, eager = (
-        pag.Trainer(lambda w, x, looks=looks: loss(w, x, looks), np.ones(2), pag.optim.SGD(0.01), accumulate=2)
+        pag.Trainer(
+            lambda w, x, looks=looks: loss(w, x, looks), np.ones(2), pag.optim.SGD(0.01), accumulate=2, offload="*"
+        )
         for looks in (False, True)
     )
     first, wanted = compiled.gradients(x[:4]), compiled.steps(2, x)
