@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import optree
+import pytest
 
 from pag_ipu import ops
 
@@ -99,3 +100,14 @@ def families():
     """The modules of `rows/`, by name."""
     package = importlib.import_module("tests.ops.rows")
     return {module.name: _load(module.name) for module in pkgutil.iter_modules(package.__path__)}
+
+
+def rows(costly):
+    """Those of the families whose every derivative is several device loops, or those of the others."""
+    return [row for each in families().values() if getattr(each, "IS_COSTLY", False) == costly for row in each.ROWS]
+
+
+def rows_in_ci(chosen):
+    """All rows as parameters. The costly ones need `--exhaustive`, but for those that are `chosen`."""
+    marked = [pytest.param(x, marks=() if x.name in chosen else pytest.mark.exhaustive) for x in rows(costly=True)]
+    return [*rows(costly=False), *marked]

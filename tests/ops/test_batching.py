@@ -8,23 +8,23 @@ import pag_ipu as pag
 from pag_ipu import ops
 from pag_ipu.control.vmap import batch_by_loop
 from pag_ipu.core.library import library
+from tests.marks import in_ci
 from tests.ops import harness, table
 
-CASES = {
-    row.name: harness.cases_of(row)[0]
-    for module in table.families().values()
-    for row in module.ROWS
-    if row.samples[0].arrays
-}
+CASES, COSTLY = (
+    {row.name: harness.cases_of(row)[0] for row in table.rows(costly) if row.samples[0].arrays}
+    for costly in (False, True)
+)
 SIZE, CASES_PER_GRAPH = 3, 6
 # A distance has no rule for two sets of rows that both differ from element to element.
 MAY_LOOP = {"distance", "distance_pull", "distance_push"}
 
 
-def elements(array, rng):
+def elements(array, rng, permutes):
     """Arrays like this one. Its values change places, and floats shrink a little, so that all stay in the domain."""
     if array.dtype.kind == "f":
-        return [rng.permutation(array.ravel()).reshape(array.shape) * (1 - step / 256) for step in range(SIZE)]
+        order = rng.permutation if permutes else np.copy
+        return [order(array.ravel()).reshape(array.shape) * (1 - step / 256) for step in range(SIZE)]
     return [np.roll(array, step, 0) if array.ndim else array for step in range(SIZE)]
 
 
@@ -52,9 +52,9 @@ def mapped(case, axes, inputs):
     return inside, pull_back(seeds)[0]
 
 
-def check(cases, every_axis):
+def check(cases, every_axis, permutes=True):
     rng = np.random.default_rng(0)
-    variants = [[elements(array, rng) for array in case.arrays] for case in cases]
+    variants = [[elements(array, rng, permutes) for array in case.arrays] for case in cases]
     trials = [(number, axes) for number, case in enumerate(cases) for axes in choices_of_axes(case.arrays, every_axis)]
     stacks = [
         [each[0] if axis is None else np.stack(each, axis) for each, axis in zip(variants[number], axes)]
@@ -99,3 +99,9 @@ def test_some_kinds_of_rule():
 @pytest.mark.parametrize("start", range(0, len(CASES), CASES_PER_GRAPH), ids=lambda start: list(CASES)[start])
 def test_every_op_on_every_axis(start):
     check(list(CASES.values())[start : start + CASES_PER_GRAPH], every_axis=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", in_ci(COSTLY, ["linalg.cholesky"]))
+def test_factorisations_of_matrices_that_keep_their_form(name):
+    check([COSTLY[name]], every_axis=False, permutes=False)

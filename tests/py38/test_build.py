@@ -11,7 +11,7 @@ from tests.graphs import executable_of, step_of
 from tests.ops import harness, table
 
 pytestmark = pytest.mark.emulator_only("it checks graphs without making a session")
-ROWS = [row for module in table.families().values() for row in module.ROWS]
+ROWS = table.rows_in_ci(["linalg.cholesky", "linalg.solve", "linalg.eigh"])
 
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)

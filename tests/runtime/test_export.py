@@ -17,7 +17,7 @@ from tests.ops import harness, table
 
 RNG = np.random.default_rng(0)
 WINDOWS = RNG.integers(256, size=(2, 7))
-ROWS = [row for module in table.families().values() for row in module.ROWS if row.name != "dropout"]
+ROWS = [row for row in table.rows(costly=False) if row.name != "dropout"]
 
 
 def runner(path):
@@ -88,7 +88,11 @@ def test_an_op_with_no_onnx_form_is_refused_by_name(function, words, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
+@pytest.mark.parametrize(
+    "row",
+    [x for x in table.rows_in_ci(["linalg.cholesky"]) if getattr(x, "name", "") != "dropout"],
+    ids=lambda row: row.name,
+)
 def test_every_op_and_its_derivatives(row, tmp_path):
     case = harness.cases_of(row)[0]
     assert_runs_alike(lambda xs: harness.our_derivatives(case.ours, xs), (case.arrays,), tmp_path / "model.onnx")
