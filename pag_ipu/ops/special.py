@@ -93,7 +93,7 @@ def _hurwitz(s: Any, q: Tensor) -> Tensor:
     """The sum of `(q + k) ** -s` for positive `q`, by Euler and Maclaurin."""
     far, rising, tail = q + _SHIFT, s, 0.5
     for n, b in enumerate(_BERNOULLI, 1):
-        tail = tail + rising * (b / math.factorial(2 * n)) / far ** (2 * n - 1)
+        tail = tail + rising * (b / math.factorial(2 * n)) * far ** (1 - 2 * n)
         rising = rising * (s + 2 * n - 1) * (s + 2 * n)
     near = power(q[..., None] + np.arange(_SHIFT), -(s[..., None] if isinstance(s, Tensor) else s))
     return near.sum(-1) + power(far, -s) * tail + power(far, 1 - s) / (s - 1)

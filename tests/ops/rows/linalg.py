@@ -36,11 +36,12 @@ def _triangular(a, b, lower=False, trans=False, unit_diagonal=False):
 
 
 def _without_signs(values, vectors):
-    return values, vectors * vectors[..., :1, :]
+    """Divided, so that the vectors' own cotangent fits float16 at the largest scale."""
+    return values, vectors * vectors[..., :1, :] / 8
 
 
 def _svd_without_signs(u, s, vh):
-    return u * vh[..., None, :, 0], s, vh * vh[..., :1]
+    return u * vh[..., None, :, 0] / 8, s, vh * vh[..., :1] / 8
 
 
 def _lstsq(a, b):
