@@ -7,6 +7,7 @@ from pag_ipu.core.interpreter import everywhere
 from pag_ipu.core.origin import BACKWARD, FORWARD
 from pag_ipu.core.program import Program
 from pag_ipu.core.record import Node, Value
+from pag_ipu.ops.remote import RemoteBuffer
 from pag_ipu.ops.streams import host_load
 from pag_ipu.passes.settings import PassSettings
 
@@ -24,6 +25,7 @@ def _scheduled(program: Program) -> Program:
     late = producers(node for node in program.nodes if node.primitive.floats or is_source(node))
     # The reverse walk reaches a parameter last, so what a trainer does with its gradient would wait for all others.
     turns: dict[Value, int] = {}
+    last_uses: dict[RemoteBuffer, int] = {}
     ranked = []
     for turn, node in enumerate(program.nodes):
         if node.outputs and node.outputs[0] in late:
@@ -33,6 +35,8 @@ def _scheduled(program: Program) -> Program:
         # The seed is loaded at its first use, which would make the first layer unlike the others.
         elif node.primitive is host_load and node.origin.phase == FORWARD and not node.is_lowered:
             turn = -1
+        if node.primitive.pinned and "buffer" in node.params:
+            turn = last_uses[node.params["buffer"]] = max(turn, last_uses.get(node.params["buffer"], turn))
         turns.update(dict.fromkeys(node.outputs, turn))
         ranked.append((turn, node))
 

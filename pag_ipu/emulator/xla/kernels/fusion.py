@@ -90,7 +90,6 @@ def _is_eligible(op: Op) -> bool:
     return all(
         t.dtype is (dtypes.bool if place < flags else dtypes.float32)
         and (t.shape == op.outputs[0].shape or t.nelms == 1)
-        and t._storages == (t._home,)
         for place, t in enumerate(op.inputs)
     )
 
@@ -111,8 +110,11 @@ def schedule(graph: Graph, ops: Sequence[Op]) -> Iterator[Op | Run]:
         if eligible:
             # What follows a write and reads nothing of the run is the next parameter's update.
             unrelated = pending and pending[-1].writes and changed.isdisjoint(touched)
+            # A view is read before the run, so it cannot show what the run makes.
+            is_early = any(t._storages != (t._home,) and not changed.isdisjoint(t._storages) for t in op.inputs)
+            is_full = len(pending) >= _MOST_OPS
             closes = pending and (
-                op.outputs[0].shape != pending[0].outputs[0].shape or unrelated or len(pending) >= _MOST_OPS
+                op.outputs[0].shape != pending[0].outputs[0].shape or unrelated or is_early or is_full
             )
         else:
             closes = not changed.isdisjoint(touched) or not read.isdisjoint(_written(op))
