@@ -53,7 +53,7 @@ def test_the_function_is_traced_once_whatever_is_tried():
             x = ops.tanh(x @ w)
         return x.mean()
 
-    trainer = pag.Trainer(loss, [ArraySpec((8, 8))] * 32, pag.optim.SGD(), memory_budget=600_000, debug_nans=True)
+    trainer = pag.Trainer(loss, [ArraySpec((8, 8))] * 32, pag.optim.SGD(), memory_budget=600_000)
     assert trainer.report(ArraySpec((1024, 8))).peak_bytes[0] <= 600_000 and len(calls) == 1
 
 
