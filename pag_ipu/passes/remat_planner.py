@@ -12,7 +12,7 @@ import bisect
 import functools
 import itertools
 import math
-from typing import Callable, Iterable, Iterator, NamedTuple, TypeVar
+from typing import Callable, Iterable, Iterator, NamedTuple, Tuple, TypeVar
 
 import numpy as np
 
@@ -25,6 +25,8 @@ from pag_ipu.passes.remat import is_repeatable, remade
 from pag_ipu.passes.settings import PassSettings
 
 Built = TypeVar("Built")
+# The shares of the saved bytes that the segments of the forward pass have, in order.
+Segments = Tuple[int, ...]
 
 _MOST_CORRECTIONS = 4
 
@@ -55,7 +57,7 @@ class _OneIpu:
         kept, repeatable = set(program.outputs), list(map(is_repeatable, self._forward))
         self._droppable = [x for x, at in self._made.items() if x not in kept and repeatable[at]]
         self._cheap = self._cheaply_remade()
-        self._outcomes: dict[tuple[int, int], _Outcome] = {}
+        self._outcomes: dict[tuple[Segments, int], _Outcome] = {}
         # Before each node: the bytes that a cut there would keep, and those saved so far.
         length = len(self._forward) + 1
         self._crossing = live_bytes([(nbytes(x), at + 1, self._last_read[x]) for x, at in self._made.items()], length)
@@ -74,15 +76,17 @@ class _OneIpu:
                 (given_up if x in self._saved else at_hand).add(x)
         return cheap
 
-    def _cuts(self, segments: int) -> list[int]:
-        """Places that divide the saved bytes about evenly, and at which little crosses."""
-        share, cuts = self._saved_before[-1] / max(segments, 1), []
-        for middle in range(1, segments):
-            low, high = np.searchsorted(self._saved_before, [(middle - 0.4) * share, (middle + 0.4) * share])
-            cuts.append(int(low + self._crossing[low : high + 1].argmin()))
-        return cuts
+    def _cuts(self, segments: Segments) -> list[int]:
+        """Places that divide the saved bytes about so, and at which little crosses."""
+        unit, cuts = self._saved_before[-1] / max(sum(segments), 1), []
+        for end, after in zip(itertools.accumulate(segments), segments[1:]):
+            low, high = np.searchsorted(self._saved_before, [(end - 0.4 * after) * unit, (end + 0.4 * after) * unit])
+            crossing = self._crossing[low : high + 1]
+            least = low + np.flatnonzero(crossing == crossing.min())
+            cuts.append(int(least[np.abs(self._saved_before[least] - end * unit).argmin()]))
+        return sorted(cuts)
 
-    def outcome(self, segments: int, stop: int) -> _Outcome:
+    def outcome(self, segments: Segments, stop: int) -> _Outcome:
         """With segments up to node `stop`, and cheap drops after it. With no segments, cheap drops up to it."""
         if (segments, stop) not in self._outcomes:
             cuts = [*[cut for cut in self._cuts(segments) if cut < stop], stop]
@@ -103,18 +107,25 @@ class _OneIpu:
         peak = int(live_bytes(lives, len(nodes) + 1).max()) + self._stashed * waiting
         return _Outcome(peak, (sum(self._flops[id(node.params)] for node in again), len(again)), dropped)
 
-    def _families(self) -> Iterator[int]:
-        """Numbers of segments. The least memory is had with about the square root of the number of layers."""
+    def _families(self) -> Iterator[Segments]:
+        """The least memory is had with about the square root of the number of layers.
+
+        A later segment is made again while more cuts are still kept, so it may be better shorter.
+        """
         most = 2 * math.sqrt(len(self._saved)) + 1
-        yield from itertools.takewhile(lambda count: count <= most, (0, 1, 2, 3, 4, 6, *(2**n for n in range(3, 20))))
+        for count in itertools.takewhile(
+            lambda count: count <= most, (0, 1, 2, 3, 4, 6, *(2**n for n in range(3, 20)))
+        ):
+            yield (1,) * count
+            yield from [tuple(range(count + 2, 2, -1))] * (count > 2)
 
     def leanest(self) -> _Outcome:
         outcomes = [self.outcome(segments, len(self._forward)) for segments in self._families()]
-        return min([self.outcome(0, 0), *outcomes], key=lambda outcome: (outcome.peak, outcome.cost))
+        return min([self.outcome((), 0), *outcomes], key=lambda outcome: (outcome.peak, outcome.cost))
 
     def within(self, limit: int) -> _Outcome:
         """What recomputes least and peaks within `limit`, or else the leanest."""
-        found = [self.outcome(0, 0)] if self.outcome(0, 0).peak <= limit else []
+        found = [self.outcome((), 0)] if self.outcome((), 0).peak <= limit else []
         for segments in self._families():
             low, high = 0, len(self._forward)
             if self.outcome(segments, high).peak > limit:
@@ -156,7 +167,7 @@ def within_budget(
             return built
         program, places = seen[0], {value: place for place, value in enumerate(_results(seen[0]))}
         searches = {ipu: _OneIpu(ipu, program, 2 * (max(peaks) - ipu) * pipelined) for ipu in peaks}
-        outcomes = {ipu: search.outcome(0, 0) for ipu, search in searches.items()}
+        outcomes = {ipu: search.outcome((), 0) for ipu, search in searches.items()}
         limits = {ipu: outcome.peak for ipu, outcome in outcomes.items()}
         for attempt in range(_MOST_CORRECTIONS + 1):
             previous = outcomes
