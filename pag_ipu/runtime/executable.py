@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import functools
-from typing import Any, Sequence
+import gc
+from typing import Any, Iterator, Sequence
 
 import numpy as np
 from tqdm import tqdm
@@ -32,6 +34,18 @@ _QUIET_SECONDS = 1.5
 def seed_words(seed: int, count: int) -> np.ndarray:
     """The PopXL seed for run number `count`. Neighbouring seeds and counts give unrelated words."""
     return np.random.SeedSequence(seed, spawn_key=(count,)).generate_state(2)
+
+
+@contextlib.contextmanager
+def without_collection() -> Iterator[None]:
+    """Python's collector would go through a large graph again and again while it grows, and find nothing to free."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Executable:
@@ -63,7 +77,7 @@ class Executable:
         if self.device is None:
             self.device = default_device or backend.default_device()
         self._faults = dict(builder.scope.faults)
-        with Scope(record, builder.training, faults=self._faults).entered():
+        with Scope(record, builder.training, faults=self._faults).entered(), without_collection():
             self._lower()
         made = made_in(self.ir)
         # The SDK deletes a variable that no op uses.

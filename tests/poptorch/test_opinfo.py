@@ -16,7 +16,6 @@ REFUSALS = {
     "the shape of its result depends on the data": """combinations masked_select unique unique_consecutive
         nonzero argwhere sparse.sampled_addmm sparse.mm.reduce""",
     "without output_size": "repeat_interleave",
-    "follows a call of manual_seed": "svd_lowrank pca_lowrank",
     "only symmetric": "linalg.eig linalg.eigvals",
     "its residuals": "linalg.lstsq linalg.lstsq.grad_oriented",
     "the bits of a float": "nextafter hash_tensor",
@@ -48,10 +47,12 @@ def cases_of(entry, most):
 
 
 @pytest.mark.parametrize("part", range(PARTS))
-def test_opinfo(part, exhaustive):
-    from torch.testing._internal.common_methods_invocations import op_db
+def test_opinfo(part, exhaustive, monkeypatch):
+    from torch.testing._internal import common_methods_invocations as table
 
-    entries = list(filter(is_comparable, op_db))[part::PARTS]
+    # The table seeds each random op, which `forward` may not do. Of those only shapes and dtypes are compared.
+    monkeypatch.setattr(table, "wrapper_set_seed", lambda op, *args, **kwargs: op(*args, **kwargs))
+    entries = list(filter(is_comparable, table.op_db))[part::PARTS]
     cases = [case for entry in entries for case in cases_of(entry, 3 if exhaustive else 1)]
     assert len(cases) > 0.8 * len(entries)
     wrong = []

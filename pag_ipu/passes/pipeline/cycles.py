@@ -13,7 +13,7 @@ from pag_ipu.control.subgraphs import call
 from pag_ipu.control.tracing import split
 from pag_ipu.core.analyses import producers
 from pag_ipu.core.interpreter import fresh, in_place_of, rewriting
-from pag_ipu.core.origin import placed
+from pag_ipu.core.origin import current_origin, placed
 from pag_ipu.core.program import Program
 from pag_ipu.core.record import Node, Spec, Value, current_record
 from pag_ipu.core.tensor import Tensor
@@ -36,13 +36,16 @@ class _Routine:
             results = work(arguments)
         self._name, self._counts = name, list(map(len, results))
         self._body = Program.closed([x._value for x in _flat(arguments)], nodes, [x._value for x in _flat(results)])
-        self._others = list(map(Tensor, self._body.inputs[len(_flat(arguments)) :]))
+        self._others = self._body.inputs[len(_flat(arguments)) :]
 
     def __call__(self, arguments: ByStage, **params: Any) -> ByStage:
-        inputs = [*_flat(arguments), *self._others]
-        results = (
-            call(*inputs, body=self._body, kind=self._name, **params) if self._body.nodes or self._body.outputs else ()
+        # A long pipeline has very many of these calls, whose types and places need no working out.
+        body, inputs = self._body, (*[x._value for x in _flat(arguments)], *self._others)
+        params, outputs = {"body": body, "kind": self._name, **params}, tuple(map(fresh, body.outputs))
+        current_record().nodes.append(
+            Node(call, inputs, params, current_origin("call"), 0, True, outputs, body.has_effects)
         )
+        results = list(map(Tensor, outputs))
         return split(results, *self._counts)[:-1]
 
 

@@ -171,7 +171,7 @@ class _Adviser:
     def more_ipus(self) -> Iterator[Advice]:
         total = sum(self._estimate.peaks.values())
         needed = 2 ** math.ceil(math.log2(max(total / (_WELL_FILLED * chips.MEMORY), 1)))
-        if needed > len(self._estimate.peaks) and self._peak > chips.MEMORY:
+        if needed > len(self._estimate.peaks) and self._peak > _WELL_FILLED * chips.MEMORY:
             yield Advice(self._terms.divide.format(ipus=needed), self._ipu, self._peak - total // needed)
 
 

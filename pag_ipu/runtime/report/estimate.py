@@ -10,7 +10,7 @@ import numpy as np
 from pag_ipu.core.analyses import nbytes
 from pag_ipu.core.lowering import made_in
 from pag_ipu.ops.remote import RemoteBuffer
-from pag_ipu.runtime.executable import Executable
+from pag_ipu.runtime.executable import Executable, without_collection
 from pag_ipu.runtime.liveness import SAVED, Buffer, Outline, Step
 from pag_ipu.runtime.report import chips
 from pag_ipu.runtime.report.chips import Chip
@@ -41,7 +41,8 @@ class Estimate:
     """`ipus` counts all the replicas' IPUs, and `remote_bytes` is what one replica keeps off the chip."""
 
     def __init__(self, executable: Executable) -> None:
-        self.outline = Outline(executable.emitted)
+        with without_collection():
+            self.outline = Outline(executable.emitted)
         self.levels, self.peaks = self.outline.levels, self.outline.peaks
         self.fullest = max(self.peaks, key=self.peaks.__getitem__)
         self.ipus = executable.replicas * len(self.levels)
