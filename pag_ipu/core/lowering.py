@@ -239,7 +239,9 @@ def inputs_like(tensors: Iterable[Any], by_ref: Iterable[int] = ()) -> list[Any]
 
 def distinct(tensors: Iterable[Any], ipus: Iterable[int | None], taken: Iterable[Any] = ()) -> list[Any]:
     """PopXL cannot take or return one tensor twice, so repeats are copied, each on its IPU."""
-    seen, copies = set(map(id, taken)), []
+    tensors, seen, copies = list(tensors), set(map(id, taken)), []
+    if len(seen.union(map(id, tensors))) == len(seen) + len(tensors):
+        return tensors
     for x, ipu in zip(tensors, ipus):
         if id(x) in seen:
             with placed(ipu), beside_sequence():

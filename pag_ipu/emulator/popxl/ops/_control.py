@@ -154,6 +154,8 @@ def _bind(
     parent = gcg()
     if graph.ir is not parent.ir or graph is parent or graph is parent.main_graph:
         refuse(name, f"{graph} is not another subgraph of the current Ir.")
+    if not inputs_dict and inputs is not None and _match(graph._inputs, inputs, parent):
+        return list(inputs)
     positional: list[Any] = []
     for value in () if inputs is None else inputs:
         positional += value if isinstance(value, (list, tuple)) else _unpacked(value)
@@ -188,6 +190,18 @@ def _bind(
             refuse(name, f"the input {inner.id} is {_describe(inner)}, but it was given {_describe(outer)}.")
         bound.append(outer)
     return bound
+
+
+def _match(wanted: Sequence[Tensor], given: Any, parent: Graph) -> bool:
+    """The usual call, with the right tensors in order. A long pipeline makes thousands."""
+    return (
+        type(given) is tuple
+        and len(given) == len(wanted)
+        and all(
+            type(x) is Tensor and x._graph is parent and x._shape == t._shape and x._dtype is t._dtype
+            for t, x in zip(wanted, given)
+        )
+    )
 
 
 def _unpacked(value: Any) -> list[Any]:
