@@ -40,7 +40,7 @@ def _emit_softplus(x: Any) -> Any:
 
 def _silu_grad(g: Tensor, x: Tensor) -> Tensor:
     gate = _sigmoid(widen(x))
-    return convert(chain(widen(g), gate + chain(gate * (1 - gate), widen(x))), g.dtype)
+    return convert(chain(widen(g), gate + gate * (1 - gate) * widen(x)), g.dtype)
 
 
 def _emit_silu_grad(g: Any, x: Any) -> Any:
@@ -62,9 +62,10 @@ def _gelu_in_ops(x: Tensor, approximate: str) -> Tensor:
 
 def _gelu_grad(g: Tensor, x: Tensor, approximate: str) -> Tensor:
     # Past 12 the slope is 0 or 1 in float32, and the terms below could only overflow.
-    x, wide = clip(widen(x), -12, 12), widen(g)
+    is_infinite, x, wide = abs(x) == math.inf, clip(widen(x), -12, 12), widen(g)
     if approximate == "none":
         slope = 0.5 + 0.5 * erf(x * math.sqrt(0.5)) + x * exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
+        slope = where(is_infinite, math.nan, slope)  # As from PopART's op, and from torch.
     else:
         # 0.5 * (1 + tanh(u)) is sigmoid(2 * u).
         scale = 2 * math.sqrt(2 / math.pi)

@@ -60,6 +60,8 @@ def _softmax_loss(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     logits, _ = shifted(widen(logits), 1)
     weights = exp(logits)
     total = sum(weights, 1, keepdims=True)
+    # As from PopART's softmax, an infinite logit makes NaN of its whole row.
+    total = where(total == math.inf, math.nan, total)
     return reshape(log(total), -1) - sum(where(_is_label(labels, logits.shape[1]), logits, 0), 1), weights * (1 / total)
 
 

@@ -7,6 +7,7 @@ input, with the mean that is left in them and the inverse of their deviation.
 
 from __future__ import annotations
 
+import math
 from typing import Any, Sequence
 
 import numpy as np
@@ -19,6 +20,7 @@ from pag_ipu.ops.creation import stop_gradient
 from pag_ipu.ops.elementwise import chain
 from pag_ipu.ops.gradient_ops import Differentiated, emitted_as, in_dtype, is_zero, zero_where
 from pag_ipu.ops.kernels import fused, spell_wanted, spread
+from pag_ipu.ops.logic import where
 from pag_ipu.ops.operands import convert, widen
 from pag_ipu.ops.powers import rsqrt
 from pag_ipu.ops.products import emit_product
@@ -80,7 +82,9 @@ def _whiten_grad(g: Tensor, x: Tensor, *rest: Tensor, groups: int, eps: float, w
         scaled = _rows(g * along_channels(rest[2], x) if rest[2:] else g, groups)
         along = plain_mean(chain(scaled, normal), axes=(1,))
         levelled = scaled - plain_mean(scaled, axes=(1,)) - chain(along, normal)
-        gradients.append(_from_rows(chain(levelled, inverse), x, groups))
+        # As from PopART's op, a row with a NaN and any gradient gives NaN, though its weight be zero.
+        is_spoilt = (inverse != inverse) & (sum(abs(_rows(g, groups)), 1, keepdims=True) != 0)
+        gradients.append(_from_rows(where(is_spoilt, math.nan, chain(levelled, inverse)), x, groups))
     parts = chain(g, _from_rows(normal, x, groups)), g
     gradients += [sum(part, [0, *range(2, x.ndim)]) for part, letter in zip(parts, wanted[1:]) if letter == "y"]
     return [convert(gradient, x.dtype) for gradient in gradients]
