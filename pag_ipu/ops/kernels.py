@@ -10,17 +10,13 @@ from typing import Any, Callable, Sequence
 
 from pag_ipu.backend import popxl
 from pag_ipu.core.linearize import Linearisation
-from pag_ipu.core.lowering import inputs_like, lowering_of, may_use_views, once, tensor_of
+from pag_ipu.core.lowering import as_list, inputs_like, lowering_of, may_use_views, once, tensor_of
 from pag_ipu.core.origin import restoring
 from pag_ipu.core.primitive import Call, Cotangent, Primitive, Tangent
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.batching import as_composite
 from pag_ipu.ops.operands import as_tensor
 from pag_ipu.ops.placement import current_ipu
-
-
-def _listed(results: Any) -> list[Any]:
-    return list(results) if isinstance(results, (tuple, list)) else [results]
 
 
 def _spelled(option: Any) -> str:
@@ -45,7 +41,7 @@ def kernel(name: str, body: Callable[..., Any]) -> Callable[..., Any]:
             with restoring(ir.create_empty_graph(title)):
                 lowering_of(popxl.gcg()).writes_nothing = may_use_views()
                 results = body(*inputs_like(tensors), **options)
-                for result in _listed(results):
+                for result in as_list(results):
                     popxl.graph_output(result)
                 return popxl.gcg(), isinstance(results, (tuple, list))
 
@@ -60,7 +56,7 @@ def rules_of(composite: Callable[..., Any]) -> tuple[Callable[..., Any], Callabl
     """The `vjp` and `jvp` of a primitive that computes `composite(*tensors, **params)`. They run it again."""
 
     def linearised(call: Call, tracked: Sequence[bool], saves: bool) -> Linearisation:
-        return Linearisation(lambda inputs: _listed(composite(*inputs, **call.params)), call.inputs, tracked, saves)
+        return Linearisation(lambda inputs: as_list(composite(*inputs, **call.params)), call.inputs, tracked, saves)
 
     def vjp(call: Call, gradients: Sequence[Tangent], needed: Sequence[bool]) -> list[Cotangent]:
         return linearised(call, needed, saves=True).pull_back(gradients)

@@ -17,7 +17,15 @@ import numpy as np
 
 from pag_ipu.backend import popxl
 from pag_ipu.core.analyses import nbytes
-from pag_ipu.core.lowering import allow_conditionals, beside_sequence, inputs_like, new_graph, once, set_outputs
+from pag_ipu.core.lowering import (
+    allow_conditionals,
+    beside_sequence,
+    in_sequence,
+    inputs_like,
+    new_graph,
+    once,
+    set_outputs,
+)
 from pag_ipu.core.origin import placed, restoring
 from pag_ipu.core.primitive import Primitive
 from pag_ipu.core.record import Spec, Value, current_record
@@ -154,7 +162,7 @@ def _number(data: Any) -> Any:
 
 def _for_each(table: RemoteTable, entries: Any, rows: Any, visit: Callable[[Any, Any, Any], None]) -> Any:
     """Call `visit(rows, position, entries[position])` for each position, in a loop. It gives `rows` back."""
-    with restoring(popxl.in_sequence()):
+    with in_sequence():
         start = raw.init((1,), popxl.int32)
         with new_graph("remote_rows") as body:
             (position, all_entries), (all_rows,) = inputs_like([start, entries]), inputs_like([rows], by_ref=[0])
@@ -215,7 +223,7 @@ def _emit_store(indices: Any, rows: Any, table: RemoteTable) -> tuple[()]:
 
     with beside_sequence():
         entries = _in_blocks(indices, table)
-    with restoring(popxl.in_sequence()):
+    with in_sequence():
         store(entries, _padded(rows, entries.shape, lambda shape: raw.init(shape, popxl.float32)))
     return ()
 

@@ -150,7 +150,7 @@ class Model(Parameters):
     def choose(self, dtype: Any, sparse: Any, frozen: Any, trainable: Any) -> None:
         if dtype is not None and not as_dtype(dtype).is_floating_point:
             raise TypeError(f"dtype must be float16 or float32, not {as_dtype(dtype).name}")
-        self.half = dtype is not None and as_dtype(dtype) == popxl.float16
+        self.half = dtype is not None and is_half(dtype)
         wanted = set(self.names if trainable is None else matching("trainable", trainable, self.names))
         wanted -= set(matching("frozen", frozen, self.names))
         by_rows, self.parameters = set(matching("sparse", sparse, self.names)), {}

@@ -72,7 +72,6 @@ class Objective:
         self._origin = current_origin("")
         self.sent: dict[str, RemoteBuffer] = {}
         self.usual_count = self._labels = 1
-        self._shares: dict[Any, Tensor] = {}
 
     def emit(self, state: list[Tensor], batch: BatchType, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Sums, Each]:
         """The new state, and the results."""
@@ -141,6 +140,10 @@ class Objective:
             gradients = linearisation.gradients([seed])
         # A `Mean` most often counts some of the labels, or of the examples.
         self.usual_count = 1 if weight is None else self._labels
+        share = weight
+        if weight is not None and self._half_sums:
+            with placed(ipu_holding(weight)):
+                share = weight / self.usual_count
         for parameter, gradient in zip(self._model.parameters.values(), gradients):
             if gradient is None:
                 continue
@@ -148,8 +151,8 @@ class Objective:
                 self._send(parameter.name, _weighted(gradient.whole(), weight))
             elif not parameter.is_sparse:
                 dtype = parameter.dtype if self._half_sums else popxl.float32
-                share = weight if weight is None or dtype == popxl.float32 else self._share(weight)
-                sums.gradients[parameter.name] = _weighted(gradient.whole(), share, dtype)
+                factor = weight if dtype == popxl.float32 else share
+                sums.gradients[parameter.name] = _weighted(gradient.whole(), factor, dtype)
             elif gradient.dense is None:
                 indices, values = gradient.compact()
                 each.rows[parameter.name] = Rows(
@@ -164,12 +167,6 @@ class Objective:
         if not sums.gradients and not each.rows and not self.sent:
             raise ValueError("the loss depends on no parameter that is trained, so a step would change nothing")
         return weight
-
-    def _share(self, weight: Tensor) -> Tensor:
-        if weight._value not in self._shares:
-            with placed(ipu_holding(weight)):
-                self._shares[weight._value] = weight / self.usual_count
-        return self._shares[weight._value]
 
     def _send(self, name: str, gradient: Tensor) -> None:
         # Under `pag.eager` each micro-batch is traced, so the first can begin the sum. A loop needs zeros before it.
