@@ -17,6 +17,8 @@ class Role(enum.Enum):
     BROADCAST = "its input repeated, which costs less to make again than to keep"
     SUM = "the sum of its two inputs"
     SCALED = "the elementwise product of its two inputs"
+    QUOTIENT = "its first input over its second"
+    TOTAL = "the sum of its input over some axes"
     CHOICE = "its second input where its first is true, and elsewhere its third"
     ZEROS = "zeros"
     PRODUCT = "the matrix product of its two inputs"

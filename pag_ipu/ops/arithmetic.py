@@ -51,6 +51,7 @@ _div = elementwise(
     lambda out, a, b: -(a / b) / b,
     wide=True,
     onnx="Div",
+    role=Role.QUOTIENT,
     linear_in=_FIRST,
 )
 _fmod = elementwise(

@@ -101,6 +101,10 @@ _take_with_gaps = linear(
 )
 
 
+def is_lookup(node: Node) -> bool:
+    return node.primitive is _take
+
+
 def has_own_look_up(x: Any) -> bool:
     """Such a table is not an input of a body. The body uses it from outside, so that it is never made whole."""
     return isinstance(x, Tensor) and x._value.variable is not None and x._value.variable.look_up is not None

@@ -88,9 +88,7 @@ def _softmax_loss_backward(call: Call, g: Tensor, needed: Sequence[bool]) -> lis
 
 
 _row_gradients = emitted_as(fused("softmax_loss_grad", _softmax_loss_grad, batch=by_rows), _emit_softmax_loss_grad)
-_row_losses = emitted_as(
-    fused("softmax_loss", _softmax_loss, _softmax_loss_backward, batch=by_rows), _emit_softmax_loss
-)
+row_losses = emitted_as(fused("softmax_loss", _softmax_loss, _softmax_loss_backward, batch=by_rows), _emit_softmax_loss)
 
 
 def _classes_last(x: Any, axis: int) -> Tensor:
@@ -191,7 +189,7 @@ def cross_entropy(
         losses = sum(where(_is_label(labels[0], classes), logs, 0), -1) * (label_smoothing - 1)
         smoothing = sum(logs if weight is None else logs * weight, -1) * (-label_smoothing / classes)
         return _reduce_labelled(losses, smoothing, labels, weight, reduction, x.dtype)
-    rows = _row_losses(reshape(x, (-1, classes)), reshape(labels[0], -1))[0] if x.size else zeros(0)
+    rows = row_losses(reshape(x, (-1, classes)), reshape(labels[0], -1))[0] if x.size else zeros(0)
     return _reduce_labelled(reshape(rows, x.shape[:-1]), None, labels, weight, reduction, x.dtype)
 
 

@@ -14,6 +14,7 @@ from pag_ipu.backend import popxl
 from pag_ipu.core.definition import Role
 from pag_ipu.core.origin import op
 from pag_ipu.core.primitive import Call, Primitive, Tangent, linear, or_zeros
+from pag_ipu.core.record import Node
 from pag_ipu.core.tensor import Tensor, Window
 from pag_ipu.ops.batching import along
 from pag_ipu.ops.creation import broadcast_to, cast, zeros
@@ -120,7 +121,16 @@ _sum = linear(
     onnx=lambda g, node, x, axes: g.ReduceSum(x, axes, keepdims=0),
     batch=along("axes"),
     rounds_once=True,
+    role=Role.TOTAL,
 )
+
+
+def windows_of(node: Node) -> list[tuple[int, int, int]]:
+    """The axis, start and stop of each result of a slice or a split. Other nodes have none."""
+    if node.primitive is _split:
+        sizes = node.params["sizes"]
+        return [(node.params["axis"], stop - size, stop) for size, stop in zip(sizes, itertools.accumulate(sizes))]
+    return [(node.params["axis"], node.params["start"], node.params["stop"])] if node.primitive is _slice else []
 
 
 @op
