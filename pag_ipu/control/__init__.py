@@ -10,4 +10,5 @@ from pag_ipu.core.library import library as _library
 
 vars(_library).update(map_blocks=_blockwise.map_blocks, recomputed=_blockwise.recomputed)
 vars(_library).update(batch_composite=_interpreter.batch_composite, batch_by_loop=_vmap.batch_by_loop)
+vars(_library).update(with_mapped_rules=_interpreter.with_mapped_rules)
 vars(_library).update(custom_vjp=_custom.custom_vjp, scan=_scan.scan, while_loop=_while_loop.while_loop)

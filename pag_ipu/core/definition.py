@@ -59,6 +59,8 @@ class Definition:
     view: bool = False
     # In place of `emit` where nothing overwrites an input or a result: the same, sharing the inputs' memory.
     emit_view: Callable[..., Any] | None = None
+    # It multiplies matrices, and its `emit` takes PopXL's `available_memory_proportion` and `partials_type`.
+    is_tunable: bool = False
     # In float16 it gives what float32 would, rounded.
     rounds_once: bool = False
     # Its `vjp` takes `Rows` as they are.

@@ -77,9 +77,17 @@ def _dilate(t: Any, axis: int, step: int) -> Any:
     return _view(raw.reshape_(spaced, resized(t.shape, axis, length * step)), axis, 0, (length - 1) * step + 1)
 
 
-def _emit_conv(x: Any, weight: Any, geometry: Geometry) -> Any:
+def _tuned(available_memory_proportion: float | None = None, partials_type: Any = None) -> dict[str, Any]:
+    """A product's options, as PopXL's convolutions spell them."""
+    return {
+        "available_memory_proportions": available_memory_proportion and [available_memory_proportion],
+        "partials_types": ["half"] if partials_type == popxl.float16 else None,
+    }
+
+
+def _emit_conv(x: Any, weight: Any, geometry: Geometry, **tuning: Any) -> Any:
     pads = geometry.before + geometry.after
-    y = raw.conv(x, weight, geometry.stride, pads, geometry.dilation, geometry.groups)
+    y = raw.conv(x, weight, geometry.stride, pads, geometry.dilation, geometry.groups, **_tuned(**tuning))
     for axis, length in enumerate(geometry.positions, 2):  # Output padding of a whole stride adds positions.
         y = _window(y, axis, 0, length)
     return y
@@ -90,7 +98,7 @@ def _on_axis(geometry: Geometry, place: int, **fields: int) -> Geometry:
     return geometry._replace(**changed)
 
 
-def _view_polyphase(y: Any, weight: Any, geometry: Geometry, place: int) -> Any:
+def _view_polyphase(y: Any, weight: Any, geometry: Geometry, place: int, **tuning: Any) -> Any:
     """A transposed convolution that is dilated on one axis of space, from one that is not.
 
     PopXL's op takes no dilation, and zeros between the taps would spread a NaN to results that do not read it. Input
@@ -110,7 +118,7 @@ def _view_polyphase(y: Any, weight: Any, geometry: Geometry, place: int) -> Any:
             part = _view(_view(folded, 0, first, last - first), axis + 1, 0, length)
             size = (length - 1) * stride + geometry.kernel[place]
             plain = _on_axis(geometry, place, size=size, positions=length, stride=stride, before=0, dilation=1)
-            x = _view_transposed(raw.reshape_(part, ((last - first) * batch, *part.shape[2:])), weight, plain)
+            x = _view_transposed(raw.reshape_(part, ((last - first) * batch, *part.shape[2:])), weight, plain, **tuning)
             x = raw.reshape_(x, (*x.shape[: axis + 1], 1, *x.shape[axis + 1 :]))
             results.update({phase: _view(x, 0, (phase - first) * batch, batch) for phase in range(first, last)})
     length = -(-(geometry.before[place] + geometry.size[place]) // geometry.dilation[place])
@@ -126,8 +134,8 @@ def _view_polyphase(y: Any, weight: Any, geometry: Geometry, place: int) -> Any:
     return _view(_dilate(x, axis, common), axis, geometry.before[place], geometry.size[place])
 
 
-def _emit_transposed(y: Any, weight: Any, geometry: Geometry) -> Any:
-    x = _view_transposed(y, weight, geometry)
+def _emit_transposed(y: Any, weight: Any, geometry: Geometry, **tuning: Any) -> Any:
+    x = _view_transposed(y, weight, geometry, **tuning)
     # What was pieced together from views is copied once, into a tensor of its own.
     return raw.reshape(x, x.shape) if _dilated_axes(geometry) else x
 
@@ -136,18 +144,17 @@ def _dilated_axes(geometry: Geometry) -> list[int]:
     return [place for place, pair in enumerate(zip(geometry.kernel, geometry.dilation)) if min(pair) > 1]
 
 
-def _view_transposed(y: Any, weight: Any, geometry: Geometry) -> Any:
+def _view_transposed(y: Any, weight: Any, geometry: Geometry, **tuning: Any) -> Any:
     rank, dilated = len(geometry.size), _dilated_axes(geometry)
     if dilated:
-        return _view_polyphase(y, weight, geometry, dilated[0])
+        return _view_polyphase(y, weight, geometry, dilated[0], **tuning)
     # The op crops what it can without a negative padding of its input, and so never computes that.
     lows = [min(pad, k - 1) for pad, k in zip(geometry.before, weight.shape[2:])]
     highs = [min(max(pad, 0), k - 1) for pad, k in zip(pads_after(geometry), weight.shape[2:])]
     extras = [min(max(-pad, 0), step - 1) for pad, step in zip(pads_after(geometry), geometry.stride)]
+    options = {"output_padding": tuple(extras), **_tuned(**tuning)}
     with beside_sequence():
-        x = raw.conv_transpose(
-            y, weight, geometry.stride, (*lows, *highs), (1,) * rank, geometry.groups, output_padding=tuple(extras)
-        )
+        x = raw.conv_transpose(y, weight, geometry.stride, (*lows, *highs), (1,) * rank, geometry.groups, **options)
     # The SDK replaces that op by two that have no order. This view keeps them before a later write to the weight.
     x = raw.reshape_(x, x.shape)
     for axis, (start, low, length) in enumerate(zip(geometry.before, lows, geometry.size), 2):
@@ -161,7 +168,7 @@ def pads_after(geometry: Geometry) -> list[int]:
     return [(n - 1) * step + k - low - size for (n, step, k), low, size in zip(reaches, geometry.before, geometry.size)]
 
 
-def _emit_weight_grad(x: Any, y: Any, geometry: Geometry) -> Any:
+def _emit_weight_grad(x: Any, y: Any, geometry: Geometry, **tuning: Any) -> Any:
     # A convolution of x with y, in which the batch is what is summed over and stride and dilation change places.
     after = pads_after(geometry)
     for axis, pad in enumerate(after, 2):
@@ -175,7 +182,7 @@ def _emit_weight_grad(x: Any, y: Any, geometry: Geometry) -> Any:
         swapped = raw.transpose_(grouped, (2, 1, 0, *[axis + 1 for axis in space]))
         images = raw.reshape_(swapped, (channels // groups, groups * batch, *size))
     filters, pads = raw.transpose_(y, (1, 0, *space)), (*geometry.before, *[max(pad, 0) for pad in after])
-    weight = raw.conv(images, filters, geometry.dilation, pads, geometry.stride, groups)
+    weight = raw.conv(images, filters, geometry.dilation, pads, geometry.stride, groups, **_tuned(**tuning))
     for axis, length in enumerate(geometry.kernel, 2):
         weight = _view(weight, axis, 0, length)
     return raw.transpose_(weight, (1, 0, *space))
@@ -249,6 +256,7 @@ _conv: Primitive = linear(
     lambda g, x, weight, **params: transposed(g, weight, **params),
     lambda g, x, weight, **params: _weight_grad(x, g, **params),
     costly=True,
+    is_tunable=True,
     onnx=_write_conv,
     flops=lambda node: _flops(node.outputs[0], node.inputs[1]),
     batch=_batch,
@@ -259,6 +267,7 @@ _transposed: Primitive = linear(
     lambda g, y, weight, **params: _conv(g, weight, **params),
     lambda g, y, weight, **params: _weight_grad(g, y, **params),
     costly=True,
+    is_tunable=True,
     onnx=_write_transposed,
     flops=lambda node: _flops(*node.inputs),
     batch=_batch,
@@ -269,6 +278,7 @@ _weight_grad: Primitive = linear(
     lambda g, x, y, **params: transposed(y, g, **params),
     lambda g, x, y, **params: _conv(x, g, **params),
     costly=True,
+    is_tunable=True,
     onnx=_write_weight_grad,
     flops=lambda node: _flops(node.inputs[1], node.outputs[0]),
     batch=lambda batch, x, y, geometry: _as_groups(batch, 1, 1, 0),

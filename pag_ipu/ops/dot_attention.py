@@ -2,6 +2,7 @@
 
 Short sequences take two products and a softmax. Long ones take the same three for one block of queries at a time, in a
 loop whose derivatives compute a block's weights again. A block sees every key, so its softmax is the plain one.
+Between the two, float16 keeps its weights in float16 alone, and makes them a block at a time.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from pag_ipu.core.origin import op
 from pag_ipu.core.scope import is_training
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.creation import arange, broadcast_to, stop_gradient
-from pag_ipu.ops.half_attention import half_product, with_half_gradients
+from pag_ipu.ops.half_attention import half_product, round_weights, with_half_gradients
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.operands import as_float, as_tensor, convert, is_tensor, same_dtype, widen
 from pag_ipu.ops.probabilities import row_softmax
@@ -30,6 +31,9 @@ from pag_ipu.ops.shape import concat, moveaxis, reshape, slice, split, swapaxes
 # The most queries in a block. Blocks are used from `LONG` queries and keys on: at the usual width of 64, shorter scores
 # take less memory than the arguments and the result, so are not worth a loop and a second product.
 BLOCK, LONG = 128, 256
+# Up to so many queries and keys, float16 keeps its weights. At two bytes each, a query's take less than the six bytes
+# each of a short sequence of `LONG`, and the backward pass is spared a product and a float32 softmax.
+KEPT = 512
 _FEWEST_BLOCKS = 4
 _MOST_LOOPS = 4
 
@@ -84,19 +88,16 @@ class _Options(NamedTuple):
     # Of dropout, and whether its seed comes from the hidden one.
     p: float
     is_hidden: bool
+    in_loop: bool = False
 
 
-def _attend(
-    operands: Sequence[Tensor], mask: Tensor | None, causal: Tensor | bool, seed: Tensor | None, options: _Options
-) -> Tensor:
-    """For a block, `causal` is which scores are hidden, and the operands go on with the key and value in float32."""
-    query, key, value, *wide = operands
-    is_half = query.dtype == popxl.float16 and all(x.size for x in operands)
+def _weights(query: Tensor, key: Tensor, mask: Tensor | None, causal: Tensor | bool, options: _Options) -> Tensor:
+    """In float32. For a block, `causal` is which scores are hidden."""
     scale, transposed = options.scale, swapaxes(key, -1, -2)
-    if is_half:
+    if query.dtype == popxl.float16 and query.size and key.size:
         first = functools.partial(half_product, scale=scale, wide=True)
         scores, scale = _product(first, query, transposed, options.grouped), 1.0
-    elif mask is None and not wide:
+    elif mask is None and not options.in_loop:
         scores = _product(matmul, widen(query), widen(transposed), options.grouped)
     else:
         scores, scale = _product(matmul, widen(query) * scale, widen(transposed), options.grouped), 1.0
@@ -104,14 +105,36 @@ def _attend(
         scores = _masked(scores, mask)
     if isinstance(causal, Tensor):
         scores, causal = where(causal, -np.inf, scores), False
-    weights = row_softmax(scores, scale=scale, causal=causal, masked=mask is not None) if scores.size else scores
+    return row_softmax(scores, scale=scale, causal=causal, masked=mask is not None) if scores.size else scores
+
+
+def _half_weights(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, options: _Options) -> Tensor:
+    """Only a block of them is ever in float32."""
+    length, keys, blocks = query.shape[-2], key.shape[-2], []
+    for rows in np.array_split(np.arange(length), math.ceil(length / BLOCK)):
+        start, stop = int(rows[0]), int(rows[-1]) + 1
+        seen, own = min(stop, keys) if causal else keys, mask
+        if own is not None and own.shape[-2:-1] == (length,):
+            own = slice(own, start, stop, axis=-2)
+        own = slice(own, 0, seen, axis=-1) if own is not None and own.ndim else own
+        later = causal and arange(seen) > reshape(arange(start, stop), (-1, 1))
+        block = _weights(slice(query, start, stop, axis=-2), slice(key, 0, seen, axis=-2), own, later, options)
+        blocks.append(pad_axis(round_weights(block, dtype=query.dtype), 0, keys - seen, block.ndim - 1))
+    return concat(blocks, -2)
+
+
+def _mixed(
+    operands: Sequence[Tensor], weights: Tensor, mask: Tensor | None, seed: Tensor | None, options: _Options
+) -> Tensor:
+    """The values' weighted sums. In a loop the operands go on with the key and value in float32."""
+    query, key, value, *wide = operands
     kept = weights if seed is None or not weights.size else dropped(weights, seed, options.p, options.is_hidden)
-    if not is_half:
+    if query.dtype != popxl.float16 or not all(x.size for x in operands):
         return convert(_product(matmul, kept, widen(value), options.grouped), value.dtype)
     rounded = convert(stop_gradient(kept), value.dtype)
 
     def mix(a: Tensor, b: Tensor) -> Tensor:
-        return half_product(a, b, reshape(rounded, a.shape), scale=1.0, wide=False)
+        return half_product(a, b, *[reshape(rounded, a.shape)] * (a.dtype != b.dtype), scale=1.0, wide=False)
 
     result = _product(mix, kept, value, options.grouped)
     if result.shape[:-1] != weights.shape[:-1]:  # The value has batch axes that the scores lack.
@@ -140,8 +163,9 @@ def _in_blocks(
         mask = slice(mask, 0, seen, axis=-1) if mask is not None and mask.ndim else mask
         later = causal and arange(seen) > reshape(arange(size), (size, 1)) + number * size
         own_seed = None if seed is None else derive_seed(seed, number)
+        weights = _weights(queries, shared[0], mask, later, options)
         # Their gradients are summed over the blocks in float32.
-        return _attend([queries, *shared, *map(widen, shared)], mask, later, own_seed, options)
+        return _mixed([queries, *shared, *map(widen, shared)], weights, mask, own_seed, options)
 
     stacks = [_as_blocks(query, count, size), arange(count)]
     if mask is not None and mask.shape[-2:-1] == (length,):
@@ -176,7 +200,8 @@ def attention(
     `is_causal`. A query that may look nowhere gives zeros. `dropout_p` and `seed` are those of `ops.dropout`.
 
     From 256 queries and 256 keys on, memory is linear in the length: only the arguments are kept, no more than 128
-    rows of the scores exist at once, and the backward pass repeats the first product and the softmax.
+    rows of the scores exist at once, and the backward pass repeats the first product and the softmax. Up to 512 of
+    each, float16 keeps its weights instead, at two bytes a score.
     """
     query, key, value = map(as_float, same_dtype(query, key, value))
     shape = _scores_shape(query, key, value, enable_gqa)
@@ -186,8 +211,14 @@ def attention(
     options = _Options(scale, bool(enable_gqa), float(dropout_p), seed is None)
     seed = dropout_seed(seed) if drops else None
     if min(shape[-2:]) >= LONG and query.size and key.size and value.size:
-        attend = functools.partial(_in_blocks, causal=bool(is_causal), options=options)
+        # With batch axes that only the value has, there is no guarded way back through float16 weights.
+        batch = np.broadcast_shapes(shape[:-2], (*value.shape[:-3], 1) if enable_gqa else value.shape[:-2])
+        if query.dtype == popxl.float16 and max(shape[-2:]) <= KEPT and batch == shape[:-2]:
+            weights = _half_weights(query, key, mask, bool(is_causal), options)
+            return _mixed([query, key, value], weights, mask, seed, options)
+        attend = functools.partial(_in_blocks, causal=bool(is_causal), options=options._replace(in_loop=True))
         return library.recomputed(attend, query, key, value, mask, seed)
     if enable_gqa:
         key, value = _repeat_heads(key, query), _repeat_heads(value, query)
-    return _attend([query, key, value], mask, bool(is_causal), seed, options._replace(grouped=False))
+    options = options._replace(grouped=False)
+    return _mixed([query, key, value], _weights(query, key, mask, bool(is_causal), options), mask, seed, options)

@@ -20,14 +20,16 @@ from pag_ipu.ops.placement import current_ipu
 
 
 def _spelled(option: Any) -> str:
+    if isinstance(option, popxl.dtype):
+        return option.name
     return "".join(f"{number}_" for number in option) if isinstance(option, tuple) else str(option)
 
 
 def kernel(name: str, body: Callable[..., Any]) -> Callable[..., Any]:
     """An `emit` that calls the raw PopXL `body(*tensors, **options)` as the subgraph `pag_kernel_<name>.<options>`.
 
-    The options are numbers, tuples of ints, bools or words, and are spelled `key=value,key=value`. The result is a
-    tensor, or a tuple if the body gives a sequence.
+    The options are numbers, tuples of ints, bools, dtypes or words, and are spelled `key=value,key=value`. The
+    result is a tensor, or a tuple if the body gives a sequence.
     """
 
     def emit(*tensors: Any, **options: Any) -> Any:

@@ -18,6 +18,9 @@ from pag_ipu.ops.creation import zeros
 from pag_ipu.ops.operands import as_float, same_dtype, widen
 from pag_ipu.ops.shape import reshape, swapaxes
 
+# PopXL's options for a product, which a primitive that `is_tunable` takes.
+TUNING = ("available_memory_proportion", "partials_type")
+
 
 def _product_for(x: Tensor, a: Tensor, b: Tensor, options: dict[str, Any]) -> Tensor:
     if np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) != x.shape[:-2]:
@@ -57,6 +60,7 @@ product = linear(
     onnx="MatMul",
     flops=lambda node: 2 * size(node.outputs[0]) * node.inputs[0].shape[-1],
     role=Role.PRODUCT,
+    is_tunable=True,
     batch=_batch_product,
 )
 
@@ -86,5 +90,5 @@ def matmul(a: Any, b: Any, *, available_memory_proportion: float | None = None, 
     if a.ndim == 1 or b.ndim == 2:
         # As one matrix, so that the gradient of shared weights is one product and not a batch to be summed.
         a = reshape(a, (-1, inner))
-    options = {"available_memory_proportion": available_memory_proportion, "partials_type": partials_type}
+    options = dict(zip(TUNING, (available_memory_proportion, partials_type)))
     return reshape(product(a, b, **{key: value for key, value in options.items() if value is not None}), shape)

@@ -1,11 +1,10 @@
-"""Gives each matrix product the options that were chosen for the whole program, unless it has its own."""
+"""Gives each product and convolution the options that were chosen for the whole program, unless it has its own."""
 
 from __future__ import annotations
 
 import dataclasses
 
 from pag_ipu.backend import popxl
-from pag_ipu.core.definition import Role
 from pag_ipu.core.interpreter import everywhere, rewritten
 from pag_ipu.core.program import Program
 from pag_ipu.core.record import Node
@@ -14,10 +13,10 @@ from pag_ipu.passes.settings import PassSettings
 
 def set_product_options(program: Program, settings: PassSettings) -> Program:
     def visit(node: Node) -> Node | None:
-        if node.primitive.role is not Role.PRODUCT or node.is_lowered:
+        if not node.primitive.is_tunable or node.is_lowered:
             return None
         options = {}
-        if settings.half_partials and node.outputs[0].dtype == popxl.float16:
+        if settings.half_partials and any(x.dtype == popxl.float16 for x in node.outputs):
             options["partials_type"] = popxl.float16
         if node.ipu in settings.memory_proportions:
             options["available_memory_proportion"] = settings.memory_proportions[node.ipu]

@@ -72,7 +72,7 @@ def _shape_of(function, x):
 
 
 @counts
-@pytest.mark.parametrize("length", [16, 256])
+@pytest.mark.parametrize("length", [16, 256, 520])
 def test_float16_attention_has_float16_operands_and_one_op_for_each_of_its_draws(length):
     def loss(x, bias):
         for _ in range(2):
@@ -113,14 +113,18 @@ def test_float16_norms_are_accurate_far_from_zero_and_with_a_tiny_eps():
             assert_close_to_torch(results, theirs, [x], scaled)
 
 
-def test_float16_attention_is_accurate_where_its_scores_or_their_gradients_do_not_fit():
+@pytest.mark.parametrize(
+    "length, attend",
+    [(128, ops.attention), (256, ops.attention), pytest.param(256, pag.vmap(ops.attention), marks=pytest.mark.slow)],
+)
+def test_float16_attention_is_accurate_where_its_scores_or_their_gradients_do_not_fit(length, attend):
     def with_gradients(g, *qkv):
-        y, pull_back = pag.vjp(ops.attention, *qkv)
+        y, pull_back = pag.vjp(attend, *qkv)
         return y, *pull_back(g)
 
-    program, (g, q, k, v) = pag.compile(with_gradients), np.random.default_rng(0).normal(size=(4, 2, 128, 16))
+    program, (g, q, k, v) = pag.compile(with_gradients), np.random.default_rng(0).normal(size=(4, 2, length, 16))
     lean = np.eye(16)[0] * 600
-    for arrays in [(g * 1e-4, q, k, v), (g * 300, q / 8, k / 8, v * 300), (g, q, k, v + 300)]:
+    for arrays in [(g * 1e-4, q, k, v), (g * 300, q / 8, k / 8, v * 300), (g, q, k, v + 300), (g / 8, q, k, v * 1e4)]:
         first, *others = map(np.float16, arrays)
         assert_close_to_torch(program(first, *others), F.scaled_dot_product_attention, others, first)
     q[..., 0] = k[..., 0] = 0
@@ -129,7 +133,10 @@ def test_float16_attention_is_accurate_where_its_scores_or_their_gradients_do_no
     np.testing.assert_allclose(program(np.float16(g), *huge)[0], expected, atol=0.01)
 
 
-def test_the_mask_of_float16_attention_is_the_same_going_back():
+@pytest.mark.parametrize("long", [256, 4])
+def test_the_mask_of_float16_attention_is_the_same_going_back(monkeypatch, long):
+    monkeypatch.setattr(ops.dot_attention, "LONG", long)
+
     def gradients(*qkv):
         def loss(*qkv):
             return ops.sin(ops.attention(*qkv, dropout_p=0.5)).sum()

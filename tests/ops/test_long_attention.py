@@ -27,6 +27,7 @@ CASES = harness.cases_of(Row("attention", _attention, *SAMPLES))
 def tiny_blocks(monkeypatch):
     monkeypatch.setattr(dot_attention, "BLOCK", 2)
     monkeypatch.setattr(dot_attention, "LONG", 3)
+    monkeypatch.setattr(dot_attention, "KEPT", 0)
 
 
 @pytest.mark.parametrize(
@@ -39,6 +40,14 @@ def tiny_blocks(monkeypatch):
 )
 def test_value_and_derivatives(tiny_blocks, case, dtype):
     harness.compare(case, dtype, harness.run([case], dtype)[0])
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(x, id=x.label, marks=[pytest.mark.slow] * bool(number)) for number, x in enumerate(CASES)]
+)
+def test_value_and_derivatives_with_weights_kept_in_float16(tiny_blocks, monkeypatch, case):
+    monkeypatch.setattr(dot_attention, "KEPT", 20)
+    harness.compare(case, "float16", harness.run([case], "float16")[0])
 
 
 def test_dropout_is_the_same_in_every_pass_and_differs_between_blocks(tiny_blocks):
@@ -106,7 +115,10 @@ def test_layers_share_their_code_and_no_tensor_is_square():
 
 
 @pytest.mark.slow
-def test_on_a_second_ipu_in_a_loop_of_layers_with_float16(monkeypatch):
+@pytest.mark.parametrize("kept", [0, 512])
+def test_on_a_second_ipu_in_a_loop_of_layers_with_float16(monkeypatch, kept):
+    monkeypatch.setattr(dot_attention, "KEPT", kept)
+
     def loss(weights, x):
         x, weights = pag.fan_out(x, [1])[0], pag.fan_out(weights, [1])[0]
         with pag.popxl.ipu(1):

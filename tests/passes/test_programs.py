@@ -1,5 +1,8 @@
 """What the passes make of a step, counted in the PopXL program."""
 
+import contextlib
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -158,3 +161,23 @@ def test_options_for_products_reach_them():
     program = report(dtype=np.float16, precision=pag.Precision(partials=np.float16)).program
     products = [node for node in program.all_nodes() if node.primitive.name == "matmul"]
     assert products and all(node.params["partials_type"].name == "float16" for node in products)
+
+
+def test_options_for_products_reach_convolutions_and_attention():
+    def loss(weight, x):
+        x = ops.conv_transpose(ops.conv(x * weight[0, 0, 0], weight), weight, stride=2, dilation=2)
+        return ops.attention(x, x, x).sum()
+
+    half = {"dtype": np.float16, "precision": pag.Precision(partials=np.float16)}
+    trainer, raw = pag.Trainer(loss, np.ones((2, 2, 3)), pag.optim.SGD(0.1), **half), pag.popxl.ops
+    trainer._programs.options = trainer._programs.options._replace(memory_proportions={0: 0.25})
+    with contextlib.ExitStack() as stack:
+        names = ("conv", "conv_transpose", "matmul")
+        spies = [stack.enter_context(mock.patch.object(raw, name, wraps=getattr(raw, name))) for name in names]
+        ir = trainer.report(np.ones((1, 2, 8))).ir
+    read = {id(t) for graph in called_graphs(ir) for op in graph._ops for t in op.inputs}
+    convs, transposes, products = ([x.kwargs for x in spy.call_args_list if id(x.args[0]) in read] for spy in spies)
+    assert transposes and all(x["partials_types"] == ["half"] for x in convs + transposes)
+    assert all(x["available_memory_proportions"] == [0.25] for x in convs + transposes)
+    assert len(products) == 6 and all(x["available_memory_proportion"] == 0.25 for x in products)
+    assert all(("partials_type" in x) == (x["output_type"] is None) for x in products)
