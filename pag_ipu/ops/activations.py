@@ -20,7 +20,7 @@ from pag_ipu.ops.formulas import above, choose, in_float32
 from pag_ipu.ops.gradient_ops import Differentiated, emitted_as, is_zero, zero_where
 from pag_ipu.ops.kernels import fused, kernel
 from pag_ipu.ops.logic import where
-from pag_ipu.ops.operands import as_axis, as_float, convert, same_dtype, widen
+from pag_ipu.ops.operands import as_axis, as_choices, as_float, convert, same_dtype, widen
 from pag_ipu.ops.piecewise import abs, clip
 from pag_ipu.ops.shape import reshape, split
 from pag_ipu.ops.trigonometric import tanh
@@ -84,12 +84,30 @@ def _gelu_rule(call: Call, derivatives: Any, needed: Any = None) -> list[Tangent
     return [_gelu_backward(derivatives[0], *call.inputs, **call.params)]
 
 
+def _between(x: Any, low: float, high: float) -> Any:
+    return choose(above(low, x), low, choose(above(x, high), high, x))
+
+
+def _emit_hardtanh(x: Any, low: float, high: float) -> Any:
+    # PopART would move an infinite bound to the largest float16.
+    return raw.clip(x, low, high) if math.isfinite(low) and math.isfinite(high) else _between(x, low, high)
+
+
+def _hardtanh_rule(call: Call, derivatives: Any, needed: Any = None) -> list[Tangent]:
+    (out,), low, high = call.outputs, call.params["low"], call.params["high"]
+    return [where((out == low) | (out == high), 0, derivatives[0])]
+
+
 # ONNX Runtime's Relu keeps the sign of -0.0.
 _relu = elementwise("relu", raw.relu, lambda out, x: out > 0, onnx=lambda g, node, x: g.Abs(g.Relu(x)))
-_hardtanh = elementwise(
+_hardtanh = Primitive(
     "hardtanh",
-    lambda x, low, high: choose(above(low, x), low, choose(above(x, high), high, x)),
-    lambda out, x, low, high: ~((out == low) | (out == high)),
+    _emit_hardtanh,
+    _hardtanh_rule,
+    _hardtanh_rule,
+    composite=_between,
+    batch=broadcasting,
+    linear_in=(),
 )
 _sigmoid = elementwise("sigmoid", _emit_sigmoid, lambda out, x: out * (1 - out), onnx="Sigmoid")
 _softplus = elementwise("softplus", _emit_softplus, lambda out, x: _sigmoid(x), onnx="Softplus")
@@ -142,7 +160,8 @@ def hardtanh(x: Any, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
     x = as_float(x)
     if min_val > max_val:
         raise ValueError(f"min_val {min_val} is greater than max_val {max_val}")
-    return _hardtanh(x, low=float(min_val), high=float(max_val))
+    low, high = (float(as_choices(x, bound)[1]) for bound in (min_val, max_val))
+    return _hardtanh(x, low=low, high=high)
 
 
 @op

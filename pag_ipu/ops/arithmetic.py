@@ -16,7 +16,17 @@ from pag_ipu.ops.elementwise import elementwise
 from pag_ipu.ops.float32_sums import is_total, keeps_totals, unrounded
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.narrow_ints import in_int32
-from pag_ipu.ops.operands import as_float, as_tensor, broadcastable, convert, is_tensor, same_dtype, widen
+from pag_ipu.ops.operands import (
+    as_float,
+    as_tensor,
+    broadcastable,
+    convert,
+    is_tensor,
+    overflows_float16,
+    same_dtype,
+    widen,
+    widened,
+)
 
 _BOTH, _EACH, _FIRST = [(0, 1)], [(0,), (1,)], [(0,)]
 
@@ -69,33 +79,35 @@ def _numbers(a: Any, b: Any) -> list[Tensor]:
     return [convert(x, popxl.int32) if x.dtype == popxl.bool else x for x in broadcastable(a, b)]
 
 
-def _exceeds_float16(x: Any, number: Any) -> bool:
-    """Whether a float16 tensor meets a number that float16 would turn into infinity or nearly zero."""
+def _underflows_float16(x: Any, number: Any) -> bool:
+    """Whether a float16 tensor meets a number that float16 would turn into nearly zero."""
     if not is_tensor(x) or x.dtype != popxl.float16 or not isinstance(number, (int, float, np.number)):
         return False
-    limits = np.finfo(np.float16)
-    return bool(number != 0 and not float(limits.tiny) <= abs(float(number)) <= float(limits.max))
+    return 0 < abs(float(number)) < float(np.finfo(np.float16).tiny)
+
+
+def _applied(primitive: Primitive, a: Any, b: Any, wide: bool = False) -> Tensor:
+    if wide or overflows_float16(a, b):
+        return convert(primitive(*_numbers(*widened(a, b))), popxl.float16)
+    return primitive(*_numbers(a, b))
 
 
 def _scaled(primitive: Primitive, a: Any, b: Any) -> Tensor:
-    if _exceeds_float16(a, b) or _exceeds_float16(b, a):
-        wide = [widen(as_tensor(x)) if is_tensor(x) else x for x in (a, b)]
-        return convert(primitive(*_numbers(*wide)), popxl.float16)
-    return primitive(*_numbers(a, b))
+    return _applied(primitive, a, b, wide=_underflows_float16(a, b) or _underflows_float16(b, a))
 
 
 @op
 @keeps_totals
 def add(a: Any, b: Any) -> Tensor:
     """`a + b`, broadcast. Tensors must have one dtype, which numbers and arrays take. Two bools add as int32."""
-    return _add(*_numbers(a, b))
+    return _applied(_add, a, b)
 
 
 @op
 @keeps_totals
 def sub(a: Any, b: Any) -> Tensor:
     """`a - b`, with the broadcasting and dtypes of `add`."""
-    return _sub(*_numbers(a, b))
+    return _applied(_sub, a, b)
 
 
 @op
@@ -115,7 +127,7 @@ def div(a: Any, b: Any) -> Tensor:
             raise TypeError(f"`/` needs floats, but got {found}; cast to a float, or use `//`")
         a = as_float(a)
     if is_total(b) and b.size == 1:
-        return convert(_div(*_numbers(widen(same_dtype(a, b)[0]), unrounded(b))), popxl.float16)
+        return convert(_div(*_numbers(widen(same_dtype(a, b)[0]) if is_tensor(a) else a, unrounded(b))), popxl.float16)
     return _scaled(_div, a, b)
 
 

@@ -9,11 +9,23 @@ import numpy as np
 from pag_ipu.backend import popxl
 from pag_ipu.core.library import library
 from pag_ipu.core.tensor import Tensor
-from pag_ipu.ops.operands import as_float, broadcast_shape, convert, host_array, is_tensor, same_dtype, widen
+from pag_ipu.ops.operands import (
+    as_float,
+    broadcast_shape,
+    convert,
+    host_array,
+    is_tensor,
+    overflows_float16,
+    same_dtype,
+    widen,
+    widened,
+)
 
 
 def in_float32(function: Callable[..., Tensor], *operands: Any, **params: Any) -> Tensor:
     """An elementwise `function` of floats. For float16, it and its derivatives are worked in float32."""
+    if overflows_float16(*operands):
+        return convert(in_float32(function, *widened(*operands), **params), popxl.float16)
     for x in same_dtype(*filter(is_tensor, operands)):
         as_float(x)  # An integer tensor is named as the cause, and not the number beside it.
     tensors = [as_float(x) for x in same_dtype(*[x if is_tensor(x) else _float_data(x) for x in operands])]

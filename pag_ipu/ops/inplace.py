@@ -11,7 +11,7 @@ from pag_ipu.core.record import Spec, Storage, current_record
 from pag_ipu.core.scope import current_scope
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.creation import broadcast_to, cast, identity
-from pag_ipu.ops.operands import as_tensor, broadcast_shape, same_dtype
+from pag_ipu.ops.operands import as_choices, as_tensor, broadcast_shape, same_dtype
 from pag_ipu.ops.shape import reshape, sum
 
 
@@ -43,10 +43,9 @@ def _replace(b: Tensor, result: Tensor) -> Tensor:
 @op
 def assign(b: Tensor, a: Any) -> Tensor:
     """`b := a`, cast to the dtype of `b`. `a` is summed along the axes where `b` has length 1, and broadcast."""
+    source = as_tensor(as_choices(a, b)[0], b.dtype if b.dtype.is_floating_point else None)
     # A value of its own, so that the gradient of `b` is not mixed up with that of other uses of `a`.
-    return _replace(
-        destination(b), alias(cast(fit(as_tensor(a, b.dtype if b.dtype.is_floating_point else None), b.shape), b.dtype))
-    )
+    return _replace(destination(b), alias(cast(fit(source, b.shape), b.dtype)))
 
 
 @op

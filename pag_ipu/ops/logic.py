@@ -16,7 +16,16 @@ from pag_ipu.ops.batching import broadcasting
 from pag_ipu.ops.creation import cast
 from pag_ipu.ops.float32_sums import keeps_totals
 from pag_ipu.ops.narrow_ints import in_int32
-from pag_ipu.ops.operands import as_tensor, broadcast_shape, broadcastable, known_data, same_dtype
+from pag_ipu.ops.operands import (
+    as_choices,
+    as_tensor,
+    broadcast_shape,
+    broadcastable,
+    known_data,
+    overflows_float16,
+    same_dtype,
+    widened,
+)
 
 
 def _write_where(g: Writer, node: Node, condition: str, a: str, b: str) -> str:
@@ -56,15 +65,19 @@ _where = jointly_linear(
 @keeps_totals
 def where(condition: Any, a: Any, b: Any) -> Tensor:
     """`a` where `condition` holds and `b` elsewhere. A NaN that is not chosen reaches neither result nor gradient."""
-    operands = [cast(condition, bool), *same_dtype(a, b)]
+    operands = [cast(condition, bool), *same_dtype(*as_choices(a, b))]
     broadcast_shape(*operands)
     return _where(*operands)
+
+
+def _compared(a: Any, b: Any) -> list[Tensor]:
+    return broadcastable(*widened(a, b)) if overflows_float16(a, b) else broadcastable(a, b)
 
 
 @op
 def equal(a: Any, b: Any) -> Tensor:
     """`a == b` as bools, broadcast. NaN equals nothing, and -0.0 equals 0.0."""
-    return _equal(*broadcastable(a, b))
+    return _equal(*_compared(a, b))
 
 
 @op
@@ -76,20 +89,20 @@ def not_equal(a: Any, b: Any) -> Tensor:
 @op
 def greater(a: Any, b: Any) -> Tensor:
     """`a > b` as bools, broadcast. It is false if either is NaN."""
-    a, b = broadcastable(a, b)
+    a, b = _compared(a, b)
     return _and(a, _not(b)) if a.dtype == popxl.bool else _greater(a, b)
 
 
 @op
 def less(a: Any, b: Any) -> Tensor:
     """`a < b` as bools, broadcast. It is false if either is NaN."""
-    return greater(*broadcastable(a, b)[::-1])
+    return greater(*_compared(a, b)[::-1])
 
 
 @op
 def greater_equal(a: Any, b: Any) -> Tensor:
     """`a >= b` as bools, broadcast. It is false if either is NaN."""
-    a, b = broadcastable(a, b)
+    a, b = _compared(a, b)
     # NaN is neither less than anything nor at least it.
     return _or(_greater(a, b), _equal(a, b)) if a.dtype.is_floating_point else _not(greater(b, a))
 
@@ -97,7 +110,7 @@ def greater_equal(a: Any, b: Any) -> Tensor:
 @op
 def less_equal(a: Any, b: Any) -> Tensor:
     """`a <= b` as bools, broadcast. It is false if either is NaN."""
-    return greater_equal(*broadcastable(a, b)[::-1])
+    return greater_equal(*_compared(a, b)[::-1])
 
 
 @op

@@ -78,7 +78,33 @@ def device_array(data: Any, dtype: Any = None) -> np.ndarray:
         converted = array.astype(target)
     if target.kind != "f" and not np.array_equal(converted, array):
         raise ValueError(f"the value {array[converted != array].flat[0]} does not fit in {target}")
+    if target.kind == "f" and np.isinf(converted).any() and (beyond := array[_overflows(array, target)]).size:
+        raise ValueError(f"the value {beyond[0]:g} does not fit in {target}, which ends at {np.finfo(target).max:g}")
     return converted
+
+
+def _overflows(array: np.ndarray, dtype: Any) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return np.isfinite(array) & np.isinf(array.astype(dtype))
+
+
+def overflows_float16(*operands: Any) -> bool:
+    """Whether a float16 tensor meets a number, or an array with one, that float16 would turn into infinity."""
+    if not any(is_tensor(x) and x.dtype == popxl.float16 for x in operands):
+        return False
+    data = [host_array(x) for x in operands if not is_tensor(x)]
+    return any(x.dtype.kind in "iuf" and _overflows(x, np.float16).any() for x in data)
+
+
+def widened(*operands: Any) -> list[Any]:
+    """The tensors in float32, so that the numbers beside them follow."""
+    return [widen(as_tensor(x)) if is_tensor(x) else x for x in operands]
+
+
+def as_choices(a: Any, b: Any) -> list[Any]:
+    """For an op that picks one of the two. A number past float16's range is a mask or no bound, as infinity is."""
+    with np.errstate(over="ignore"):
+        return [x if is_tensor(x) or not overflows_float16(a, b) else np.asarray(x, np.float16) for x in (a, b)]
 
 
 def is_tensor(x: Any) -> bool:

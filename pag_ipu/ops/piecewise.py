@@ -22,7 +22,7 @@ from pag_ipu.ops.float32_sums import keeps_totals
 from pag_ipu.ops.formulas import either
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.narrow_ints import in_int32
-from pag_ipu.ops.operands import as_tensor, broadcastable, convert, widen
+from pag_ipu.ops.operands import as_choices, as_tensor, broadcastable, convert, widen
 
 
 def _write_sign(g: Writer, node: Node, x: str) -> str:
@@ -165,7 +165,7 @@ _extreme = Primitive(
 def _pairwise_extreme(a: Any, b: Any, largest: bool, ties: str) -> Tensor:
     if ties not in ("split", "both"):
         raise ValueError(f"ties must be 'split' or 'both', but got {ties!r}")
-    a, b = broadcastable(a, b)
+    a, b = broadcastable(*as_choices(a, b))
     if a.dtype == popxl.bool:
         return a | b if largest else a & b
     return _extreme(a, b, largest=largest, tie_share=0.5 if ties == "split" else 1.0)

@@ -18,7 +18,7 @@ from pag_ipu.ops.creation import arange, broadcast_to, cast
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.lookup import gather
 from pag_ipu.ops.narrow_ints import in_int32
-from pag_ipu.ops.operands import Axes, as_axes, as_axis, as_shape, as_tensor, same_dtype, widen
+from pag_ipu.ops.operands import Axes, as_axes, as_axis, as_choices, as_shape, as_tensor, same_dtype, widen
 from pag_ipu.ops.shape import concat, moveaxis, reshape, resized, slice
 
 
@@ -58,7 +58,7 @@ def spread(x: Tensor, step: int, axis: int) -> Tensor:
 def pad_axis(x: Tensor, before: int, after: int, axis: int, values: Sequence[Any] = (0, 0)) -> Tensor:
     """`x` between two runs of constant values along a non-negative axis."""
     leading, trailing = (
-        [broadcast_to(cast(value, x.dtype), resized(x.shape, axis, size))] if size else []
+        [broadcast_to(cast(as_choices(x, value)[1], x.dtype), resized(x.shape, axis, size))] if size else []
         for size, value in zip((before, after), values)
     )
     return concat([*leading, x, *trailing], axis)

@@ -128,3 +128,37 @@ def test_a_nan_survives_a_large_reduction():
     x = np.ones((512, 512), np.float32)
     x[0, 0] = np.nan
     assert [np.flatnonzero(np.isnan(y)).tolist() for y in pag.compile(reductions)(x)] == [[0]] * 8
+
+
+def test_a_number_past_the_range_of_float16_is_used_whole_or_is_a_mask():
+    def masked(x):
+        x[:1] = -1e9
+        return x
+
+    cases = [
+        (lambda x: x + 1e5, [40_000, INF, INF]),
+        (lambda x: -1e5 - x, [-40_000, -INF, -INF]),
+        (lambda x: x / np.array([1e5, 1, 1]), [-0.6, 1, INF]),
+        (lambda x: ops.logaddexp(x, -1e9), [-60_000, 1, INF]),
+        (lambda x: ops.where(x > 1e9, x, -1e9), [-INF, -INF, INF]),
+        (lambda x: ops.clip(x, 0, 1e9), [0, 1, INF]),
+        (lambda x: ops.hardtanh(x, -1e9, 1e9), [-60_000, 1, INF]),
+        (lambda x: ops.maximum(x, -1e9), [-60_000, 1, INF]),
+        (lambda x: ops.pad(x, (0, 1), constant_values=-1e9), [-60_000, 1, INF, -INF]),
+        (masked, [-INF, 1, INF]),
+    ]
+    results = pag.compile(lambda x: [f(x * 1) for f, _ in cases])(half(-60_000, 1, INF))
+    np.testing.assert_equal(results, [half(*expected) for _, expected in cases])
+
+
+@pytest.mark.parametrize(
+    "function, x",
+    [
+        (lambda x: ops.full_like(x, 1e6), half(1)),
+        (lambda x: x * 1e40, np.float32(1)),
+        (ops.exp, np.array([INF, 1e300])),
+    ],
+)
+def test_any_other_number_that_would_become_infinite_is_refused(function, x):
+    with pytest.raises(ValueError, match=r"the value 1e\+\d+ does not fit in float"):
+        pag.compile(function)(x)

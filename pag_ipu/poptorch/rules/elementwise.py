@@ -11,7 +11,7 @@ import numpy as np
 from pag_ipu import ops
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.lookup import take
-from pag_ipu.ops.operands import as_tensor, same_dtype, widen
+from pag_ipu.ops.operands import as_choices, as_tensor, same_dtype, widen
 from pag_ipu.poptorch.recording import dtype_of
 from pag_ipu.poptorch.rules.table import add
 
@@ -151,7 +151,7 @@ add(
 )
 add(
     {
-        "masked_fill": lambda x, mask, value: ops.where(mask, ops.cast(value, x.dtype), x),
+        "masked_fill": lambda x, mask, value: ops.where(mask, ops.cast(as_choices(x, value)[1], x.dtype), x),
         "signbit": _signbit,
         "frexp": _frexp,
         "log_sigmoid_forward": lambda x: (ops.log_sigmoid(x), lambda: 0),
