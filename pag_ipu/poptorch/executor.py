@@ -552,17 +552,20 @@ class PoplarExecutor:
         return self.isCompiled() and not vars(self).get("_detached")
 
     def detachFromDevice(self) -> None:
-        """Free the device. The next call takes it again."""
+        """Free the device, and keep the compiled program. The next call takes a device again."""
         self.copyWeightsToHostIfNeeded()
         self._detached = True
         if self.isCompiled():
-            self._program.close()
+            with self._program._store.lock:
+                self._program._store.detach()
 
     def attachToDevice(self) -> None:
         self._detached = False
 
     def destroy(self) -> None:
         self.detachFromDevice()
+        if self.isCompiled():
+            self._program.close()
         self._signature, self._program, self._detached = None, None, False
 
 
