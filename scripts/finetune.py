@@ -73,7 +73,7 @@ def main() -> int:
     before = held_out_loss(model, options, held_out)
     optimizer = poptorch.optim.AdamW(model.parameters(), args.lr, max_grad_norm=1.0)
     trainer = poptorch.trainingModel(model.train(), options, optimizer)
-    with trange(args.steps, unit="step") as bar:
+    with trange(args.steps, unit="step", disable=None) as bar:
         for _ in bar:
             bar.set_postfix(loss=f"{trainer(windows[torch.randint(len(windows), shape[:1])]).mean():.3f}")
     trainer.destroy()

@@ -55,7 +55,7 @@ def main() -> None:
     memory = {"checkpoint_every": args.checkpoint_every, "swap_interval": args.swap_interval}
     trainer = pag.Trainer(functools.partial(loss, **memory), initial(96), pag.optim.Adam(0.01, max_grad_norm=1.0))
     rng = np.random.default_rng(0)
-    with trange(args.steps, unit="step") as bar:
+    with trange(args.steps, unit="step", disable=None) as bar:
         for _ in bar:
             bar.set_postfix(loss=f"{trainer.step(random_windows(text[:cut], BATCH, LENGTH, rng)):.3f}", refresh=False)
     shares = np.unique(text, return_counts=True)[1] / len(text)

@@ -55,7 +55,7 @@ def make_trainer(steps: int, dtype: Any = None, device: Any = None, **options: A
 
 def train(trainer: Trainer, text: np.ndarray, steps: int, seconds: float = np.inf) -> list[float]:
     rng, losses, deadline = np.random.default_rng(0), [], time.monotonic() + seconds
-    with trange(steps, desc="training", unit="step") as bar:
+    with trange(steps, desc="training", unit="step", disable=None) as bar:
         for step in bar:
             losses.append(float(trainer.step(transformer.random_windows(text, BATCH, CONTEXT, rng))))
             bar.set_postfix(loss=f"{np.mean(losses[-20:]):.3f}", refresh=False)

@@ -154,8 +154,7 @@ class Training:
         trainer, steps, last = self.trainer, self.steps_per_epoch, self.recipe.epochs
         validating = validate_every and len(self.model.graph.splits["valid"])
         losses, saved = [], time.monotonic()
-        quiet = {} if progress else {"disable": True}
-        bar = tqdm(total=last * steps, initial=trainer.step_count, unit="step", mininterval=_interval(), **quiet)
+        bar = tqdm(total=last * steps, initial=trainer.step_count, unit="step", disable=None if progress else True)
 
         def say(line: str) -> None:
             if progress:
@@ -203,8 +202,3 @@ class Training:
         if mrr > self._best:
             self._best, self._stale = mrr, 0
         return mrr
-
-
-def _interval() -> float:
-    """A log file should not fill with redrawn bars."""
-    return 0.1 if sys.stderr.isatty() else 30
