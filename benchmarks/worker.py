@@ -72,7 +72,7 @@ def _burst(step):
 
 def _serve(pipe, contender, device, cache):
     start = time.perf_counter()
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+    os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, XDG_CACHE_HOME=cache)
     os.environ.pop("POPXL_CACHE_DIR", None)
     module, function = contender.builder.split(".")
     with _our_settings(contender, device) if contender.is_ours else contextlib.nullcontext():

@@ -1,3 +1,6 @@
+import os
+import tempfile
+
 import pytest
 
 from pag_ipu import backend, passes
@@ -16,6 +19,11 @@ def verified(program, settings):
 
 
 def pytest_configure(config):
+    # Each run starts with an empty cache of compiled code, which its workers and child processes share.
+    if not hasattr(config, "workerinput"):
+        cache = tempfile.TemporaryDirectory()
+        config.add_cleanup(cache.cleanup)
+        os.environ["XDG_CACHE_HOME"] = cache.name
     # The verifier runs on the trace, and after each pass.
     passes.PASSES[:] = [verified, *[each for rewrite in passes.PASSES for each in (rewrite, verified)]]
     executable.default_device = config.getoption("--device")

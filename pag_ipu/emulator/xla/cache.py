@@ -1,14 +1,16 @@
-"""Compiled programs kept on disk, under `POPXL_CACHE_DIR`.
+"""Compiled programs kept on disk: in the user's cache, or else under `POPXL_CACHE_DIR`.
 
-An entry is a SHA-256 and then the executable. Its name ends in a hash of the lowered program, so a graph is always
-traced, and that registers the native kernels which the executable calls by name. Before that come hashes of what the
-SDK's key holds and of what it leaves out, by which a program that the SDK would mistake for another is noticed.
+The key is a hash of the lowered program, so a graph is always traced, and that loads the native kernels which the
+executable calls. Under `POPXL_CACHE_DIR` a name begins with hashes of what the SDK's key holds and of what it leaves
+out, by which a program that the SDK would mistake for another is noticed.
 """
 
 from __future__ import annotations
 
 import hashlib
 import os
+import sys
+import time
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,12 +22,15 @@ from jax.experimental import serialize_executable
 from jax.stages import Compiled, Lowered
 from jaxlib import xla_client
 
-from ... import storage
+from ..popxl import _settings
 from ..popxl._analysis import called_graphs
 from ..popxl.ir import Ir
 from ..popxl.tensor import Constant
+from . import disk
+from .kernels.native import machine
 
-_DIGEST_SIZE = hashlib.sha256().digest_size
+# Seconds of compiling.
+_WORTH_KEEPING = 0.2
 
 
 def _sdk_prefix(ir: Ir, folder: str) -> str:
@@ -48,31 +53,26 @@ def _sdk_prefix(ir: Ir, folder: str) -> str:
     return f"{key}-{constants}"
 
 
-def compile_with_cache(
-    lowered: Lowered, options: dict[str, Any], devices: Sequence[jax.Device], ir: Ir, folder: str
-) -> Compiled:
-    # The topology names the processor and its instruction set.
-    machine = xla_client.get_topology_for_devices(list(devices)).fingerprint()
-    setting = (jax.__version__, jaxlib.__version__, machine, os.environ.get("XLA_FLAGS"), options)
-    key = hashlib.sha256(f"{setting}{lowered.as_text()}".encode())
-    path = Path(folder, f"{_sdk_prefix(ir, folder)}-{key.hexdigest()}.xla")
-
-    def checksum(payload: bytes) -> bytes:
-        return hashlib.sha256(key.digest() + payload).digest()
-
-    try:
-        entry = path.read_bytes()
-    except OSError:
-        entry = b""
-    payload = entry[_DIGEST_SIZE:]
-    if entry[:_DIGEST_SIZE] == checksum(payload):
-        return serialize_executable.deserialize_and_load(
-            payload, lowered.in_tree, lowered.out_tree, devices[0].client, devices
-        )
+def compile_with_cache(lowered: Lowered, options: dict[str, Any], devices: Sequence[jax.Device], ir: Ir) -> Compiled:
+    folder, client = ir._cache_dir, devices[0].client
+    # A GPU's driver, and the other processes of a run, are not in the key.
+    if not folder and not (client.platform == "cpu" and _settings.processes == 1 and disk.is_on()):
+        return lowered.compile(options)
+    topology = xla_client.get_topology_for_devices(list(devices)).fingerprint()
+    versions = jax.__version__, jaxlib.__version__, sys.version_info
+    setting = (versions, topology, machine.host(), os.environ.get("XLA_FLAGS"), options)
+    key = hashlib.sha256(f"{setting}{lowered.as_text()}".encode()).hexdigest()
+    path = Path(folder, f"{_sdk_prefix(ir, folder)}-{key}.xla") if folder else None
+    payload = disk.read(path) if path else disk.fetch(key)
+    if payload is not None:
+        return serialize_executable.deserialize_and_load(payload, lowered.in_tree, lowered.out_tree, client, devices)
+    start = time.perf_counter()
     compiled = lowered.compile(options)
-    payload = serialize_executable.serialize(compiled)[0]
-    try:
-        storage.write_bytes(path, checksum(payload) + payload)
-    except OSError as error:
-        warnings.warn(f"The compiled program was not cached under POPXL_CACHE_DIR: {error}", stacklevel=1)
+    if path:
+        try:
+            disk.write(path, serialize_executable.serialize(compiled)[0])
+        except OSError as error:
+            warnings.warn(f"The compiled program was not cached under POPXL_CACHE_DIR: {error}", stacklevel=1)
+    elif time.perf_counter() - start >= _WORTH_KEEPING:
+        disk.keep(key, serialize_executable.serialize(compiled)[0])
     return compiled

@@ -24,9 +24,10 @@ from ..popxl.ir import Ir
 from ..popxl.remote_buffer import RemoteBuffer
 from ..popxl.streams import DeviceToHostStream, HostToDeviceStream, Stream
 from ..popxl.tensor import Tensor
-from . import heap, hosts, workspace
+from . import effort, heap, hosts, workspace
 from .cache import compile_with_cache
 from .devices import REPLICAS, replica_devices
+from .kernels.native import loaded
 from .lowering import FAULT, Frame, Lowering, position_key, state_key
 
 Place = Tensor | RemoteBuffer
@@ -140,7 +141,7 @@ class Executable:
         # JAX gives each donated array to the first result of its type, so those of the lent results come first.
         self._donated_sizes = [*map(math.prod, self._lent.values()), *self.spare_sizes]
         with _default_settings(self._devices[self._local[0]]):
-            with _lowering:
+            with _lowering, loaded.recording() as self._kernels:
                 lowered = self._lower(lowering)
                 if self.spare_sizes:
                     blanks = self._jitted(functools.partial(workspace.blanks, self._donated_sizes), (), _BY_REPLICA)
@@ -185,6 +186,8 @@ class Executable:
     def _compile(self, lowering: Lowering, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
         # Without the first option, XLA skips the rounding between one float16 op and the next.
         options: dict[str, Any] = {"xla_allow_excess_precision": False}
+        if lowering.platform == "cpu":
+            options.update(effort.options(lowering.summaries, lowering.ir.main_graph))
         if self.spare_sizes:
             # Its kernels use every core anyway, and the other schedule keeps a third more memory live.
             options["xla_cpu_enable_concurrency_optimized_scheduler"] = False
@@ -196,9 +199,7 @@ class Executable:
             hosts.require_same("compile a program", self._identity)
         # A program that prints calls back into this process, so it cannot be kept.
         prints = any(op.kind == "print_tensor" for summary in lowering.summaries.values() for op in summary.live_ops)
-        if lowering.ir._cache_dir and not prints:
-            return compile_with_cache(lowered, options, self._devices, lowering.ir, lowering.ir._cache_dir)
-        return lowered.compile(options)
+        return lowered.compile(options) if prints else compile_with_cache(lowered, options, self._devices, lowering.ir)
 
     def _trace(self, lowering: Lowering, held: list[Array], inputs: list[Array]) -> tuple[list[Array], ...]:
         """One replica's program. It returns what it changed, its output streams, and its fault."""
@@ -228,6 +229,13 @@ class Executable:
         return [x.reshape(x.shape or (1,)) for x in changed], outputs, fault
 
     def run(self, inputs: list[np.ndarray]) -> dict[DeviceToHostStream, np.ndarray]:
+        try:
+            return self._run(inputs)
+        except (KeyboardInterrupt, SystemExit):
+            loaded.keep_for_good(self._kernels)
+            raise
+
+    def _run(self, inputs: list[np.ndarray]) -> dict[DeviceToHostStream, np.ndarray]:
         if self.replicas == 1:
             outputs, faults = self._start(inputs)
         else:

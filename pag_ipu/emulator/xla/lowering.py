@@ -25,6 +25,7 @@ from .faults import Faults
 from .kernels import fusion, layouts, tuned
 from .kernels.layouts import Laid, Value, plain
 from .memory import Memory
+from .rerolling import Loop, Register, Rerolling, Step, Task
 from .rounding import Rounding
 from .rules import RULES
 
@@ -62,6 +63,7 @@ class Lowering:
         self.is_tuned = platform == "cpu" and kernels.enabled()
         self.faults = Faults()
         self.rounding = Rounding(ir, self.is_tuned)
+        self.rerolling = Rerolling(summaries)
         self.kernels_used: set[str] = set()
         self.checks_indices = _settings.run_time_checks
         self.recomputes = any(graph.name.startswith(_RECOMPUTED) for graph in summaries)
@@ -152,7 +154,7 @@ class Frame:
         self._links: dict[Tensor, int] = {}
 
     def run(self, graph: Graph) -> None:
-        ops = self.lowering.summaries[graph].live_ops
+        ops: list[Any] = list(self.lowering.rerolling.ops(graph))
         for op in fusion.schedule(graph, ops) if self.lowering.is_tuned else ops:
             if isinstance(op, fusion.Run):
                 self._run_fused(op)
@@ -268,13 +270,16 @@ class Frame:
         return []
 
     def _call(self, op: Op, *inputs: Value) -> list[Value]:
+        return self._call_with(op, op.inputs, inputs)
+
+    def _call_with(self, op: Op, tensors: Sequence[Any], inputs: Sequence[Value]) -> list[Value]:
         result = self.lowering.call(op.called_graphs[0], inputs, self.state)
         self.state.update(result.state)
         if self.lowering.multiplies[op.called_graphs[0]]:
             self._last_product = [Laid.of(x).data for x in result.outputs if x.dtype == np.float32]
         for position in op.writes:
             if position in result.written:
-                self.memory.write(op.inputs[position], result.written[position])
+                self.memory.write(tensors[position], result.written[position])
         return result.outputs[: len(op.outputs)]
 
     def _repeat(self, op: Op, *inputs: Array) -> list[Array]:
@@ -303,6 +308,47 @@ class Frame:
             if i in returned or i in kept:
                 self.memory.write(op.inputs[i], final.outputs[i] if i in returned else final.written[i])
         return final.outputs
+
+    def _rerolled(self, loop: Loop, *inputs: Array) -> list[Array]:
+        """A carry has the storages, registers and state that change, in one dict."""
+        lowering = self.lowering
+        values: dict[Any, Array] = {**dict(zip(loop.inputs, inputs)), **self.state}
+        changes: dict[Task, list[Any]] = {}
+        for task, step in loop.steps.items():
+            made = {Register(task, position): t for position, t in enumerate(step.op.outputs)}
+            values.update({key: lax.full(t.shape, 0, t.dtype.as_numpy()) for key, t in made.items()})
+            keys = [key for graph in step.op.called_graphs for key in lowering.changed_keys(graph)]
+            keys += [position_key(step.op.attrs["stream"])] if step.op.attrs.get("stream") in lowering.counted else []
+            changes[task] = [*made, *step.written, *keys]
+        changing = list(dict.fromkeys(key for keys in changes.values() for key in keys))
+
+        def once(task: Task, known: dict[Any, Array], carry: tuple[Array, list[Array]]) -> tuple[Any, list[Array]]:
+            after = self._step(task, loop.steps[task], {**known, **dict(zip(changes[task], carry[1]))})
+            return False, [after[key] for key in changes[task]]
+
+        def one_round(number: Array, carry: list[Array]) -> list[Array]:
+            known = {**values, **dict(zip(changing, carry))}
+            for task, is_active in zip(loop.steps, lax.dynamic_index_in_dim(loop.active, number, keepdims=False)):
+                # A loop of one pass or none works in place, where a conditional may copy.
+                before = is_active, [known[key] for key in changes[task]]
+                _, after = lax.while_loop(lambda own: own[0], functools.partial(once, task, known), before)
+                known = {**known, **dict(zip(changes[task], after))}
+            return [known[key] for key in changing]
+
+        values.update(zip(changing, lax.fori_loop(0, len(loop.active), one_round, [values[key] for key in changing])))
+        self.state = {key: values[key] for key in self.state}
+        return [values[key] for key in (*loop.results.values(), *(loop.inputs[position] for position in loop.writes))]
+
+    def _step(self, task: Task, step: Step, values: dict[Any, Array]) -> dict[Any, Array]:
+        storages = {s: values[s] for x in step.arguments if isinstance(x, Tensor) for s in x._storages}
+        frame = Frame(self.lowering, storages, {key: values[key] for key in self.state})
+        if step.op.kind == "host_load":
+            outputs: list[Any] = frame._host_load(step.op)
+        else:
+            arguments = [frame.memory.read_as_laid(x) if isinstance(x, Tensor) else values[x] for x in step.arguments]
+            outputs = frame._call_with(step.op, step.arguments, arguments)
+        made = {Register(task, i): plain(_conform(x, t)) for i, (x, t) in enumerate(zip(outputs, step.op.outputs))}
+        return {**made, **{t: frame.memory.read(t) for t in step.written}, **frame.state}
 
     def _conditional(self, op: Op, condition: Array, *inputs: Array) -> list[Array]:
         then_graph, else_graph = op.called_graphs

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from ...devices import replica_count
-from . import machine
+from . import loaded, machine
 from .code import INDEX, Code, Pointer, Value
 
 Shape = tuple[int, ...]
@@ -25,8 +25,11 @@ Shape = tuple[int, ...]
 # on a busy pool. A helper may therefore start after the call is over, and the last one to leave frees the job:
 # {next task, finished tasks, users, tasks, kernel, buffers...}.
 #
-# A call's last argument is a header of int32: {tasks, replicas, pages to advise for each result..., sizes...}.
+# A call's last argument is a header of int32: {tasks, replicas, the kernel's key in two words,
+# pages to advise for each result..., sizes...}.
 _RUNTIME = """
+@table = internal global ptr null
+
 declare ptr @malloc(i64)
 declare void @free(ptr)
 declare i32 @sched_yield()
@@ -121,7 +124,30 @@ end:
   ret void
 }
 
-define ptr @run(ptr %frame, ptr %kernel) {
+define internal ptr @find(i64 %key) {
+start:
+  %table = load ptr, ptr @table
+  br label %next
+next:
+  %i = phi i64 [%key, %start], [%more, %next]
+  %row = and i64 %i, LAST_ROW
+  %offset = shl i64 %row, 4
+  %other = call i64 @number(ptr %table, i64 %offset)
+  %more = add i64 %i, 1
+  %found = icmp eq i64 %other, %key
+  br i1 %found, label %end, label %next
+end:
+  %beside = add i64 %offset, 8
+  %kernel = call ptr @field(ptr %table, i64 %beside)
+  ret ptr %kernel
+}
+
+define void @set_table(ptr %table) {
+  store ptr %table, ptr @table
+  ret void
+}
+
+define ptr @run(ptr %frame) {
 start:
   %request = alloca [5 x i64]
   %threads = alloca i64
@@ -151,7 +177,9 @@ execute:
   %counts = zext <2 x i32> %narrow to <2 x i64>
   %tasks = extractelement <2 x i64> %counts, i32 0
   %replicas = extractelement <2 x i64> %counts, i32 1
-  %pages = getelementptr i32, ptr %header, i64 2
+  %key = call i64 @number(ptr %header, i64 8)
+  %kernel = call ptr @find(i64 %key)
+  %pages = getelementptr i32, ptr %header, i64 4
   call void @advise(ptr %for_outputs, ptr %pages, i64 %outputs)
   %counted = insertvalue {i64, i64, i64, i64, ptr} {i64 0, i64 0, i64 1, i64 0, ptr null}, i64 %tasks, 3
   %filled = insertvalue {i64, i64, i64, i64, ptr} %counted, ptr %kernel, 4
@@ -201,13 +229,8 @@ end:
 }
 """
 _KERNEL = """
-define internal void @task(i64 %task, ptr %buffers) "min-legal-vector-width"="512" "probe-stack"="inline-asm" {{
+define void @task(i64 %task, ptr %buffers) "min-legal-vector-width"="512" "probe-stack"="inline-asm" {{
 {body}
-}}
-
-define ptr @handler(ptr %frame) {{
-  %error = call ptr inttoptr (i64 {run} to ptr)(ptr %frame, ptr @task)
-  ret ptr %error
 }}
 """
 # As NumPy does, we ask for huge pages (advice 14) under a large array, which spares it most of its page faults.
@@ -215,8 +238,18 @@ _PAGE, _HUGE_PAGE = 1 << 12, 1 << 21
 
 
 @functools.cache
-def _runtime() -> int:
-    return machine.load(_RUNTIME, "run", machine.host())
+def _runtime() -> Any:
+    library = machine.load(_RUNTIME.replace("LAST_ROW", str(loaded.ROWS - 1)), ("run", "set_table"), machine.host())
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library["set_table"])(loaded.TABLE.ctypes.data)
+    return library
+
+
+@functools.cache
+def _target_name(function: str) -> str:
+    """All have one handler. They are for those who read the compiled program, or a profile."""
+    name = f"pag_{function.strip('_')}"
+    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(ctypes.CFUNCTYPE(None)(_runtime()["run"])), platform="cpu")
+    return name
 
 
 def source(
@@ -226,21 +259,24 @@ def source(
     code = Code(target)
     slots = [code.emit("ptr", f"getelementptr ptr, ptr %buffers, i64 {slot}") for slot in range(inputs + 1 + outputs)]
     buffers = [Pointer(code, code.emit("ptr", f"load ptr, {slot}").ref) for slot in slots]
-    header = buffers.pop(inputs) + 2 + outputs
+    header = buffers.pop(inputs) + 4 + outputs
     if sizes.num_leaves:
         params = {**params, "sizes": sizes.unflatten([(header + i).index() for i in range(sizes.num_leaves)])}
     tasks = write(code, Value(code, INDEX, "%task"), *buffers, **params)
-    return _KERNEL.format(body=code.body(), run=_runtime()), tasks
+    return _KERNEL.format(body=code.body()), tasks
 
 
-@functools.cache
-def _registered(write: Callable[..., Any], inputs: int, outputs: int, sizes: Any, params: Any) -> tuple[str, Any]:
-    digest = hashlib.sha256(repr((inputs, outputs, sizes, params)).encode()).hexdigest()
-    name, target = f"pag_{write.__name__.strip('_')}_{digest[:16]}", machine.host()
-    text, tasks = source(target, write, inputs, outputs, sizes, dict(params))
-    address = machine.load(text, "handler", target)
-    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(ctypes.CFUNCTYPE(None)(address)), platform="cpu")
-    return name, tasks
+def _kernel(write: Callable[..., Any], inputs: int, outputs: int, sizes: Any, params: dict[str, Any]) -> loaded.Kernel:
+    target = machine.host()
+    identity = write.__module__, write.__qualname__, target, inputs, outputs, sizes, sorted(params.items())
+    # The same in every process, since compiled programs are kept on disk with it.
+    key = int.from_bytes(hashlib.sha256(repr(identity).encode()).digest()[:8], "little") | 1 << 63
+    kernel = loaded.find(key)
+    if kernel is None:
+        text, tasks = source(target, write, inputs, outputs, sizes, params)
+        kernel = loaded.Kernel(key, machine.load(text, ("task",), target), tasks)
+    loaded.use(kernel)
+    return kernel
 
 
 def launch(
@@ -261,11 +297,14 @@ def launch(
     The results must not depend on the number of threads.
     """
     numbers, structure = jax.tree.flatten(sizes)
-    name, own_tasks = _registered(write, len(inputs), len(outputs), structure, tuple(sorted(params.items())))
+    kernel = _kernel(write, len(inputs), len(outputs), structure, params)
     fresh = [4 * math.prod(shape) * (place not in (overwrites or {}).values()) for place, shape in enumerate(outputs)]
     pages = [size // _PAGE if size >= 2 * _HUGE_PAGE and sys.platform == "linux" else 0 for size in fresh]
-    header = np.array([own_tasks if tasks is None else tasks, replica_count(), *pages, *numbers], np.int32)
+    key = np.array([kernel.key], np.uint64).view(np.int32)
+    header = np.array([kernel.tasks if tasks is None else tasks, replica_count(), *key, *pages, *numbers], np.int32)
     call = jax.ffi.ffi_call(
-        name, [jax.ShapeDtypeStruct(shape, np.float32) for shape in outputs], input_output_aliases=overwrites
+        _target_name(write.__name__),
+        [jax.ShapeDtypeStruct(shape, np.float32) for shape in outputs],
+        input_output_aliases=overwrites,
     )
     return list(call(*[x.astype(np.float32) if x.dtype == np.float16 else x for x in inputs], header))

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import hashlib
 import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import llvmlite
 import llvmlite.binding as llvm
+
+from ... import disk
 
 _numbers = itertools.count()
 
@@ -52,16 +58,27 @@ def optimised(source: str, machine: Machine) -> tuple[llvm.ModuleRef, llvm.Targe
     return module, target
 
 
+def _object_code(source: str, machine: Machine) -> bytes:
+    key = hashlib.sha256(f"{llvmlite.__version__}{llvm.llvm_version_info}{machine}{source}".encode()).hexdigest()
+    code = disk.fetch(key)
+    if code is None:
+        module, target = optimised(source, machine)
+        code = target.emit_object(module)
+        disk.keep(key, code)
+    return code
+
+
 @functools.cache
-def _engine() -> llvm.ExecutionEngine:
-    """It owns the machine code for good, since XLA has no way to forget a handler."""
-    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target.__wrapped__(host()))
+def _linker() -> llvm.LLJIT:
+    linker = llvm.create_lljit_compiler()
+    # It must outlast every library, in whatever order Python drops them at exit.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(linker))
+    return linker
 
 
-def load(source: str, function: str, machine: Machine) -> int:
-    """Compile LLVM assembly into this process, and return the address of its one public function."""
-    module, target = optimised(source, machine)
-    name = module.get_function(function).name = f"{function}{next(_numbers)}"
-    _engine().add_object_file(llvm.ObjectFileRef.from_data(target.emit_object(module)))
-    _engine().finalize_object()
-    return _engine().get_function_address(name)
+def load(source: str, functions: Sequence[str], machine: Machine) -> llvm.ResourceTracker:
+    """Compile LLVM assembly into this process. `result[function]` is an address, which lasts as long as the result."""
+    builder = llvm.JITLibraryBuilder().add_object_img(_object_code(source, machine)).add_current_process()
+    for function in functions:
+        builder.export_symbol(function)
+    return builder.link(_linker(), f"library{next(_numbers)}")
