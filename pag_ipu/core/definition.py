@@ -21,6 +21,9 @@ class Role(enum.Enum):
     TOTAL = "the sum of its input over some axes"
     CHOICE = "its second input where its first is true, and elsewhere its third"
     ZEROS = "zeros"
+    JOIN = "its inputs, end to end along an axis"
+    ROW_LOAD = "the rows of a remote `table` that its second input names"
+    ROW_STORE = "nothing; it writes its second input to the rows of a remote `table` that its first names"
     PRODUCT = "the matrix product of its two inputs"
 
 
@@ -45,6 +48,8 @@ class Definition:
     # The name of an ONNX op, or `onnx(writer, node, *names, **params)`, which gives a name or one for each output.
     # float16 arrives as float32 and is rounded afterwards, unless the op is a view, keeps its variable or has bodies.
     onnx: str | Callable[..., Any] | None = None
+    # `on_host(*arrays, **params)` is the same in NumPy, for the ops of which indices are commonly made.
+    on_host: Callable[..., Any] | None = None
     # Under `vmap`, `batch(batch, *tensors, **params)` gives the results of a whole `ops.batching.Batch`. If it gives
     # None, or there is no rule, a device loop goes over the elements.
     batch: Callable[..., Any] | None = None

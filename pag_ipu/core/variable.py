@@ -15,6 +15,7 @@ class Variable:
         layout: its whole shape and dtype, and which replica has which block.
         dtype: NumPy's name for what the device holds it as.
         table: the remote table that holds it, with the other arrays of the same rows; None if it is on the chip.
+        stays_on_host: the host is to keep that table, even for a step that changes it.
         offloaded: it lives in a remote buffer of its own, and is loaded whole.
         may_differ: replicas that began with one block may since have written different values to it.
         look_up: `look_up(indices, gaps)` gives rows of the block, so that the block itself need never be made.
@@ -26,6 +27,7 @@ class Variable:
     table: str | None = None
     offloaded: bool = False
     may_differ: bool = False
+    stays_on_host: bool = False
     look_up: Callable[[Any, bool], Any] | None = None
 
     @property

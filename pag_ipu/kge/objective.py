@@ -95,6 +95,8 @@ def make_trainer(objective: Objective, params: Any, steps: int, remote: bool, de
         sharded=tables,
         sparse=tables if recipe.negatives else [],
         remote=tables if remote else [],
+        # The rows of a step then wait on the chip with their state. Sharding the dense state makes room for them.
+        shard_optimizer=remote,
         frozen=tables[1:],
         has_aux=True,
         dtype=np.float16 if recipe.float16 else None,

@@ -37,12 +37,20 @@ _add = elementwise(
     lambda out, a, b: 1,
     lambda out, a, b: 1,
     onnx="Add",
+    on_host=np.add,
     rounds_once=True,
     role=Role.SUM,
     linear_in=_BOTH,
 )
 _sub = elementwise(
-    "sub", popxl.ops.sub, lambda out, a, b: 1, lambda out, a, b: -1, onnx="Sub", rounds_once=True, linear_in=_BOTH
+    "sub",
+    popxl.ops.sub,
+    lambda out, a, b: 1,
+    lambda out, a, b: -1,
+    onnx="Sub",
+    on_host=np.subtract,
+    rounds_once=True,
+    linear_in=_BOTH,
 )
 _mul = elementwise(
     "mul",
@@ -50,6 +58,7 @@ _mul = elementwise(
     lambda out, a, b: b,
     lambda out, a, b: a,
     onnx="Mul",
+    on_host=np.multiply,
     rounds_once=True,
     role=Role.SCALED,
     linear_in=_EACH,

@@ -45,11 +45,11 @@ def _may_be_minus_zero(value: Value) -> bool:
     return value.dtype.is_floating_point and (data is None or bool(np.signbit(data[data == 0]).any()))
 
 
-_equal = Primitive("equal", in_int32(popxl.ops.equal), onnx="Equal", batch=broadcasting)
-_greater = Primitive("greater", in_int32(popxl.ops.greater), onnx="Greater", batch=broadcasting)
-_and = Primitive("logical_and", popxl.ops.logical_and, onnx="And", batch=broadcasting)
-_or = Primitive("logical_or", popxl.ops.logical_or, onnx="Or", batch=broadcasting)
-_not = Primitive("logical_not", popxl.ops.logical_not, onnx="Not", batch=broadcasting)
+_equal = Primitive("equal", in_int32(popxl.ops.equal), onnx="Equal", on_host=np.equal, batch=broadcasting)
+_greater = Primitive("greater", in_int32(popxl.ops.greater), onnx="Greater", on_host=np.greater, batch=broadcasting)
+_and = Primitive("logical_and", popxl.ops.logical_and, onnx="And", on_host=np.logical_and, batch=broadcasting)
+_or = Primitive("logical_or", popxl.ops.logical_or, onnx="Or", on_host=np.logical_or, batch=broadcasting)
+_not = Primitive("logical_not", popxl.ops.logical_not, onnx="Not", on_host=np.logical_not, batch=broadcasting)
 _where = jointly_linear(
     "where",
     in_int32(popxl.ops.where),
@@ -57,6 +57,7 @@ _where = jointly_linear(
     onnx=_write_where,
     linear_in=[(1, 2)],
     role=Role.CHOICE,
+    on_host=np.where,
     batch=broadcasting,
 )
 

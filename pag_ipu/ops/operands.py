@@ -34,6 +34,7 @@ _constant = Primitive(
     "constant",
     lambda data: popxl.constant(data, as_dtype(data.dtype)),
     onnx=lambda g, node, data: g.constant(data),
+    on_host=lambda data: data,
     floats=True,
     types=lambda data: Spec(data.shape, as_dtype(data.dtype), None),
 )
@@ -44,6 +45,7 @@ plain_cast = linear(
     keeps_variable=True,
     onnx=_write_cast,
     role=Role.CAST,
+    on_host=lambda x, dtype: np.asarray(x).astype(dtype.as_numpy()),
 )
 
 

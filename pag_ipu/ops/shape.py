@@ -71,6 +71,7 @@ _reshape = linear(
     lambda g, x, shape: reshape(g, x.shape),
     onnx=lambda g, node, x, shape: g.Reshape(x, shape),
     role=Role.RESHAPE,
+    on_host=lambda x, shape: np.reshape(x, shape),
     emit_view=popxl.ops.reshape_,
     view=True,
     batch=lambda batch, x, shape: reshape(x, (batch.size, *shape)),
@@ -81,6 +82,7 @@ _transpose = linear(
     lambda g, x, permutation: transpose(g, np.argsort(permutation)),
     onnx=lambda g, node, x, permutation: g.Transpose(x, perm=permutation),
     role=Role.TRANSPOSE,
+    on_host=lambda x, permutation: np.transpose(x, permutation),
     emit_view=popxl.ops.transpose_,
     view=True,
     batch=lambda batch, x, permutation: transpose(x, [0, *[axis + 1 for axis in permutation]]),
@@ -90,6 +92,7 @@ _slice = linear(
     popxl.ops.slice,
     lambda g, x, start, stop, axis: Window(g, axis, start),
     onnx=lambda g, node, x, start, stop, axis: g.Slice(x, [start], [stop], [axis]),
+    on_host=lambda x, start, stop, axis: x.take(range(start, stop), axis),
     emit_view=popxl.ops.slice_,
     batch=along("axis"),
 )
@@ -99,6 +102,8 @@ _concat = Primitive(
     _concat_vjp,
     lambda call, tangents: [_concat(*map(or_zeros, tangents, call.inputs), **call.params)],
     onnx=lambda g, node, *parts, axis: g.Concat(*parts, axis=axis),
+    role=Role.JOIN,
+    on_host=lambda *parts, axis: np.concatenate(parts, axis),
     emit_view=lambda *parts, axis: popxl.ops.concat_(list(parts), axis),
     batch=along("axis"),
 )

@@ -8,6 +8,7 @@ from pag_ipu.core.program import Program
 from pag_ipu.passes.accumulation import accumulate_or_pipeline
 from pag_ipu.passes.casts import remove_casts
 from pag_ipu.passes.dead_code import remove_aliases, remove_dead_code
+from pag_ipu.passes.host_work import work_on_host
 from pag_ipu.passes.in_place import update_in_place
 from pag_ipu.passes.nan_checks import check_nans
 from pag_ipu.passes.offloading import offload
@@ -30,6 +31,7 @@ PASSES: list[Callable[[Program, PassSettings], Program]] = [
     check_nans,
     set_product_options,
     stream_micro_batches,
+    work_on_host,
     # From here on buffers change in place, so the order of the nodes must stay.
     accumulate_or_pipeline,
     update_in_place,

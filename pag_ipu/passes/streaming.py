@@ -8,6 +8,7 @@ from collections import Counter
 from pag_ipu.control.scan.loop import Loop
 from pag_ipu.control.scan.primitive import micro_batches
 from pag_ipu.core.analyses import nbytes, producers, readers
+from pag_ipu.core.definition import Role
 from pag_ipu.core.program import Program
 from pag_ipu.core.record import Node, Value
 from pag_ipu.ops.placement import is_copy
@@ -38,8 +39,11 @@ def stream_micro_batches(program: Program, settings: PassSettings) -> Program:
     moved: Counter[bool] = Counter()
     for x in [x for x in program.nodes if x.primitive in (host_load, host_store)]:
         moved[x in loads.values() or x in stores.values()] += nbytes([*x.inputs, *x.outputs][0])
+    # Once the indices are streamed, the host can gather the rows of a table that is only read.
+    lookups = [x for x in loop.body.nodes if x.primitive.role is Role.ROW_LOAD and not x.params["table"].is_written]
+    moved[True] += loop.length * sum(nbytes(x.outputs[0]) for x in lookups)
     # PopXL has one count of transfers, so the host's arrays for the other streams grow by the loop's length.
-    if moved[True] < max(SMALLEST, moved[False] * loop.length / 2):
+    if moved[True] < max(1 if lookups else SMALLEST, moved[False] * loop.length / 2):
         return program
     body = _streaming(loop.body, loads, dict(zip(node.outputs, loop.body.outputs)), stores)
     streaming = dataclasses.replace(

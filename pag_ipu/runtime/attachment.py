@@ -56,6 +56,33 @@ def for_each_replica(blocks: Any, grouping: Grouping) -> list[np.ndarray]:
     return [blocks[rank] for rank in grouping.ranks]
 
 
+class HostTables:
+    """Gives a program the remote tables whose rows the host gathers for it."""
+
+    def __init__(self) -> None:
+        # By a table's name, its value when it was rounded to float16, and the result.
+        self._halves: dict[str, tuple[Any, list[np.ndarray]]] = {}
+
+    def attach(self, executable: Executable, values: Values, stack: contextlib.ExitStack) -> None:
+        self._halves = {name: pair for name, pair in self._halves.items() if pair[0] is values.get(name)}
+        stack.callback(executable.on_host.clear)
+        for port in [port for port in (*executable.filled, *executable.written_back) if port.table is not None]:
+            table, name = port.table, port.table.columns[0].name
+            if table.is_written:
+                blocks = one_of_each(_entries(table, values), table.grouping)
+                blocks = for_each_replica([np.require(x, requirements="W") for x in blocks], table.grouping)
+                values.update(_columns(table, blocks))
+            elif port.dtype == backend.popxl.float16 and (executable.builder.training or name in self._halves):
+                # Rounding takes longer than gathering, so for a frozen table it is done once.
+                if name not in self._halves:
+                    rounded = [x.astype(np.float16) for x in one_of_each(values[name], table.grouping)]
+                    self._halves[name] = values[name], for_each_replica(rounded, table.grouping)
+                blocks = self._halves[name][1]
+            else:
+                blocks = list(values[name])
+            executable.on_host[port] = blocks
+
+
 class Shared:
     """The emulator's sessions use the store's own arrays, so taking turns copies nothing."""
 
@@ -171,7 +198,7 @@ def _serve(
             padding = [(0, table.page_rows - len(rows[0])), *[(0, 0)] * len(table.entry_shape)]
             data[page] = _as_on_host([np.pad(part, padding) for part in rows])
         session.write_variables_data({**kept, **data})
-        executable.run(zeros, 0, 0)
+        executable.run(zeros, 0, 0, is_service=True)
         if service == TO_PAGES or turn == turns - 1:
             session.weights_to_host()
         for page, (table, rows) in parts.items() if service == TO_PAGES else ():

@@ -142,7 +142,8 @@ class Builder(Generic[Result]):
 
     def table(self, name: str) -> RemoteTable:
         if name not in self.tables:
-            self.tables[name] = RemoteTable([x for x in self.declared.values() if x.table == name], self.replicas)
+            columns = [x for x in self.declared.values() if x.table == name]
+            self.tables[name] = RemoteTable(columns, self.replicas, self.repeats)
         return self.tables[name]
 
     def finish_checks(self) -> Tensor | None:

@@ -56,6 +56,8 @@ class Executable:
     Attributes:
         program: what the passes made of the builder's, and PopXL was given.
         variables, tables: by name, the PopXL variables and the remote tables that it uses.
+        filled, written_back: the ports that the host works out, and the indices and rows that it puts in its tables.
+        on_host: while it is attached, each replica's block of the table of each of those ports that has one.
         written: the names of the variables that a run may change.
     """
 
@@ -87,8 +89,13 @@ class Executable:
             if name in made and (variable.offloaded or ipu_of(made[name]) is not None)
         }
         self.written = [name for name in builder.written if name in self.variables]
-        ports = (*self.inputs, *self.outputs, builder.seed, builder.fault)
+        moved = [port.whole or port for port in made if isinstance(port, Port)]
+        self.filled = [port for port in moved if port.fill is not None]
+        self.written_back = [port for port in moved if port.fill is None and port.table is not None]
+        self.on_host: dict[Port, list[np.ndarray]] = {}
+        ports = (*self.inputs, *self.outputs, *self.filled, *self.written_back, builder.seed, builder.fault)
         self._streams = {port: made.get(port, made.get(port.row)) for port in ports}
+        self.loaded = [port for port in self.inputs if self._streams[port] is not None] + self.filled
         self._by_row = {port for port in ports if port.row in made}
         self.ir.num_host_transfers = self.repeats * max([port.shape[0] for port in self._by_row], default=1)
         if self._streams[builder.seed] is not None:
@@ -130,14 +137,21 @@ class Executable:
         with tqdm(disable=None if shows_progress.get() else True, **shown) as progress:
             return self._session.result(progress.update)
 
-    def run(self, arrays: Sequence[np.ndarray], seed: int, count: int) -> tuple[list[np.ndarray], np.ndarray | None]:
+    def run(
+        self, arrays: Sequence[np.ndarray], seed: int, count: int, is_service: bool = False
+    ) -> tuple[list[np.ndarray], np.ndarray | None]:
         """Run once, on arrays of the inputs' exact types. `seed` and the first repeat's `count` decide random numbers.
 
-        It gives the results, and if a check failed, the fault codes with a row for each repeat.
+        It gives the results, and if a check failed, the fault codes with a row for each repeat. A run that
+        `is_service`, for a remote buffer, changes no table on the host.
         """
         streams = self._streams
         seed_stream, fault_stream = streams[self.builder.seed], streams[self.builder.fault]
         feed = {port: array for port, array in zip(self.inputs, arrays) if streams[port] is not None}
+        for port in self.filled:
+            result = np.empty((self.repeats, self.replicas, *port.shape), port.dtype.as_numpy())
+            port.fill(result, dict(zip(self.inputs, arrays)), self.on_host.get(port))  # type: ignore[misc]
+            feed[port] = result.reshape(self.leading + port.shape)
         if seed_stream is not None:
             words = np.array([seed_words(seed, count + repeat) for repeat in range(self.repeats)])
             feed[self.builder.seed] = words.repeat(self.replicas, axis=0).reshape(*self.leading, 2)
@@ -145,6 +159,10 @@ class Executable:
             results = self._run_by_row(feed)
         else:
             results = self.session.run({streams[port]: array for port, array in feed.items()})
+        for pair in () if is_service else zip(self.written_back[::2], self.written_back[1::2]):
+            indices, rows = (results[streams[port]].reshape(self.replicas, *port.shape) for port in pair)
+            for block, own, new in zip(self.on_host[pair[0]], indices, rows):
+                block[np.minimum(own, len(block) - 1)] = new
         failed = fault_stream is not None and any(results[fault_stream].tobytes())
         outputs = [
             np.zeros(self.leading + port.shape, port.dtype.as_numpy())

@@ -17,11 +17,13 @@ import numpy as np
 
 from pag_ipu.backend import popxl
 from pag_ipu.core.analyses import nbytes
+from pag_ipu.core.definition import Role
 from pag_ipu.core.lowering import (
     allow_conditionals,
     beside_sequence,
     in_sequence,
     inputs_like,
+    lowering_of,
     new_graph,
     once,
     set_outputs,
@@ -34,8 +36,6 @@ from pag_ipu.core.variable import Variable
 from pag_ipu.ops.batching import merged
 from pag_ipu.ops.buffers import emit_sliceable
 from pag_ipu.ops.creation import stop_gradient
-from pag_ipu.ops.inplace import resident
-from pag_ipu.ops.logic import where
 from pag_ipu.ops.lookup import NO_ROW
 from pag_ipu.ops.off_chip import off_chip
 from pag_ipu.ops.operands import as_tensor, convert
@@ -59,8 +59,10 @@ class RemoteTable:
         request: a variable with the service wanted, and the entry at which the first page begins.
     """
 
-    def __init__(self, columns: Sequence[Variable], replicas: int) -> None:
+    def __init__(self, columns: Sequence[Variable], replicas: int, repeats: int) -> None:
         self.columns, self.grouping = columns, dealt(columns[0], replicas)
+        # The host cannot hand one step of a device loop what the last has changed.
+        self.stays_on_host = columns[0].stays_on_host and repeats == 1
         self.rows, *row_shape = columns[0].layout.block_shape
         self.entry_shape = (len(columns), *row_shape)
         self.entry_bytes = 4 * math.prod(self.entry_shape)
@@ -97,7 +99,7 @@ class RemoteTable:
             with placed(home):
                 flat = reshape(on_ipu(home, indices), indices.size)
                 rows, self._loaded[flat._value] = _load_rows(anchor, flat, table=self)
-                rows = convert(reshape(rows, indices.shape + self.entry_shape[1:]), dtype)
+                rows = reshape(convert(rows, dtype), indices.shape + self.entry_shape[1:])
             return on_ipu(here, rows)
 
         return off_chip(self.columns[0].looked_up_by(look_up), dtype)
@@ -110,7 +112,7 @@ class RemoteTable:
     def already_loaded(self, indices: Tensor) -> Tensor | None:
         """The entries of a gradient's indices, if those are of lookups outside any body, which have brought them."""
         node = indices._value.node
-        is_joined = indices._value not in self._loaded and node is not None and node.primitive.name == "concat"
+        is_joined = indices._value not in self._loaded and node is not None and node.primitive.role is Role.JOIN
         parts = node.inputs if node is not None and is_joined else [indices._value]
         if not all(x in self._loaded and self._loaded[x]._value.record is current_record() for x in parts):
             return None
@@ -118,8 +120,7 @@ class RemoteTable:
 
     def write(self, indices: Tensor, entries: Tensor) -> None:
         self.is_written = True
-        request = resident((self, "request"), lambda: self.lowered.request, (2,), popxl.int32)
-        _store_rows(where(request[0] == NO_SERVICE, indices, NO_ROW), entries, table=self)
+        _store_rows(indices, entries, table=self)
 
     def emit_service(self) -> None:
         """Call it last, in the main graph."""
@@ -228,12 +229,22 @@ def _emit_store(indices: Any, rows: Any, table: RemoteTable) -> tuple[()]:
     return ()
 
 
+def _emit_update(indices: Any, entries: Any, table: RemoteTable) -> tuple[()]:
+    """In a run that serves the host, all goes to the spare entry."""
+    request = lowering_of(popxl.gcg()).passed_in((table, "request"), lambda: table.lowered.request)
+    with beside_sequence():
+        is_step = raw.equal(raw.slice(request, 0, 1), _number(NO_SERVICE))
+        indices = raw.where(is_step, indices, _number(NO_ROW))
+    return _emit_store(indices, entries, table.lowered)
+
+
 # The anchor is a scalar that is not read. It stands for the table on the tape, which follows only the first column.
 _load_rows = Primitive(
     "remote_rows",
     lambda anchor, indices, table: _emit_columns(indices, table.lowered),
     lambda call, gradients, needed: [None if gradients[0] is None else Rows(call.inputs[1], gradients[0]), None],
     moved=lambda node: node.inputs[1].shape[0] * node.params["table"].entry_bytes,
+    role=Role.ROW_LOAD,
     costly=True,
     types=lambda anchor, indices, table: [
         Spec((*indices.shape, *shape), popxl.float32, None) for shape in (table.entry_shape[1:], table.entry_shape)
@@ -242,7 +253,8 @@ _load_rows = Primitive(
 )
 _store_rows = Primitive(
     "remote_add",
-    lambda indices, entries, table: _emit_store(indices, entries, table.lowered),
+    _emit_update,
+    role=Role.ROW_STORE,
     effect=True,
     types=lambda indices, entries, table: (),
     moved=lambda node: nbytes(node.inputs[1]),

@@ -19,7 +19,7 @@ from pag_ipu import backend
 from pag_ipu.core import interrupts
 from pag_ipu.core.variable import Variable
 from pag_ipu.ops.replicas import Grouping
-from pag_ipu.runtime.attachment import Shared, ThroughHost, Values, for_each_replica, one_of_each
+from pag_ipu.runtime.attachment import HostTables, Shared, ThroughHost, Values, for_each_replica, one_of_each
 from pag_ipu.runtime.builder import Builder, BuildOptions
 from pag_ipu.runtime.executable import Executable
 
@@ -59,6 +59,7 @@ class Store:
         # For an array that a program has changed in another form, the name and the variable of that.
         self._moved: dict[str, tuple[str, Variable]] = {}
         self._link = Shared() if backend.SHARES_ARRAYS else ThroughHost()
+        self._host_tables = HostTables()
         self._attached: Executable | None = None
         self._attachment = contextlib.ExitStack()
         # Whether the attached program has run since `_values` was brought up to date.
@@ -133,7 +134,8 @@ class Store:
         if self._attached is not executable:
             # Making a session takes a device, which the attached program may be holding.
             self.detach()
-            columns = [column.name for table in executable.tables.values() for column in table.columns]
+            tables = [*executable.tables.values(), *[port.table for port in executable.filled if port.table]]
+            columns = [column.name for table in tables for column in table.columns]
             self._require([*[executable.declared[name].name for name in executable.variables], *columns])
             executable.session  # noqa: B018 (compiling can take minutes, so Ctrl-C does not wait for it)
         with interrupts.held():
@@ -141,6 +143,7 @@ class Store:
                 self.detach()
                 self._refresh_copies(executable)
                 with contextlib.ExitStack() as stack:
+                    self._host_tables.attach(executable, self._values, stack)
                     self._link.attach(executable, self._values, self._versions, stack)
                     self._attached, self._attachment = executable, stack.pop_all()
             self._has_run = True

@@ -125,7 +125,9 @@ class Model(Parameters):
         tables, offloaded = (
             set(matching(*option, self.names)) for option in (("remote", remote), ("offload", offload))
         )
+        hosted = matching("remote", _on_host(remote), self.names)
         for name, variable in self.variables.items():
+            variable = dataclasses.replace(variable, stays_on_host=name in hosted)
             is_offloaded = name in offloaded and name not in tables and 0 not in variable.layout.shape
             table = variable.name if name in tables else None
             self.variables[name] = dataclasses.replace(variable, table=table, offloaded=is_offloaded)
@@ -208,6 +210,13 @@ class Model(Parameters):
         """Floats are in the dtype of the computation."""
         computed = {name: _as_computed(builder, self.parameters[name], master) for name, master in blocks.items()}
         return super().arguments(builder, computed, state, args)
+
+
+def _on_host(remote: Any) -> list[str]:
+    places = remote if isinstance(remote, Mapping) else {}
+    for place in [place for place in places.values() if place not in ("buffer", "host")]:
+        raise ValueError(f"remote= puts a table in a 'buffer' or on the 'host', but got {place!r}")
+    return [pattern for pattern, place in places.items() if place == "host"]
 
 
 def stored_as_half(params: Any, dtype: Any, sparse: Any, remote: Any) -> tuple[set[str], Any]:

@@ -9,7 +9,7 @@ import math
 import os
 import weakref
 import zlib
-from typing import Any, Callable, NamedTuple, Sequence
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
@@ -92,7 +92,8 @@ class Trainer:
         replicas: if given, even as 1, functions from `compile` take and give a leading replica axis.
         sharded: parameters to divide over the replicas, or a dict from names to `pag.Shard`.
         sparse: tables to update only in the rows that were looked up.
-        remote: sparse tables to keep off the chip, with their optimiser state.
+        remote: sparse tables to keep off the chip, with their optimiser state. `{name: "host"}` has the host
+            gather and scatter that one's rows.
         offload: dense parameters to keep off the chip, with their gradients and optimiser state, between uses.
         offload_optimizer: keep all the optimiser's state off the chip, and load it a parameter at a time.
         memory_budget: bytes. The backward pass recomputes as little as keeps each IPU's `peak_bytes` within them.
@@ -138,7 +139,7 @@ class Trainer:
         replicas: int | None = None,
         sharded: Any = (),
         sparse: str | Sequence[str] = (),
-        remote: str | Sequence[str] = (),
+        remote: str | Sequence[str] | Mapping[str, str] = (),
         offload: str | Sequence[str] = (),
         offload_optimizer: bool = False,
         memory_budget: float | None = None,

@@ -37,11 +37,12 @@ def in_turns(trainer, path):
     [
         {"replicas": 2, "sharded": "table", "shard_optimizer": True},
         {"replicas": 4, "sharded": {"table": pag.Shard(group=pag.Group(size=2))}, "remote": "table"},
+        {"remote": {"table": "host"}},
     ],
-    ids=["on the chip", "remote"],
+    ids=["on the chip", "remote", "on the host"],
 )
 def test_turns_through_the_host_change_no_result(options, monkeypatch, tmp_path):
-    expected = in_turns(models.trainer(sparse=options.get("remote", ())), tmp_path / "shared")
+    expected = in_turns(models.trainer(sparse=["table"] * ("remote" in options)), tmp_path / "shared")
     monkeypatch.setattr(backend, "SHARES_ARRAYS", False)
     # So that a table takes several runs of several pages.
     monkeypatch.setattr(remote, "PAGE_BYTES", 1)

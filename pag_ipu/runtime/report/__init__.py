@@ -66,7 +66,10 @@ class Report:
                 self._count(step)
         self.streams = [
             Transfer(kind, nbytes(Spec(port.shape, port.dtype, 0)), "", f"{port.dtype.name}{list(port.shape)}")
-            for kind, ports in (("host_load", executable.inputs), ("host_store", executable.outputs))
+            for kind, ports in (
+                ("host_load", executable.loaded),
+                ("host_store", [*executable.outputs, *executable.written_back]),
+            )
             for port in ports
         ]
         self.peak_bytes = dict(self._estimate.peaks)
