@@ -124,6 +124,10 @@ def autodiff(graph: Any) -> Any:
     return importlib.import_module(f"{popxl.__name__}.transforms").autodiff(graph)
 
 
+def merge_exchange() -> Any:
+    return importlib.import_module(f"{popxl.__name__}.transforms").merge_exchange()
+
+
 def current_ipu() -> int:
     """The IPU on which the next op would be made."""
     return popxl.context.get_current_context().ipu_id or 0

@@ -45,8 +45,16 @@ def ops_of(graph: Any) -> Sequence[Any]:
     return ops
 
 
+def keep(graph: Any) -> None:
+    """Have `emitted` list the graph as it is now, before the SDK merges its transfers into one op."""
+    if NAME == "sdk":
+        vars(graph)["pag_listing"] = emitted(graph)
+
+
 def emitted(graph: Any) -> tuple[list[EmittedTensor], list[EmittedOp], list[EmittedTensor]]:
     """The inputs, ops and outputs of a graph. On the SDK, ask before there is a session, which changes them."""
+    if "pag_listing" in vars(graph):
+        return vars(graph)["pag_listing"]
     known: dict[Any, EmittedTensor] = {}
 
     def of_emulator(tensors: Iterable[Any]) -> list[EmittedTensor]:

@@ -13,6 +13,8 @@ from pag_ipu.core.program import Program, programs_of
 from pag_ipu.core.record import Node, Record, Storage, Value, current_record
 
 _AS_IT_IS = contextlib.nullcontext()
+# The kind of call whose body has only transfers, which PopART is to merge into one exchange.
+MERGED = "merged_transfers"
 
 
 def in_sequence() -> contextlib.AbstractContextManager[None]:
@@ -76,6 +78,7 @@ class Lowering:
 
     def __init__(self, graph: Any) -> None:
         self.graph, self.is_sequenced, self.writes_nothing = graph, False, False
+        self.is_unordered = False
         self.spans: list[tuple[Node, int, int]] = []
         self.from_main: dict[Any, Any] = {}
         self.externals: dict[Any, Value] = {}
@@ -135,7 +138,7 @@ class Lowering:
         if primitive.forwards:
             return primitive.emit(*tensors, **node.params)
         constants = sum([id(tensor) in self._constants for tensor in tensors])
-        is_ordered = node.effect or primitive.pinned or primitive.lower is not None
+        is_ordered = (node.effect or primitive.pinned or primitive.lower is not None) and not self.is_unordered
         start = len(self._ops)
         with self._in_order(node) if is_ordered else beside_sequence() if constants else _AS_IT_IS:
             if primitive.lower is not None:
@@ -257,12 +260,21 @@ def set_outputs(outputs: Sequence[Any], ipus: Iterable[int | None]) -> None:
         popxl.graph_output(x)
 
 
+@contextlib.contextmanager
+def _merging(lowering: Lowering) -> Iterator[None]:
+    """PopART merges only transfers that have no order, and schedules all of their graph to do so."""
+    lowering.is_unordered = True
+    with restoring(backend.merge_exchange()), beside_sequence():
+        yield
+        op_listing.keep(lowering.graph)
+
+
 def lower_call(lowering: Lowering, node: Node, *inputs: Any) -> Sequence[Any]:
     """Run the node's `body`, once or so many `times`. Its one graph takes by reference what it writes."""
     body, name, times = node.params["body"], node.params["kind"], node.params.get("times")
 
     def graph_of_body() -> Any:
-        with new_graph(name) as inner:
+        with new_graph(name) as inner, _merging(inner) if name == MERGED else _AS_IT_IS:
             tensors, used = inputs_like(body.inputs, body.written), body.used()
             # PopXL places an input by its readers, and a loop's carry may have none.
             for value, x in [pair for pair in zip(body.inputs, tensors) if pair[0] not in used]:

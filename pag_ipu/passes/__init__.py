@@ -10,6 +10,7 @@ from pag_ipu.passes.casts import remove_casts
 from pag_ipu.passes.dead_code import remove_aliases, remove_dead_code
 from pag_ipu.passes.host_work import work_on_host
 from pag_ipu.passes.in_place import update_in_place
+from pag_ipu.passes.merged_transfers import merge_transfers
 from pag_ipu.passes.nan_checks import check_nans
 from pag_ipu.passes.offloading import offload
 from pag_ipu.passes.outlining import outline
@@ -37,5 +38,6 @@ PASSES: list[Callable[[Program, PassSettings], Program]] = [
     update_in_place,
     lay_out_stacks,
     outline,
+    merge_transfers,
     use_views,
 ]

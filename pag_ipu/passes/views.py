@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter, defaultdict
+from typing import Sequence
 
 from pag_ipu.core.analyses import size
 from pag_ipu.core.interpreter import everywhere
@@ -21,7 +22,7 @@ def _with_views(program: Program) -> Program:
     candidates = [node for node in nodes if node.primitive.emit_view and not node.is_lowered]
     if not candidates:
         return program
-    memory, writes = _writes(nodes)
+    memory, writes = writes_of(nodes)
     last_read = _last_reads(program)
     written = {value for node in nodes for value in node.written}
     shown: Counter[Value] = Counter()
@@ -32,7 +33,7 @@ def _with_views(program: Program) -> Program:
     for turn, node in enumerate(nodes):
         if not node.primitive.emit_view or node.is_lowered or not written.isdisjoint(node.outputs):
             continue
-        parts = [bases.get(value) or {_first(value, memory)} for value in node.inputs]
+        parts = [bases.get(value) or {first_version(value, memory)} for value in node.inputs]
         shared = set().union(*parts)
         end, source = max(last_read.get(value, turn) for value in node.outputs), node.inputs[0]
         is_overwritten = any(turn < write <= end for base in shared for write in writes.get(base, ()))
@@ -46,20 +47,20 @@ def _with_views(program: Program) -> Program:
     return Program(program.inputs, nodes, program.outputs)
 
 
-def _first(value: Value, memory: dict[Value, Value]) -> Value:
+def first_version(value: Value, memory: dict[Value, Value]) -> Value:
     return memory.get(value) or (value if value.storage is None else value.storage.first)
 
 
-def _writes(nodes: list[Node]) -> tuple[dict[Value, Value], dict[Value, list[int]]]:
+def writes_of(nodes: Sequence[Node]) -> tuple[dict[Value, Value], dict[Value, list[int]]]:
     """For a later version of some memory, the first. For a first, the turns at which it is overwritten."""
     memory: dict[Value, Value] = {}
     writes: dict[Value, list[int]] = defaultdict(list)
     for turn, node in enumerate(nodes):
         # A user's PopXL calls get variables themselves, and may write to them.
         for value in [x for x in node.inputs if x.storage] if node.primitive.users_calls else node.written:
-            writes[_first(value, memory)].append(turn)
+            writes[first_version(value, memory)].append(turn)
         if node.primitive.lower is None and node.outputs and node.written:
-            memory[node.outputs[0]] = _first(node.inputs[0], memory)
+            memory[node.outputs[0]] = first_version(node.inputs[0], memory)
     return memory, writes
 
 

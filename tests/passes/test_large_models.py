@@ -1,6 +1,7 @@
 """Programs of real sizes, built from shapes alone, stay as lean as docs/planning.md says."""
 
 from dataclasses import replace
+from unittest import mock
 
 import bert
 import numpy as np
@@ -8,7 +9,8 @@ import pytest
 import torch
 
 import pag_ipu as pag
-from pag_ipu import ArraySpec, ops, poptorch
+from pag_ipu import ArraySpec, kge, ops, poptorch
+from pag_ipu.emulator.popxl._analysis import called_graphs
 from tests.counting import Count
 
 pytestmark = [pytest.mark.slow, pytest.mark.emulator_only("it counts the emulator's ops")]
@@ -26,6 +28,24 @@ def figures(report, micro_batches):
 @pytest.mark.parametrize("half_weights, limits", [(True, [550, 5500, 3100]), (False, [750, 6500, 3100])])
 def test_bert_large(half_weights, limits):
     assert all(figures(bert.report_on(replace(bert.OFFLOADED, half_weights=half_weights), batch=65_280), 2040) < limits)
+
+
+def test_bert_base_at_512_tokens():
+    plan = replace(bert.OFFLOADED, layers=(0, 4, 4, 4), half_weights=True)
+    report = bert.report_on(plan, bert.Sizes(width=768, heads=12, length=512, masked=76), batch=16_384)
+    assert all(figures(report, 512) < [560, 11_000, 2300])
+    products = [op for graph in called_graphs(report.ir) for op in graph._ops if op.kind == "matmul"]
+    assert {t.dtype.name for op in products for t in op.inputs} == {"float16"}
+
+
+def test_a_remote_knowledge_graph():
+    reports, report = [], pag.Trainer.report
+    sizes = {"replicas": 16, "features": 768, "rank": 256, "batch": 8192, "negatives": 16_384, "relation_weight": 0}
+    with mock.patch.object(pag.Trainer, "report", lambda *args: reports.append(report(*args)) or reports[-1]):
+        plan = kge.plan(91_230_610, 1387, remote=True, model="transe", optimizer="adam", float16=True, **sizes)
+    counted = Count(reports[-1].ir)
+    assert counted.runs["remote_load"] == counted.runs["remote_store"] == 2048 and counted.peak < 28e6
+    assert plan["remote_bytes"] + plan["stream_bytes"] < 16e6
 
 
 class Loss(torch.nn.Module):
@@ -63,7 +83,7 @@ def test_a_small_llama():
         hidden_size=512, intermediate_size=1376, num_hidden_layers=8, num_attention_heads=8, use_cache=False
     )
     model, tokens = wrapped(transformers.LlamaForCausalLM(config), poptorch.optim.AdamW, 16, 16), torch.zeros(256, 512)
-    assert all(figures(model.report(tokens.long(), tokens.long()), 16) < [600, 2000, 3100])
+    assert all(figures(model.report(tokens.long(), tokens.long()), 16) < [550, 1500, 2200])
 
 
 def test_a_token_with_a_kv_cache():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import pag_ipu as pag
-from pag_ipu import ArraySpec, ops
+from pag_ipu import ArraySpec, ops, passes
 from pag_ipu.core.program import Program, verify
 from pag_ipu.emulator.popxl._analysis import called_graphs
 from tests.counting import Count, nbytes
@@ -181,3 +181,24 @@ def test_options_for_products_reach_convolutions_and_attention():
     assert all(x["available_memory_proportions"] == [0.25] for x in convs + transposes)
     assert len(products) == 6 and all(x["available_memory_proportion"] == 0.25 for x in products)
     assert all(("partials_type" in x) == (x["output_type"] is None) for x in products)
+
+
+def test_an_update_moves_one_parameter_of_each_ipu_at_a_time():
+    def loss(weights, x):
+        for number, weight in enumerate(weights):
+            with pag.stage(number // 3):
+                x = x @ weight
+        return x.sum()
+
+    def offloaded():
+        trainer = pag.Trainer(loss, [ArraySpec((64, 64))] * 6, pag.optim.Adam(), offload_optimizer=True)
+        return trainer.report(ArraySpec((1, 64)))
+
+    merged = offloaded()
+    exchanges = [graph._ops for graph in called_graphs(merged.ir) if "merged_transfers" in graph.name]
+    assert [[op.ipu for op in ops] for ops in exchanges] == [[0, 0, 1, 1]] * 6
+    assert not any(op.kind.startswith("remote_") for op in merged.ir.main_graph._ops)
+    assert not any(op.after for ops in exchanges for op in ops)
+    with mock.patch.object(passes, "PASSES", [x for x in passes.PASSES if x is not passes.merge_transfers]):
+        apart = offloaded()
+    assert all(merged.peak_bytes[ipu] <= apart.peak_bytes[ipu] + 4 * 64 * 64 for ipu in (0, 1))

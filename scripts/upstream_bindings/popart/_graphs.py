@@ -148,6 +148,21 @@ for _kind in RULES:
     setattr(Graph, f"createConnectedOp_{_kind}", _constructor(_kind))
 
 
+class MergeExchange:
+    """It checks that PopART could merge the ops, and erases the transfers as that does. Their twins stay."""
+
+    def applyToOps(self, graph: Graph, numbers: set[int]) -> list[Op]:
+        ops = [graph.ops[number] for number in numbers]
+        transfers = [op for op in ops if op.type != "Init"]
+        if any(op.type not in ("RemoteLoad", "RemoteStore") for op in transfers):
+            raise AssertionError(f"PopART would not merge across all of {[op.type for op in transfers]}")
+        if any(before in ops and after in ops for before, after in graph.order):
+            raise AssertionError("PopART cannot merge transfers that are in sequence")
+        for op in transfers:
+            del graph.ops[op.id]
+        return []
+
+
 class Ir:
     def __init__(self) -> None:
         self.twin = emulator.Ir()
