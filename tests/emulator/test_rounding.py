@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from pag_ipu.emulator import popxl
+import pag_ipu as pag
+from pag_ipu.emulator import inspect, popxl
 from pag_ipu.emulator.popxl.ops._random import _round_stochastically
 from tests.emulator.graphs import build, f32, run
 
@@ -61,3 +62,15 @@ def test_stochastic_rounding_is_unbiased_and_follows_the_seed(monkeypatch, kerne
     assert abs(counted.mean(dtype=float) - 2098) < 1 and 7 < counted.std(dtype=float) < 10
     assert rounded.tobytes() == runs[1][outputs[0]].tobytes()
     assert rounded.tobytes() not in (runs[2][outputs[0]].tobytes(), again.tobytes())
+
+
+@pytest.mark.emulator_only("it names a kernel")
+def test_a_kernels_results_are_rounded_stochastically_too():
+    row = np.random.default_rng(0).standard_normal(16).astype(np.float16)
+    x, exact = np.tile(row, (4096, 1)), np.exp(row.astype(float)) / np.exp(row.astype(float)).sum()
+    with pag.compile(pag.ops.softmax, stochastic_rounding=True) as softmax:
+        draws = softmax(x).astype(float)
+        assert "softmax" in inspect.kernels_used(popxl.Session(softmax.report(x).ir))
+    spacing = np.spacing(exact.astype(np.float16)).astype(float)
+    assert (np.abs(draws - exact) < spacing).all()
+    assert (np.abs(draws.mean(0) - exact) < 2 * spacing / len(x) ** 0.5).all()

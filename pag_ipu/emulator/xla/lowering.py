@@ -168,9 +168,7 @@ class Frame:
                 results = getattr(self, f"_{op.kind}")(op, *map(read, op.inputs))
             targets = (*op.outputs, *(op.inputs[position] for position in op.writes))
             for t, value in zip(targets, results):
-                if t.dtype is float16 and value.dtype == np.float32 and not self.lowering.rounding.is_ieee:
-                    value = self.lowering.rounding.to_half(plain(value), op.kind, self.state.get(_NOISE))
-                self.memory.write(t, _conform(self._fenced(op, t, value), t))
+                self.memory.write(t, _conform(self._fenced(op, t, self._rounded(value, t, op.kind)), t))
 
     def _fenced(self, op: Op, t: Tensor, value: Value) -> Value:
         """`value`, hidden from XLA where its fusions would do harm."""
@@ -191,14 +189,21 @@ class Frame:
     def run_kernel(self, graph: Graph, inputs: list[Value], targets: list[Tensor]) -> list[Value] | None:
         kernel = kernels.find(graph)
         has_halves = any(t.dtype is float16 for t in (*graph._inputs, *targets))
-        if kernel is None or (has_halves and not self.lowering.rounding.is_ieee):
+        # Whether an infinity is an overflow depends on the op that gave it.
+        if kernel is None or (has_halves and self.lowering.rounding.saturates):
             return None
         suits = self.lowering.is_tuned or kernel.on_gpu
         results = kernel.compute(*map(Laid.of if kernel.laid else plain, inputs)) if suits else None
         if results is None:
             return None
         self.lowering.kernels_used.add(kernel.name)
-        return [_conform(value, t) for value, t in zip(results, targets, strict=True)]
+        return [_conform(self._rounded(value, t, kernel.name), t) for value, t in zip(results, targets, strict=True)]
+
+    def _rounded(self, value: Value, t: Tensor, kind: str) -> Value:
+        rounding = self.lowering.rounding
+        if t.dtype is not float16 or value.dtype != np.float32 or rounding.is_ieee:
+            return value
+        return layouts.memory_of(value, lambda x: rounding.to_half(x, kind, self.state.get(_NOISE)))
 
     def _check(self, culprit: object, indices: Array, size: int) -> None:
         if self.lowering.checks_indices and indices.size and FAULT in self.state:
