@@ -6,7 +6,7 @@ from worker import Contender
 
 OURS, TORCH, COMPILED, JAX = "pag_ipu", "PyTorch", "torch.compile", "JAX"
 LIBRARIES = (TORCH, COMPILED, JAX)
-PORTABLE = "without kernels"
+PORTABLE, HALF, STOCHASTIC = "without kernels", "float16", "stochastic rounding"
 
 
 class Row(NamedTuple):
@@ -61,6 +61,21 @@ def _model(name, label):
     return _race("models", [Row(label)], (TORCH,), name=name)._replace(grows=False)
 
 
+def _in_float16(label, race):
+    """With ours twice more, rounded to the nearest and stochastically. The peer stays in float32."""
+    ours = race.contenders[0]
+    # A float16 loss has steps of 1e-3 itself.
+    half = ours._replace(name=HALF, options=(*ours.options, ("half", True)), tolerance=1e-2)
+    rounded = half._replace(name=STOCHASTIC, options=(*half.options, ("stochastic", True)))
+    rows = [Row(f"{label}, {name}", subject=name) for name in (HALF, STOCHASTIC)]
+    rows.append(Row(f"{label} first step, {STOCHASTIC}", (HALF,), "first", STOCHASTIC))
+    return race._replace(contenders=[*race.contenders, half, rounded], rows=[*race.rows, *rows])
+
+
+def _exactly(race):
+    return race._replace(contenders=[contender._replace(tolerance=0) for contender in race.contenders])
+
+
 def _uncounted(module, label, peers, **options):
     return _race(module, [Row(label)], peers, **options)._replace(flops=None, grows=False)
 
@@ -75,12 +90,13 @@ def _checks(module, label):
 
 
 RACES = {
-    "resnet": _model("resnet", "ResNet"),
+    "resnet": _in_float16("ResNet", _model("resnet", "ResNet")),
     "convnext": _model("convnext", "ConvNeXt"),
     "llama": _model("llama", "Llama"),
     "messages": _model("messages", "Message passing"),
-    "bert": _model("bert", "BERT"),
+    "bert": _in_float16("BERT", _model("bert", "BERT")),
     "vit": _model("vit", "ViT"),
+    "tokens": _exactly(_uncounted("tokens", "16 tokens of GPT-2", (TORCH,))),
     "transe": _portable(
         "TransE", _race("transe", [Row("TransE-L1 step"), Row("TransE peak memory", (TORCH,), "memory")])
     ),
@@ -144,6 +160,22 @@ RACES = {
         "Compiling 1,000 times the steps",
         _ours("overheads.compile_loop", "10,000 steps", 1000),
         _ours("overheads.compile_loop", "10 steps"),
+    ),
+    "stages": _pair(
+        "First step on twelve stages",
+        _ours("overheads.first_step", "twelve IPUs", stages=12),
+        _ours("overheads.first_step", "one IPU", stages=1),
+    ),
+    "cache": _pair(
+        "First step in a new process",
+        _ours("models.ours", "run before", name="bert", num_hidden_layers=2)._replace(is_warm=True),
+        _ours("models.ours", "never run", name="bert", num_hidden_layers=2),
+        "first",
+    ),
+    "detach": _pair(
+        "A call after a detach",
+        _ours("overheads.reattached", "detached", keeps_program=True),
+        _ours("overheads.reattached", "compiled again", keeps_program=False),
     ),
     "checks-transe": _checks("transe", "TransE"),
     "checks-gpt": _checks("gpt", "GPT"),

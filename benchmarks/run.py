@@ -16,7 +16,7 @@ import numpy as np
 from races import LIBRARIES, OURS, RACES, for_the_sdk
 from worker import started
 
-_UNITS = {"seconds": (1e3, "ms"), "cold": (1, "s"), "memory": (1e-6, "MB")}
+_UNITS = {"seconds": (1e3, "ms"), "cold": (1, "s"), "first": (1, "s"), "memory": (1e-6, "MB")}
 
 
 def machine_limit():
@@ -33,7 +33,7 @@ def measure(contenders, rounds, device):
             first = expected.setdefault(contender.factor, results)
             message = f"{contender.name} disagrees with {contenders[0].name} in {contender.builder}"
             np.testing.assert_allclose(
-                results, first, atol=1e-3 * np.abs(first).max(), rtol=0, equal_nan=False, err_msg=message
+                results, first, atol=contender.tolerance * np.abs(first).max(), rtol=0, equal_nan=False, err_msg=message
             )
         times = {name: [] for name in timers}
         for _ in range(rounds):

@@ -26,6 +26,10 @@ class Contender(NamedTuple):
     is_ours: bool = False
     checks: bool = True
     kernels: bool = True
+    # How far its results may lie from the first contender's, as a share of the largest.
+    tolerance: float = 1e-3
+    # Whether another process has run it before, with the same cache.
+    is_warm: bool = False
 
 
 def _our_settings(contender, device):
@@ -73,7 +77,8 @@ def _burst(step):
 def _serve(pipe, contender, device, cache):
     start = time.perf_counter()
     os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, XDG_CACHE_HOME=cache)
-    os.environ.pop("POPXL_CACHE_DIR", None)
+    for name in ("POPXL_CACHE_DIR", "PAG_IPU_CACHE"):
+        os.environ.pop(name, None)
     module, function = contender.builder.split(".")
     with _our_settings(contender, device) if contender.is_ours else contextlib.nullcontext():
         build = getattr(importlib.import_module(f"workloads.{module}"), function)
@@ -93,6 +98,16 @@ def _serve(pipe, contender, device, cache):
 @contextlib.contextmanager
 def started(contender, device):
     """Gives the first steps' results, what was measured on the way, and a function that times a step."""
+    with tempfile.TemporaryDirectory() as cache:
+        if contender.is_warm:
+            with _process(contender, device, cache):
+                pass
+        with _process(contender, device, cache) as running:
+            yield running
+
+
+@contextlib.contextmanager
+def _process(contender, device, cache):
     # On Linux, a spawned process starts with our own peak memory as its peak.
     context = multiprocessing.get_context("forkserver")
     pipe, far_end = context.Pipe()
@@ -101,15 +116,14 @@ def started(contender, device):
         pipe.send(True)
         return pipe.recv()
 
-    with tempfile.TemporaryDirectory() as cache:
-        process = context.Process(target=_serve, args=(far_end, contender, device, cache))
-        process.start()
-        far_end.close()
-        try:
-            yield (*pipe.recv(), time_step)
-            pipe.send(False)
-            process.join()
-        except EOFError:
-            raise RuntimeError(f"{contender.name} failed in {contender.builder}") from None
-        finally:
-            process.kill()
+    process = context.Process(target=_serve, args=(far_end, contender, device, cache))
+    process.start()
+    far_end.close()
+    try:
+        yield (*pipe.recv(), time_step)
+        pipe.send(False)
+        process.join()
+    except EOFError:
+        raise RuntimeError(f"{contender.name} failed in {contender.builder}") from None
+    finally:
+        process.kill()

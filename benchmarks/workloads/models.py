@@ -42,7 +42,7 @@ class MessagePassing(nn.Module):
         return nn.functional.cross_entropy(self.head(x), labels)
 
 
-def _problem(factor, name):
+def _problem(factor, name, **changes):
     torch.manual_seed(0)
     if name == "messages":
         nodes = 10_000 * factor
@@ -54,7 +54,7 @@ def _problem(factor, name):
     import transformers
 
     head, settings = ARCHITECTURES[name]
-    config = transformers.AutoConfig.for_model(name, **settings, use_cache=False)
+    config = transformers.AutoConfig.for_model(name, **{**settings, **changes}, use_cache=False)
     model = Loss(getattr(transformers, f"AutoModelFor{head}").from_config(config)).train()
     if head == "ImageClassification":
         count = (8 if name == "vit" else 32) * factor
@@ -73,11 +73,15 @@ def flops(factor, name):
     return 3 * counter.get_total_flops() - (sum(first) if batch[0].is_floating_point() else 0)
 
 
-def ours(factor, name):
+def ours(factor, name, half=False, stochastic=False, **changes):
     from pag_ipu import poptorch
 
-    model, batch = _problem(factor, name)
-    wrapped = poptorch.trainingModel(model, optimizer=poptorch.optim.AdamW(model.parameters(), RATE))
+    model, batch = _problem(factor, name, **changes)
+    options = poptorch.Options()
+    options.Precision.enableStochasticRounding(stochastic)
+    if half:
+        model, batch = model.half(), [x.half() if x.is_floating_point() else x for x in batch]
+    wrapped = poptorch.trainingModel(model, options, poptorch.optim.AdamW(model.parameters(), RATE))
     return lambda: wrapped(*batch).item()
 
 
