@@ -12,7 +12,7 @@ import pag_ipu as pag
 from pag_ipu import ops
 from pag_ipu.emulator import inspect
 from pag_ipu.emulator.xla import workspace
-from pag_ipu.emulator.xla.kernels import amx_gemm, distances, gelu, gemm, softmax
+from pag_ipu.emulator.xla.kernels import distances, gelu, gemm, softmax
 from pag_ipu.emulator.xla.kernels.native import launch, machine
 from tests.graphs import executable_of, live_ops
 
@@ -77,7 +77,6 @@ def test_l1_gradients_at_ties_zeros_and_extremes():
     ],
 )
 def test_products(dtype, function, shapes, monkeypatch):
-    monkeypatch.setattr(amx_gemm, "suits", lambda *sizes: False)
     assert_kernels_agree(monkeypatch, ["matmul"], function, *arrays(dtype, *shapes))
 
 

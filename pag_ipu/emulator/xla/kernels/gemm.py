@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,7 @@ import jax
 from jax import lax
 
 from ...popxl._program import Op
-from . import amx_gemm, layouts
+from . import gemv, layouts
 from .layouts import Laid
 from .native.code import Code, Pointer, Value
 from .native.launch import launch
@@ -24,8 +25,11 @@ _TILE_ROWS = 6
 # The floats in a line of the cache.
 _LINE = 16
 _FEW_RESULTS, _PARTS = 1 << 14, 8
-# A panel of the right operand is so deep, and meets so many rows of the left, as the caches hold.
+# A panel of the right operand is so deep, and meets so many rows of the left, as the caches hold. A narrow panel is
+# twice as deep.
 _DEPTH, _BAND = 512, 512
+# The floats that are read at a time from each row of the right operand. Fewer would each cost a miss in the TLB.
+_SPAN = 64
 _PACKED_DEPTH, _PACKED_BAND, _PACKED_BREADTH = 256, 256, 256
 
 
@@ -62,14 +66,17 @@ def _tile(
         place.store(total, count)
 
 
-def _pack(b: Pointer, panel: Pointer, columns: int, depth: int, strides: Ints, width: int) -> None:
+def _pack(b: Pointer, panels: Pointer, columns: int, depth: int, strides: Ints, width: int, apart: int) -> None:
+    """Panels of `width` columns, `apart` floats from each other. Of a transposed `b` there is only one."""
     if strides[1] != 1:
-        pack_columns(b, strides[1], columns, depth, panel, width)
+        pack_columns(b, strides[1], columns, depth, panels, width)
         return
     for k in b.code.loop(0, depth):
-        for offset, count in lane_counts(columns, b.code.lanes):
+        for offset in range(0, columns, _LINE):
             (b + ((k + 8) * strides[0] + offset)).prefetch()
-            (panel + (k * width + offset)).store((b + (k * strides[0] + offset)).load(count))
+        for offset, count in lane_counts(columns, b.code.lanes):
+            into = panels + (k * width + (offset // width * apart + offset % width))
+            into.store((b + (k * strides[0] + offset)).load(count))
 
 
 def _even(total: int, most: int, unit: int) -> int:
@@ -83,15 +90,20 @@ def _matmul(code: Code, task: Value, a: Pointer, b: Pointer, c: Pointer, shape: 
     (a_row, a_step), (b_step, b_column), (c_row, _) = (own[-2:] for own in strides)
     width = code.lanes * (4 if code.registers == 32 else 2)
     # The rows of a transposed `a` would evict each other from the cache, so they are packed, for several panels.
-    packs, strip = a_step != 1, math.lcm(_TILE_ROWS, code.lanes)
-    depth = _even(k, _PACKED_DEPTH if packs else _DEPTH, code.lanes)
-    height = _even(m, _PACKED_BAND, strip) if packs else _even(m, max(_BAND, _TASK // (k * width)), _TILE_ROWS)
+    packs = a_step != 1
+    depth = _even(k, _PACKED_DEPTH if packs else _DEPTH * (1 + (width <= _LINE)), code.lanes)
+    height = _even(m, _PACKED_BAND if packs else max(_BAND, _TASK // (k * width)), _TILE_ROWS)
     bands = math.ceil(m / height)
-    breadth = _even(n, min(_PACKED_BREADTH, math.prod(batch) * bands * n // 4), width) if packs else width
+    # Four blocks at least, so that threads can share them.
+    broadest = max(math.prod(batch) * bands * n // 4 // width, 1) * width
+    span = max(min(_SPAN, broadest), width) if b_column == 1 else width
+    breadth = _even(n, min(_PACKED_BREADTH, broadest), span) if packs else span
     groups = math.ceil(n / breadth)
     blocks = math.prod(batch) * bands * groups
     share = _even(blocks, _TASK // (height * k * breadth), 1)
-    panel, strips = code.scratch(depth * width), code.scratch(depth * height * packs)
+    # With gaps, so that they fall in different sets of the cache.
+    apart, pitch = depth * width + _LINE, depth + 8
+    panels, strips = code.scratch(span // width * apart), code.scratch(pitch * height * packs)
 
     for block in code.loop(task * share, code.least(task * share + share, blocks)):
         left, top, matrix = block % groups * breadth, block // groups % bands * height, block // (groups * bands)
@@ -101,29 +113,22 @@ def _matmul(code: Code, task: Value, a: Pointer, b: Pointer, c: Pointer, shape: 
             a_at, b_at, c_at = (at + index * own[axis] for at, own in zip((a_at, b_at, c_at), strides))
         for first, terms in code.pieces(k, depth):
             for step in code.loop(0, terms) if packs else ():
-                for i, rows in code.pieces(m, strip, top, top + height):
-                    source, into = a_at + ((first + step) * a_step + i), strips + ((i - top) * depth + step * strip)
-                    for offset, count in lane_counts(rows, code.lanes):
-                        (source + (offset + 4 * a_step)).prefetch()
-                        (into + offset).store((source + offset).load(count))
-            for j, columns in code.pieces(n, width, left, left + breadth):
-                _pack(b_at + (first * b_step + j * b_column), panel, columns, terms, (b_step, b_column), width)
                 for i, rows in code.pieces(m, _TILE_ROWS, top, top + height):
-                    if packs:
-                        corner, steps = strips + ((i - top - i % strip) * depth + i % strip), (1, strip)
-                    else:
-                        corner, steps = a_at + (i * a_row + first), (a_row, 1)
-                    into = c_at + (i * c_row + j)
-                    _tile(corner, panel, into, rows, columns, terms, first > 0, (*steps, width, c_row))
+                    source = a_at + ((first + step) * a_step + i)
+                    (source + 4 * a_step).prefetch()
+                    # A whole register is stored. It runs over into the next term's place, which is filled later.
+                    for offset, count in lane_counts(rows, code.lanes):
+                        (strips + ((i - top) * pitch + step * _TILE_ROWS + offset)).store((source + offset).load(count))
+            for start, spanned in code.pieces(n, span, left, left + breadth):
+                source = b_at + (first * b_step + start * b_column)
+                _pack(source, panels, spanned, terms, (b_step, b_column), width, apart)
+                for j, columns in code.pieces(spanned, width):
+                    for i, rows in code.pieces(m, _TILE_ROWS, top, top + height):
+                        corner = strips + (i - top) * pitch if packs else a_at + (i * a_row + first)
+                        steps = (*((1, _TILE_ROWS) if packs else (a_row, 1)), width, c_row)
+                        into = c_at + (i * c_row + start + j)
+                        _tile(corner, panels + j // width * apart, into, rows, columns, terms, first > 0, steps)
     return math.ceil(blocks / share)
-
-
-def _matmul_if(code: Code, task: Value, wanted: Pointer, old: Pointer, *buffers: Pointer, **params: Any) -> int:
-    """The result takes the memory of `old`, which is left as it is unless the product is `wanted`."""
-    a, b, c = buffers
-    with code.when(wanted.index() > 0):
-        tasks = _matmul(code, task, a, b, c, **params)
-    return tasks
 
 
 def _operand(x: Laid, rank: int) -> tuple[jax.Array, Ints]:
@@ -139,7 +144,11 @@ def matmul(a: layouts.Value, b: layouts.Value, order: Sequence[int] | None = Non
     if min(len(a.shape), len(b.shape)) < 2:
         return None
     shape = (*lax.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
-    rank = len(shape)
+    rank, rows, terms = len(shape), math.prod(shape[:-1]), a.shape[-1]
+    if math.prod(b.shape[:-2]) == 1 and gemv.suits(rows, shape[-1], terms):
+        matrix, steps = _operand(Laid.of(b).reshape(*b.shape[-2:]), 2)
+        product = gemv.multiply(layouts.plain(a).reshape(rows, terms), matrix, shape[-1], steps != (shape[-1], 1))
+        return Laid.of(product.reshape(shape))
     order = list(range(rank) if order is None or order[-1] < rank - 2 else order)
     if order[-1] == rank - 2:
         swap = [*range(rank - 2), rank - 1, rank - 2]
@@ -148,22 +157,19 @@ def matmul(a: layouts.Value, b: layouts.Value, order: Sequence[int] | None = Non
         return matmul(a, b) if result is None else result.transpose(*swap)
     if math.prod(shape) * a.shape[-1] < _SMALLEST or shape[-1] < 8:
         return None
-    parts = math.gcd(a.shape[-1], _PARTS)
-    if math.prod(shape[:-2]) == 1 and math.prod(shape) <= _FEW_RESULTS and a.shape[-1] >= _PARTS * _DEPTH and parts > 1:
-        # There are too few results to share among threads, so the terms are shared.
+    # With too few results to share among threads, the terms are shared. A transposed `a` is then packed only once.
+    is_packed = all(step > 1 for _, step in Laid.of(a).axes[-1])
+    few, deep = (4 * _FEW_RESULTS, 4 * _PACKED_DEPTH) if is_packed else (_FEW_RESULTS, _PARTS * _DEPTH)
+    parts = math.gcd(terms, _PARTS if terms >= _PARTS * _PACKED_DEPTH else 4)
+    if math.prod(shape[:-2]) == 1 and math.prod(shape) <= few and terms >= deep and parts > 1:
         left = Laid.of(a).reshape(shape[-2], parts, a.shape[-1] // parts).transpose(1, 0, 2)
         sums = matmul(left, Laid.of(b).reshape(parts, a.shape[-1] // parts, shape[-1]))
-        return sums and Laid.of(sums.array().sum(0).reshape(shape))
+        return sums and Laid.of(functools.reduce(lax.add, lax.split(sums.array(), [1] * parts)).reshape(shape))
     operands, strides = zip(*[_operand(Laid.of(x), rank) for x in (a, b)])
     stored, places = [shape[axis] for axis in order], [order.index(axis) for axis in range(rank)]
     own = tuple(math.prod(stored[place + 1 :]) for place in places)
     sizes, strides = (*shape, a.shape[-1]), (*strides, own)
-    if amx_gemm.suits(*sizes[-3:]):
-        data, is_extreme = amx_gemm.multiply(operands, tuple(stored), sizes, strides)
-        inputs = [is_extreme.astype("int32"), data, *operands]
-        (data,) = launch(_matmul_if, inputs, [tuple(stored)], {1: 0}, shape=sizes, strides=strides)
-    else:
-        (data,) = launch(_matmul, operands, [tuple(stored)], shape=sizes, strides=strides)
+    (data,) = launch(_matmul, operands, [tuple(stored)], shape=sizes, strides=strides)
     return Laid.of(data).transpose(*places)
 
 
