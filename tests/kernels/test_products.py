@@ -1,5 +1,7 @@
 """The GEMM and GEMV kernels, against float64."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -64,3 +66,17 @@ def test_a_few_rows_times_a_matrix():
         np.testing.assert_allclose(results, [a @ b] * 2, atol=2e-6 * np.abs(a @ b).max())
     text = inspect.compiled_text(popxl.Session(products.report(*arguments).ir))
     assert "pag_by_rows" in text and "pag_by_columns" in text and "pag_matmul" not in text
+
+
+def test_a_loops_weight_is_packed_before_the_loop():
+    rng = np.random.default_rng(0)
+    h, weights = rng.standard_normal((67, 128)), [rng.standard_normal((128, 128)) / 11 for _ in range(2)]
+
+    def step(h, first, second):
+        # The second is also read by a product that is left to XLA, so it stays as it is.
+        return ((h @ first).T.T @ second + h[:1] @ second) / 2
+
+    looped = pag.compile(lambda h, *weights: pag.scan(lambda h, _: (step(h, *weights), None), h, np.zeros(5))[0])
+    expected = functools.reduce(lambda h, _: step(h, *weights), range(5), h)
+    np.testing.assert_allclose(looped(h, *weights), expected, atol=1e-5)
+    assert inspect.compiled_text(popxl.Session(looped.report(h, *weights).ir)).count('"pag_transpose"') == 1

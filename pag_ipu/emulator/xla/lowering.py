@@ -22,7 +22,7 @@ from ..popxl.tensor import Tensor
 from . import kernels, workspace
 from .devices import REPLICAS
 from .faults import Faults
-from .kernels import fusion, layouts, tuned
+from .kernels import fusion, gemm, layouts, tuned
 from .kernels.layouts import Laid, Value, plain
 from .memory import Memory
 from .rerolling import Loop, Register, Rerolling, Step, Task
@@ -296,9 +296,13 @@ class Frame:
         written = self.lowering.summaries[graph].written
         returned = [i for i in op.writes if i in carried and graph._outputs[i]._home is graph._inputs[i]]
         kept = [i for i in op.writes if i not in returned and (i in carried or graph._inputs[i] in written)]
+        constants: dict[int, Value] = dict(enumerate(inputs[count:], count))
+        for i, t in list(enumerate(graph._inputs))[count:]:
+            if self.lowering.is_tuned and t not in written and op.attrs["count"] > 1:
+                constants[i] = gemm.packed_for_loop(inputs[i], t, self.lowering.summaries[graph].live_ops)
 
         def body(_: Array, carry: Result) -> Result:
-            fixed = [carry.written.get(i, inputs[i]) for i in range(count, len(inputs))]
+            fixed = [carry.written.get(i, value) for i, value in constants.items()]
             arguments = [*carry.outputs, *fixed]
             result = self.lowering.call(graph, arguments, {**self.state, **carry.state})
             overwritten = {i: plain(result.written.get(i, arguments[i])) for i in kept}

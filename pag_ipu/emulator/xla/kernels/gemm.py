@@ -8,11 +8,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 
 from ...popxl._program import Op
+from ...popxl.tensor import Tensor
 from . import gemv, layouts
 from .layouts import Laid
+from .native import machine
 from .native.code import Code, Pointer, Value
 from .native.launch import launch
 from .native.vectors import lane_counts, pack_columns
@@ -84,11 +87,19 @@ def _even(total: int, most: int, unit: int) -> int:
     return math.ceil(total / math.ceil(total / max(most, unit)) / unit) * unit
 
 
+def _width(target: Code | machine.Machine) -> int:
+    """The columns of a tile, and of a panel."""
+    return target.lanes * (4 if target.registers == 32 else 2)
+
+
 def _matmul(code: Code, task: Value, a: Pointer, b: Pointer, c: Pointer, shape: Ints, strides: tuple[Ints, ...]) -> int:
-    """`shape` is `(*batch, m, n, k)`. The strides are those of `a`, `b` and `c`, each in its own order of axes."""
+    """`shape` is `(*batch, m, n, k)`. The strides are those of `a`, `b` and `c`, each in its own order of axes.
+
+    If neither of the strides of `b` is 1, it is in panels already.
+    """
     *batch, m, n, k = shape
     (a_row, a_step), (b_step, b_column), (c_row, _) = (own[-2:] for own in strides)
-    width = code.lanes * (4 if code.registers == 32 else 2)
+    width, in_panels = _width(code), 1 not in (b_step, b_column)
     # The rows of a transposed `a` would evict each other from the cache, so they are packed, for several panels.
     packs = a_step != 1
     depth = _even(k, _PACKED_DEPTH if packs else _DEPTH * (1 + (width <= _LINE)), code.lanes)
@@ -121,13 +132,15 @@ def _matmul(code: Code, task: Value, a: Pointer, b: Pointer, c: Pointer, shape: 
                         (strips + ((i - top) * pitch + step * _TILE_ROWS + offset)).store((source + offset).load(count))
             for start, spanned in code.pieces(n, span, left, left + breadth):
                 source = b_at + (first * b_step + start * b_column)
-                _pack(source, panels, spanned, terms, (b_step, b_column), width, apart)
+                if not in_panels:
+                    _pack(source, panels, spanned, terms, (b_step, b_column), width, apart)
                 for j, columns in code.pieces(spanned, width):
+                    panel = source if in_panels else panels + j // width * apart
                     for i, rows in code.pieces(m, _TILE_ROWS, top, top + height):
                         corner = strips + (i - top) * pitch if packs else a_at + (i * a_row + first)
                         steps = (*((1, _TILE_ROWS) if packs else (a_row, 1)), width, c_row)
                         into = c_at + (i * c_row + start + j)
-                        _tile(corner, panels + j // width * apart, into, rows, columns, terms, first > 0, steps)
+                        _tile(corner, panel, into, rows, columns, terms, first > 0, steps)
     return math.ceil(blocks / share)
 
 
@@ -149,7 +162,8 @@ def matmul(a: layouts.Value, b: layouts.Value, order: Sequence[int] | None = Non
         matrix, steps = _operand(Laid.of(b).reshape(*b.shape[-2:]), 2)
         product = gemv.multiply(layouts.plain(a).reshape(rows, terms), matrix, shape[-1], steps != (shape[-1], 1))
         return Laid.of(product.reshape(shape))
-    order = list(range(rank) if order is None or order[-1] < rank - 2 else order)
+    in_panels = isinstance(b, Laid) and b.axes[-2:] == _panel_axes(*b.shape[-2:]) and math.prod(b.shape[:-2]) == 1
+    order = list(range(rank) if order is None or order[-1] < rank - 2 + in_panels else order)
     if order[-1] == rank - 2:
         swap = [*range(rank - 2), rank - 1, rank - 2]
         turned = [Laid.of(x).reshape(*[1] * (rank - len(x.shape)), *x.shape).transpose(*swap) for x in (b, a)]
@@ -161,16 +175,44 @@ def matmul(a: layouts.Value, b: layouts.Value, order: Sequence[int] | None = Non
     is_packed = all(step > 1 for _, step in Laid.of(a).axes[-1])
     few, deep = (4 * _FEW_RESULTS, 4 * _PACKED_DEPTH) if is_packed else (_FEW_RESULTS, _PARTS * _DEPTH)
     parts = math.gcd(terms, _PARTS if terms >= _PARTS * _PACKED_DEPTH else 4)
-    if math.prod(shape[:-2]) == 1 and math.prod(shape) <= few and terms >= deep and parts > 1:
+    if math.prod(shape[:-2]) == 1 and math.prod(shape) <= few and terms >= deep and parts > 1 and not in_panels:
         left = Laid.of(a).reshape(shape[-2], parts, a.shape[-1] // parts).transpose(1, 0, 2)
         sums = matmul(left, Laid.of(b).reshape(parts, a.shape[-1] // parts, shape[-1]))
         return sums and Laid.of(functools.reduce(lax.add, lax.split(sums.array(), [1] * parts)).reshape(shape))
-    operands, strides = zip(*[_operand(Laid.of(x), rank) for x in (a, b)])
+    panels = Laid.of(b).data, (*[0] * (rank - 2), _width(machine.host()), terms)
+    operands, strides = zip(_operand(Laid.of(a), rank), panels if in_panels else _operand(Laid.of(b), rank))
     stored, places = [shape[axis] for axis in order], [order.index(axis) for axis in range(rank)]
     own = tuple(math.prod(stored[place + 1 :]) for place in places)
     sizes, strides = (*shape, a.shape[-1]), (*strides, own)
     (data,) = launch(_matmul, operands, [tuple(stored)], shape=sizes, strides=strides)
     return Laid.of(data).transpose(*places)
+
+
+def _panel_axes(k: int, n: int) -> tuple[tuple[layouts.Factor, ...], ...]:
+    width = _width(machine.host())
+    return ((k, width),), ((n // width, k * width), (width, 1))
+
+
+def packed_for_loop(value: layouts.Value, t: Tensor, ops: Sequence[Op]) -> layouts.Value:
+    """`value` in panels, if a loop's `ops` read its constant `t` only as the right operand of GEMMs."""
+    width, shown = _width(machine.host()), {t}
+    if t.rank != 2 or t.shape[0] < 2 or t.shape[1] % width or t.shape[1] <= width or value.dtype != np.float32:
+        return value
+    (k, n), readers = t.shape, 0
+    for op in ops:
+        if shown.isdisjoint(op.inputs):
+            continue
+        if op.kind == "reshape" and op.outputs[0].shape[-2:] == t.shape:
+            shown.add(op.outputs[0])
+            continue
+        rows = op.inputs[0].nelms // k
+        is_gemm = op.kind == "matmul" and op.inputs[0].rank > 1 and rows * k * n >= _SMALLEST
+        if not is_gemm or op.inputs[0] in shown or gemv.suits(rows, n, k):
+            return value
+        readers += 1
+    if not readers:
+        return value
+    return Laid(Laid.of(value).reshape(k, n // width, width).transpose(1, 0, 2).array(), _panel_axes(k, n))
 
 
 def order_after(op: Op) -> Sequence[int] | None:
