@@ -22,6 +22,7 @@ from pag_ipu.core.program import Program
 from pag_ipu.core.record import Node, Spec, Value, current_record
 from pag_ipu.core.state import has_state, home_of, kind_of, read_state, write_state
 from pag_ipu.core.tensor import Rows, Tensor
+from pag_ipu.ops.arithmetic import add
 from pag_ipu.ops.batching import Batch
 from pag_ipu.ops.collectives import all_reduce
 from pag_ipu.ops.creation import cast, full, stop_gradient, zeros_of
@@ -30,7 +31,7 @@ from pag_ipu.ops.float32_sums import Totals
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.lookup import NO_ROW, has_own_look_up
 from pag_ipu.ops.operands import as_tensor
-from pag_ipu.ops.placement import fetched, ipu_holding, move, settled
+from pag_ipu.ops.placement import beside, fetched, ipu_holding, move, settled
 from pag_ipu.ops.random import SEED, beyond_draws
 from pag_ipu.ops.scatter import take_checked
 from pag_ipu.ops.shape import reshape
@@ -42,8 +43,7 @@ def as_predicate(what: str, pred: Any) -> Tensor:
     (x,) = fetched([as_tensor(pred)])
     if x.size != 1:
         raise ValueError(f"{what} is {x._value}, but must be one value; use ops.any, ops.all, or ops.where")
-    with placed(x._value.ipu):
-        return reshape(cast(x, bool), ())
+    return beside(lambda x: reshape(cast(x, bool), ()), x)
 
 
 @runs_at_once
@@ -274,8 +274,7 @@ def _vjp(call: Call, gradients: Sequence[Tangent], needed: Mask) -> list[Cotange
                 found[place, "indices"], found[place, "values"] = part
             elif part is not None:
                 shared = first_place[call.inputs[place]._value]
-                with placed(part._value.ipu):
-                    found[shared] = found[shared] + part if shared in found else part
+                found[shared] = beside(add, found[shared], part) if shared in found else part
         return found
 
     found = _merged(call, pull)

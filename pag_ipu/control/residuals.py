@@ -27,8 +27,8 @@ from pag_ipu.ops.creation import zeros_of
 
 Mask = Sequence[bool]
 
-# A gradient takes this many of a backward program's results.
-ABSENT, DENSE, ROWS = 0, 1, 2
+# A gradient takes this many of a backward program's results, and an absent one none.
+DENSE, ROWS = 1, 2
 
 
 def awaiting(inputs: Sequence[Tensor]) -> list[bool]:

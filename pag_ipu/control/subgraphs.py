@@ -23,7 +23,7 @@ from pag_ipu.core.record import Node, Spec
 from pag_ipu.core.scope import current_scope
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.core.unscaling import is_scaled
-from pag_ipu.ops.float32_sums import Totals, is_total
+from pag_ipu.ops.float32_sums import Totals
 from pag_ipu.ops.lookup import has_own_look_up
 from pag_ipu.ops.operands import as_tensor, is_tensor
 from pag_ipu.ops.placement import is_copy
@@ -69,9 +69,7 @@ def _as_call(fn: Callable[..., Any], kind: str) -> Callable[..., Any]:
             changed = [key for key, x in zip(given, inputs) if handles[key]._value is not x._value]
             changed = [key for key in changed if isinstance(given[key], Tensor)]
             written.extend(given[key] for key in changed)
-            outputs = [*[handles[key] for key in changed], *map(as_tensor, filter(is_tensor, returned[0]))]
-            leaving.marks = list(map(is_total, outputs))
-            return leaving.exact(outputs)
+            return leaving.noted([*[handles[key] for key in changed], *map(as_tensor, filter(is_tensor, returned[0]))])
 
         with attributed(current_origin(kind)):
             arguments = list(map(as_tensor, given.values()))

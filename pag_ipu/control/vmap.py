@@ -13,13 +13,14 @@ from pag_ipu.control.scan.primitive import run_loop
 from pag_ipu.control.tracing import spread
 from pag_ipu.control.vmap_interpreter import map_flat
 from pag_ipu.core import trees
-from pag_ipu.core.origin import attributed, current_origin, placed, runs_at_once
+from pag_ipu.core.origin import attributed, current_origin, runs_at_once
 from pag_ipu.core.record import current_record
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.batching import Batch, repeated
 from pag_ipu.ops.float32_sums import Totals, as_total, is_total, unrounded
 from pag_ipu.ops.lookup import has_own_look_up
 from pag_ipu.ops.operands import as_tensor, known_data
+from pag_ipu.ops.placement import beside
 from pag_ipu.ops.shape import moveaxis
 
 
@@ -54,9 +55,7 @@ def vmap(
                 own_args, own_kwargs = trees.structure_of((args, kwargs)).unflatten(leaves)
                 with attributed(None):
                     returned.append(fn(*own_args, **own_kwargs))
-                results = trees.flatten(*returned)[0]
-                leaving.marks = list(map(is_total, results))
-                return leaving.exact(results)
+                return leaving.noted(trees.flatten(*returned)[0])
 
             size = _size(inputs, axis_size)
             outputs = zip(*map_flat(one, entering.exact(list(inputs.values())), [True] * len(inputs), size))
@@ -93,8 +92,7 @@ def _leading(label: str, leaf: Any, axis: int) -> Tensor:
     x = as_tensor(leaf)
     if not -x.ndim <= axis < x.ndim:
         raise ValueError(f"{label} is {x._value}, which has no axis {axis}; to share it, give it None in in_axes")
-    with placed(x._value.ipu):
-        return moveaxis(x, axis, 0)
+    return beside(moveaxis, x, axis, 0)
 
 
 def _shared(leaf: Any) -> Any:
@@ -127,8 +125,7 @@ def _placed_at(label: str, x: Tensor, has_rows: bool, axis: int | None, size: in
     x = x if has_rows else repeated(x, size)
     if not -x.ndim <= axis < x.ndim:
         raise ValueError(f"out_axes has {axis} for {label}, which is {x._value} with the new axis")
-    with placed(x._value.ipu):
-        return moveaxis(x, 0, axis)
+    return beside(moveaxis, x, 0, axis)
 
 
 def batch_by_loop(batch: Batch) -> Sequence[Tensor]:

@@ -27,7 +27,7 @@ from pag_ipu.ops.batching import Batch, broadcasting, is_mapped, merged, repeate
 from pag_ipu.ops.creation import zeros_of
 from pag_ipu.ops.faults import FAULT
 from pag_ipu.ops.logic import where
-from pag_ipu.ops.placement import ipu_holding, on_ipu
+from pag_ipu.ops.placement import beside, ipu_holding, on_ipu
 from pag_ipu.ops.random import SEED
 from pag_ipu.ops.shape import reshape
 
@@ -119,8 +119,7 @@ def _apply(batch: Batch) -> Any:
 
 
 def _with_hooks(old: Value, new: Tensor) -> Tensor:
-    with placed(new._value.ipu):
-        new = alias(new)
+    new = beside(alias, new)
     mapped = is_mapped(new, old)
     new._value.hooks = tuple(functools.partial(_on_each, hook) if mapped else hook for hook in old.hooks)
     return new

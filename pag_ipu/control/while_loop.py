@@ -16,14 +16,15 @@ from pag_ipu.control.scan.unrolled import by_column, total
 from pag_ipu.control.tracing import Body, split, trace
 from pag_ipu.core import trees
 from pag_ipu.core.eager import unrolls
-from pag_ipu.core.origin import attributed, current_origin, placed, runs_at_once
+from pag_ipu.core.origin import attributed, current_origin, runs_at_once
 from pag_ipu.core.record import Spec
 from pag_ipu.core.scope import current_scope
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.creation import zeros, zeros_of
-from pag_ipu.ops.float32_sums import Totals, as_total, carrying_totals, is_total
+from pag_ipu.ops.float32_sums import Totals, as_total, carrying_totals
+from pag_ipu.ops.logic import logical_not
 from pag_ipu.ops.operands import as_tensor
-from pag_ipu.ops.placement import settled
+from pag_ipu.ops.placement import beside, settled
 from pag_ipu.ops.rearrange import stack
 from pag_ipu.ops.shape import concat
 
@@ -144,9 +145,7 @@ def _in_python(
         exact = total(list(map(summable, column)))
         return as_total(exact, last.dtype) if last.dtype.is_floating_point else exact
 
-    with placed(step.going._value.ipu):
-        finished = ~step.going
-    return step.carries, by_column(kept, outputs), as_tensor(len(outputs)), finished
+    return step.carries, by_column(kept, outputs), as_tensor(len(outputs)), beside(logical_not, step.going)
 
 
 def _traced_and_run(
@@ -158,8 +157,8 @@ def _traced_and_run(
     def run(carried: Totals) -> tuple[list[Tensor], list[Tensor], Tensor, Tensor]:
         def flat(arguments: list[Tensor]) -> list[Tensor]:
             step = advance(arguments[0], carried.rounded(arguments[1:]))
-            given.marks, modes[:] = list(map(is_total, step.outputs)), step.modes
-            return [step.going, *carried.exact(step.carries), *given.exact(step.outputs)]
+            modes[:] = step.modes
+            return [step.going, *carried.exact(step.carries), *given.noted(step.outputs)]
 
         start = carried.exact(init)
         body = trace(flat, [_COUNTER, *map(Spec.of, start)])
@@ -209,8 +208,6 @@ def _run(
     outputs = dict(zip(last + summed + stacked, lasts + sums + ys))
     for place in summed:
         if specs[place].dtype.is_floating_point:
-            with placed(specs[place].ipu):
-                outputs[place] = as_total(outputs[place], specs[place].dtype)
-    with placed(going._value.ipu):
-        finished = ~going
+            outputs[place] = beside(as_total, outputs[place], specs[place].dtype)
+    finished = beside(logical_not, going)
     return list(map(as_tensor, carries)), [as_tensor(outputs[place]) for place in sorted(outputs)], steps, finished

@@ -24,7 +24,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _LIBRARY_FILES = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     os.path.dirname(optree.__file__) + os.sep,
-    os.path.dirname(popxl.__file__) + os.sep,
+    popxl.__path__[0] + os.sep,
     os.path.dirname(futures.__file__) + os.sep,
     contextlib.__file__,
 )

@@ -77,6 +77,11 @@ class Totals:
             raise _BecameTotal(Totals(is_total(x) or mark for x, mark in zip(tensors, self.marks)))
         return self._marked(unrounded, tensors)
 
+    def noted(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """`exact`, for a body's results, which decide the marks."""
+        self.marks = list(map(is_total, tensors))
+        return self.exact(tensors)
+
     def rounded(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """What the other side is given."""
         return self._marked(lambda x: as_total(x, popxl.float16), tensors)

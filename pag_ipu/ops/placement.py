@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Iterator, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -77,6 +77,12 @@ def ipu_holding(x: Tensor) -> int:
     """Where `x` is, or where the next op would put it if nothing has placed it yet."""
     ipu = x._value.ipu
     return current_ipu() if ipu is None else ipu
+
+
+def beside(function: Callable[..., Tensor], x: Tensor, *args: Any) -> Tensor:
+    """`function(x, *args)` on the IPU that holds `x`."""
+    with placed(x._value.ipu):
+        return function(x, *args)
 
 
 def move(x: Tensor, destination: int, source: int) -> Tensor:

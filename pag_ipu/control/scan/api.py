@@ -11,7 +11,7 @@ import numpy as np
 from pag_ipu.backend import popxl
 from pag_ipu.control.scan.loop import Results, Style
 from pag_ipu.control.scan.primitive import StepFunction, run_loop, trace_step
-from pag_ipu.control.scan.unrolled import unrolled_scan
+from pag_ipu.control.scan.unrolled import by_column, total, unrolled_scan
 from pag_ipu.control.tracing import split
 from pag_ipu.core import trees
 from pag_ipu.core.eager import unrolls
@@ -20,8 +20,9 @@ from pag_ipu.core.record import Spec
 from pag_ipu.core.scope import current_scope
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.creation import zeros_of
-from pag_ipu.ops.float32_sums import Totals, carrying_totals, is_total
+from pag_ipu.ops.float32_sums import Totals, carrying_totals
 from pag_ipu.ops.operands import as_tensor, convert, widen
+from pag_ipu.ops.placement import beside
 from pag_ipu.ops.shape import concat, reshape, slice
 
 
@@ -60,8 +61,7 @@ def next_carry(tree: Any, structure: trees.Structure, entered: Sequence[Tensor])
 
 
 def summable(x: Tensor) -> Tensor:
-    with placed(x._value.ipu):
-        return widen(x) if x.dtype.is_floating_point or x.dtype == popxl.uint32 else convert(x, popxl.int32)
+    return beside(widen, x) if x.dtype.is_floating_point or x.dtype == popxl.uint32 else beside(convert, x, popxl.int32)
 
 
 def flat_scan(
@@ -97,8 +97,7 @@ def _exact_scan(step: StepFunction, init: list[Tensor], xs: list[Tensor], *optio
     def run(carried: Totals) -> Results:
         def exact_step(carries: list[Tensor], row: list[Tensor]) -> Results:
             carries, terms, ys = step(carried.rounded(carries), rows.rounded(row))
-            stacked.marks = list(map(is_total, ys))
-            return Results(carried.exact(carries), terms, stacked.exact(ys))
+            return Results(carried.exact(carries), terms, stacked.noted(ys))
 
         carries, sums, ys = flat_scan(exact_step, carried.exact(init), rows.exact(xs), *options)
         return Results(carried.rounded(carries), sums, stacked.rounded(ys))
@@ -115,12 +114,10 @@ def _in_chunks(
     levels: Sequence[tuple[int, str]],
 ) -> Results:
     """A loop over chunks of steps, and then one over the steps left. Each level's chunks are the next one's steps."""
-    if not levels:
+    if not levels or length < levels[0][0]:
         return run_loop(step, init, xs, length, style)
     (size, saves), *outer_levels = levels
     chunks, left = divmod(length, size)
-    if not chunks:
-        return run_loop(step, init, xs, length, style)
     chunk_step = functools.partial(run_loop, step, length=size, style=style)
     first = left if style.reverse else 0
     chunked = [_rows(x, first, chunks * size, (chunks, size)) for x in xs]
@@ -130,13 +127,8 @@ def _in_chunks(
         return Results(carries, sums, ys)
     rest = [_rows(x, 0 if style.reverse else length - left, left, (left,)) for x in xs]
     carries, last_sums, last_ys = run_loop(step, carries, rest, left, style)
-    for place, (total, term) in enumerate(zip(sums, last_sums)):
-        with placed(total._value.ipu):
-            sums[place] = total + term
-    for place, pair in enumerate(zip(ys, last_ys)):
-        with placed(pair[0]._value.ipu):
-            ys[place] = concat(pair[::-1] if style.reverse else pair)
-    return Results(carries, sums, ys)
+    in_order = [last_ys, ys] if style.reverse else [ys, last_ys]
+    return Results(carries, by_column(total, [sums, last_sums]), by_column(concat, in_order))
 
 
 def _rows(x: Tensor, start: int, count: int, leading: tuple[int, ...], merged: int = 1) -> Tensor:

@@ -13,7 +13,9 @@ from pag_ipu.core.origin import attributed, placed
 from pag_ipu.core.program import Program
 from pag_ipu.core.record import Node, Value
 from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.arithmetic import add
 from pag_ipu.ops.creation import broadcast_to, cast
+from pag_ipu.ops.placement import beside
 from pag_ipu.ops.products import product
 from pag_ipu.ops.shape import reshape, transpose
 
@@ -61,7 +63,7 @@ class Hoisting:
                     totals[term] = cast(whole, term.dtype)
         return Results(
             [final.get(old, self._bound[old]) for old in carries],
-            [functools.reduce(_add, [totals[term] for term in each]) for each in terms],
+            [functools.reduce(functools.partial(beside, add), [totals[x] for x in each]) for each in terms],
             [stacks[value] for value in ys],
         )
 
@@ -181,11 +183,6 @@ class Hoisting:
 
 def _matrix(stack: Tensor) -> Tensor:
     return reshape(stack, (-1, stack.shape[-1]))
-
-
-def _add(a: Tensor, b: Tensor) -> Tensor:
-    with placed(a._value.ipu):
-        return a + b
 
 
 def _is_movable(node: Node) -> bool:

@@ -25,6 +25,7 @@ from pag_ipu.ops import buffers
 from pag_ipu.ops.creation import zeros_of
 from pag_ipu.ops.narrow_ints import sliceable_dtype
 from pag_ipu.ops.operands import as_tensor, convert
+from pag_ipu.ops.placement import beside
 from pag_ipu.ops.remote import remote_store
 from pag_ipu.ops.shape import reshape
 
@@ -86,8 +87,7 @@ def new_buffer(value: Value, makers: dict[Value, Node], rows: int | None = None)
 
 
 def sliceable(x: Tensor) -> Tensor:
-    with placed(x._value.ipu):
-        return convert(x, sliceable_dtype(x.dtype))
+    return beside(convert, x, sliceable_dtype(x.dtype))
 
 
 def as_repeat(loop: Loop, inputs: Sequence[Tensor]) -> list[Tensor]:

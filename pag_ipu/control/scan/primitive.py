@@ -5,9 +5,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+from operator import and_
 from typing import Any, Callable, Iterable, List, Optional, Sequence
-
-import numpy as np
 
 from pag_ipu.control import residuals
 from pag_ipu.control.residuals import DENSE, ROWS, Mask, Reversal
@@ -17,16 +16,16 @@ from pag_ipu.control.scan.lowering import lower_loop
 from pag_ipu.control.scan.swapping import differentiated_as, load_swapped
 from pag_ipu.control.tracing import Body, present, split, spread, trace
 from pag_ipu.control.vmap_interpreter import batched, mapped_outputs
-from pag_ipu.core.origin import placed
 from pag_ipu.core.primitive import Call, Cotangent, Primitive, Tangent
 from pag_ipu.core.record import Node, Spec, Value, current_record
 from pag_ipu.core.scope import current_scope
 from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.core.tracking import no_grad
-from pag_ipu.ops.batching import Batch, repeated
+from pag_ipu.ops.batching import Batch, merged, repeated
 from pag_ipu.ops.creation import arange
 from pag_ipu.ops.operands import widen
-from pag_ipu.ops.shape import reshape
+from pag_ipu.ops.placement import beside
+from pag_ipu.ops.shape import swapaxes
 
 StepFunction = Callable[[List[Tensor], List[Tensor]], Results]
 # Given the step's rows of the tensors that came with it, the values that the forward pass left for that step.
@@ -66,27 +65,27 @@ def trace_step(step: StepFunction, init: Sequence[Tensor], xs: Sequence[Tensor])
     return body, Results(*split(body.results, *counts))
 
 
+def _fixed_point(loop: Loop, mask: Mask, through_body: Callable[[Mask], Iterable[bool]]) -> list[bool]:
+    """The mask with every carry that it comes to mark, as one step after another passes it on."""
+    mask = list(mask)
+    while True:
+        carried = [before or after for before, after in zip(mask[: loop.carries], through_body(mask))]
+        if carried == mask[: loop.carries]:
+            return mask
+        mask[: loop.carries] = carried
+
+
 def _tracked(loop: Loop, given: Mask) -> list[bool]:
     """The body's inputs that have a derivative at some step, if those of the op have one."""
-    tracked = list(given)
-    while True:
-        outputs = residuals.tracked_outputs(loop.body, tracked)
-        carried = [before or after for before, after in zip(tracked[: loop.carries], outputs)]
-        if carried == tracked[: loop.carries]:
-            return tracked
-        tracked[: loop.carries] = carried
+    return _fixed_point(loop, given, functools.partial(residuals.tracked_outputs, loop.body))
 
 
 def _seeded(loop: Loop, tracked: Mask, gradients: Sequence[Tangent]) -> list[bool]:
     """The body's outputs that have a gradient at some step."""
     seeded = [g is not None for g in gradients] + [False] * len(loop.body.outputs)
     del seeded[len(loop.body.outputs) :]
-    while True:
-        inputs = residuals.reached_inputs(loop.body, seeded)
-        carried = [track and (a or b) for track, a, b in zip(tracked[: loop.carries], seeded, inputs)]
-        if carried == seeded[: loop.carries]:
-            return seeded
-        seeded[: loop.carries] = carried
+    seeded[: loop.carries] = map(and_, tracked[: loop.carries], seeded)
+    return _fixed_point(loop, seeded, lambda mask: map(and_, tracked, residuals.reached_inputs(loop.body, mask)))
 
 
 def _nothing(node: Node) -> bool:
@@ -219,7 +218,7 @@ def _backward_loop(
         saved, row_gradients = split(rows, len(sources))
         parts: list[Any] = reversal.run([*fetch(saved), *carries, *present(given.sums), *row_gradients])
         ys = [residuals.densified(parts[place], loop.body.inputs[place]) for place in stacked]
-        terms = [_on_own_ipu(widen, parts[place]) for place in summed]
+        terms = [beside(widen, parts[place]) for place in summed]
         return Results(_filled(parts, init, carried), terms, ys + [x for place in sparse for x in parts[place]])
 
     slots = [place for place in range(loop.carries) if carried[place]]
@@ -232,28 +231,15 @@ def _backward_loop(
     found: dict[int, Cotangent] = dict(
         zip([*[slots[slot] for slot in wanted], *summed, *stacked], final + totals + stacks)
     )
-    pairs = [_on_own_ipu(_merge_steps, stack) for stack in stacks[len(stacked) :]]
+    pairs = [beside(merged, stack) for stack in stacks[len(stacked) :]]
     found.update(zip(sparse, map(Rows, pairs[::2], pairs[1::2])))
     return [found.get(place) for place in range(len(inputs))]
 
 
-def _merge_steps(stack: Tensor) -> Tensor:
-    return reshape(stack, (int(np.prod(stack.shape[:2])), *stack.shape[2:]))
-
-
-def _on_own_ipu(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    with placed(x._value.ipu):
-        return function(x)
-
-
 def _batch(batch: Batch, *inputs: Tensor, **params: Any) -> list[Tensor]:
-    loop, mapped, size = Loop(**params), batch.mapped, batch.size
-    while True:
-        outputs = mapped_outputs(loop.body, mapped, size)
-        carried = [before or after for before, after in zip(mapped[: loop.carries], outputs)]
-        if carried == mapped[: loop.carries]:
-            break
-        mapped[: loop.carries] = carried
+    loop, size = Loop(**params), batch.size
+    mapped = _fixed_point(loop, batch.mapped, lambda mask: mapped_outputs(loop.body, mask, size))
+    carried, outputs = mapped[: loop.carries], mapped_outputs(loop.body, mapped, size)
     forced = [*carried, *[False] * (len(outputs) - len(carried) - len(loop.swaps)), *[True] * len(loop.swaps)]
     # Forcing what has rows anyway would only trace the body again.
     body = batched(loop.body, mapped, size, [force and not has_rows for force, has_rows in zip(forced, outputs)])
@@ -270,12 +256,7 @@ def _batch(batch: Batch, *inputs: Tensor, **params: Any) -> list[Tensor]:
 
 def _steps_for_elements(stack: Tensor, mapped: bool) -> Tensor:
     """Exchange the axis of the steps with that of the batch, if there is one."""
-    with placed(stack._value.ipu):
-        return stack.swapaxes(0, 1) if mapped else stack
-
-
-def _rebind(*inputs: Tensor, **params: Any) -> Sequence[Tensor]:
-    return apply_loop(Loop(**params), inputs)
+    return beside(swapaxes, stack, 0, 1) if mapped else stack
 
 
 _scan = Primitive(
@@ -287,7 +268,7 @@ _scan = Primitive(
     spans_ipus=True,
     types=loop_types,
     lower=lower_loop,
-    rebind=_rebind,
+    rebind=lambda *inputs, **params: apply_loop(Loop(**params), inputs),
     onnx=write_loop,
     batch=_batch,
 )

@@ -11,19 +11,15 @@ import numpy as np
 from pag_ipu.backend import popxl
 from pag_ipu.control.scan.loop import Results, Style
 from pag_ipu.control.scan.primitive import StepFunction
-from pag_ipu.core.origin import placed
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.operands import as_tensor, convert, widen
+from pag_ipu.ops.placement import beside
 from pag_ipu.ops.rearrange import stack
 from pag_ipu.ops.scatter import take_checked
 
 
 def by_column(combine: Callable[[Sequence[Tensor]], Tensor], steps: Sequence[Sequence[Tensor]]) -> list[Tensor]:
-    combined = []
-    for column in zip(*steps):
-        with placed(column[0]._value.ipu):
-            combined.append(combine(column))
-    return combined
+    return [beside(lambda *column: combine(column), *column) for column in zip(*steps)]
 
 
 def total(terms: Sequence[Tensor]) -> Tensor:
@@ -34,7 +30,7 @@ def unrolled_scan(step: StepFunction, init: list[Tensor], xs: list[Tensor], leng
     order, carries, steps = -1 if style.reverse else 1, init, []
     for index in range(length)[::order]:
         # A lookup, unlike a slice, is the same op at each step, and so is compiled once.
-        rows = by_column(lambda x, index=index: take_checked(x[0], as_tensor(np.int32(index))), [xs])  # type: ignore[misc]
+        rows = [beside(take_checked, x, as_tensor(np.int32(index))) for x in xs]
         steps.append(step(carries, rows))
         carries = steps[-1].carries
 

@@ -9,7 +9,7 @@ from typing import Callable, Hashable, Mapping, TypeVar
 from pag_ipu import ops
 from pag_ipu.core.origin import placed
 from pag_ipu.core.tensor import Tensor
-from pag_ipu.ops.placement import ipu_holding
+from pag_ipu.ops.placement import beside, ipu_holding
 from pag_ipu.ops.replicas import Grouping
 
 Key = TypeVar("Key", bound=Hashable)
@@ -95,13 +95,8 @@ def bucketed(
 
 def summed(tensors: Mapping[Key, tuple[Holders, Tensor]]) -> dict[Key, Tensor]:
     """Each tensor's sum over its holders."""
-    results = {key: x for key, (holders, x) in tensors.items() if holders.size == 1}
-    rows = {}
-    for key, (holders, x) in tensors.items():
-        if key not in results:
-            with placed(ipu_holding(x)):
-                rows[key] = holders, x.reshape(1, x.size)
+    results = {key: x for key, (_, x) in tensors.items()}
+    rows = {key: (each, beside(ops.reshape, x, (1, x.size))) for key, (each, x) in tensors.items() if each.size > 1}
     for key, total in bucketed(Holders.all_reduce, rows).items():
-        with placed(ipu_holding(total)):
-            results[key] = total.reshape(tensors[key][1].shape)
+        results[key] = beside(ops.reshape, total, results[key].shape)
     return results
