@@ -120,7 +120,7 @@ def test_a_value_that_float16_cannot_hold_is_refused_unless_it_is_kept():
         return (ops.cast(w * x, np.float32) + ops.cast(y["large"], np.float32)).mean()
 
     trainer, x = pag.Trainer(loss, np.zeros(()), pag.optim.SGD(0), dtype=np.float16, replicas=2), np.ones(2)
-    for large in (np.array([-np.inf, 7e4]), np.float32([np.nan, -7e4]), 1e300, pag.whole(np.array([65520.0]))):
+    for large in (np.array([-np.inf, 7e4]), np.float32([np.nan, -7e4]), 1e30, pag.whole(np.array([65520.0]))):
         for call in (trainer.step, trainer.evaluate, trainer.compile(loss)):
             with pytest.raises(ValueError, match=r"\['large'\]: it holds .* pag.keep_dtype"):
                 call(x, {"large": large})
