@@ -1,24 +1,32 @@
-"""From a file, a folder, an archive, a table or rows to a `Graph`, and the checks that it was not misread."""
+"""From the columns that the libraries parsed to a `Graph`: which is which, and which rows are no triples."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
+import itertools
 import os
+import re
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, Collection
+from typing import Any, Iterator
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pag_ipu.kge.columns import Table, candidates, likeliest
-from pag_ipu.kge.files import COMPRESSIONS, RDF, DataError, Source, listed
-from pag_ipu.kge.graph import Graph, renumbered
+from pag_ipu.kge.files import DataError, Source, sources
+from pag_ipu.kge.graph import Graph
 from pag_ipu.kge.splits import divided, shares_of
 
-_STEMS = {"train": "train training", "valid": "valid validation val dev", "test": "test testing"}
-_ENDINGS = (".txt", ".tsv", ".csv", ".nt"), (".parquet", ".sif", *RDF)
+# Header words, from the most exact to the loosest.
+_HEADS = "head|subject", "source|from|subj|src|h|s|e1|entity1|node1|lhs", "start"
+_TAILS = "tail|object", "target|to|obj|dst|t|o|e2|entity2|node2|rhs", "end"
+_RELATIONS = "relation(ship)?|pred(icate)?|rel|r|p", "(rel.*|edge)type|property|(meta)?edge", "type|label|interaction"
+# Patterns for a row whose fields each end in NUL, which no text holds.
+_RULE, _OPEN_QUOTE = r'[-=_*+:|,;"\s\x00]*', r'[^"\x00]*"[^"\x00]*\x00+'
+_ODD_START = r'[-=_*+:|,;(\[{<].*|.*".*|(head|subject|source).*|'
+_BRACKETED = r"(\([^)]*|\[[^\]]*|\{[^}]*|<[^>]*)(\x00.*)?[)\]}>][,;.]*\x00+"
+_HEADER = rf"(head|subject|source)(.?id)?\x00(({'|'.join(_RELATIONS + _TAILS)})(.?id)?\x00){{2}}.*"
+_ORDERS = {1: [0, 1, 2], 2: [0, 2, 1], 0: [1, 0, 2]}  # For each place of the relation, the usual one first.
 
 
 def read_graph(
@@ -36,175 +44,192 @@ def read_graph(
         encoding: of text files with no byte-order mark; by default UTF-8.
     """
     shares = None if split is None else shares_of(split)
-    graph = read_as_given(data, columns, header, encoding, any_splits=shares is not None)
+    graph = read_as_given(data, columns, header, encoding=encoding, any_splits=shares is not None)
     if shares is None and len(graph.splits["test"]):
         return graph
     return Graph(graph.entities, graph.relations, divided(graph.splits.values(), shares), graph.notes)
 
 
-def read_as_given(
-    data: Any, columns: Any = None, header: bool | None = None, encoding: str | None = None, any_splits: bool = False
-) -> Graph:
+def read_as_given(data: Any, columns: Any = None, header: bool | None = None, **options: Any) -> Graph:
     """What is not divided is all in "train"."""
     is_path = isinstance(data, (str, os.PathLike))
-    with contextlib.ExitStack() as stack:
-        files = stack.enter_context(listed(Path(data))) if is_path else {}
-        paths = _find(Path(data), files, any_splits) if is_path else {"train": data}
-        tables = {
-            k: Table(Source(x, files[x] if is_path else None, encoding), columns, header) for k, x in paths.items()
-        }
-        words, splits = _numbered(tables)
+    with sources(Path(data), **options) if is_path else nullcontext({"train": Source(data)}) as found:
+        tables = {split: _Table(source, columns, header) for split, source in found.items()}
+        # Each block is numbered on its own first, to save room.
+        blocks = [pa.concat_arrays(block).dictionary_encode() for table in tables.values() for block in table]
+    words = pa.chunked_array(block.dictionary for block in blocks).dictionary_encode().chunks
+    triples = np.concatenate([x.indices.to_numpy()[y.indices].reshape(3, -1).T for x, y in zip(words, blocks)])
+    words, blocks = words[-1].dictionary, []
     pa.default_memory_pool().release_unused()  # Or Arrow keeps the room of the text while the names are made.
+    splits = dict(zip(tables, np.split(triples, np.cumsum([table.kept for table in tables.values()]))))
     for split, table in tables.items():
-        splits[split] = _without_unknown_header(table, split, splits, len(words), columns is not None)
-    for split, table in tables.items():
-        if table.guessed:
-            table.order = _order_by_names(
-                table, splits[split], None if split == "train" else splits["train"], len(words)
-            )
-            splits[split] = splits[split][:, table.order]
-    entities, entity = _in_order(words, [triples[:, ::2] for triples in splits.values()])
-    relations, relation = _in_order(words, [triples[:, 1] for triples in splits.values()])
-    splits = {split: renumbered(triples, entity, relation) for split, triples in splits.items()}
-    return Graph(entities, relations, splits, [_note(table, len(splits[split])) for split, table in tables.items()])
+        table.check_first_row(splits[split][0], triples)
+        table.order_by_names(splits[split], None if split == "train" else splits["train"])
+    entities, relations = (_renumber(numbers, words) for numbers in (triples[:, ::2], triples[:, 1]))
+    return Graph(entities, relations, splits, [*map(str, tables.values())])
 
 
-def read_queries(
-    path: str | os.PathLike[str], *, columns: Any = None, header: bool | None = None, encoding: str | None = None
-) -> list[tuple[str | None, str, str | None]]:
+def read_queries(path: Any, *, columns: Any = None, header: bool | None = None, encoding: Any = None) -> list[Any]:
     """Rows of a head, a relation and a tail, with "?" or nothing for the one to find, as `predict_many` takes them."""
-    table, queries = (
-        Table(Source(Path(path), functools.partial(open, path, "rb"), encoding), columns, header, gaps=True),
-        [],
-    )
-    if table.doubt:
-        raise table.refusal()
-    for numbers, names in table:
-        for number, *row in zip(numbers, *(column.to_pylist() for column in names)):
-            head, relation, tail = (None if name in ("", "?") else name for name in row)
-            if relation is None or (head is None) == (tail is None):
-                raise DataError(f"{table.source.place(number)}: a query must have ? for its head or its tail: {row}")
-            queries.append((head, relation, tail))
-    if not queries:
-        raise DataError(f"{path} has no queries")
-    return queries
+    with sources(Path(path), encoding=encoding) as found:
+        blocks = [[x.to_pylist() for x in block] for block in _Table(found["train"], columns, header, queries=True)]
+    return [(None, r, t) if h in ("", "?") else (h, r, None) for block in blocks for h, r, t in zip(*block)]
 
 
-def _find(place: Path, files: Collection[Path], any_splits: bool) -> dict[str, Path]:
-    bare = {
-        x: Path((x.stem if x.suffix.lower() in COMPRESSIONS else x.name).lower()) for x in files if x.name[0] != "."
-    }
-    data = [x for x in bare if bare[x].suffix in sum(_ENDINGS, ()) and bare[x].stem not in ("readme", "license")]
-    if not place.is_dir() and 1 in (len(files), len(data)):
-        return {"train": [*data, *files][0]}
-    paths = {}
-    for split, stems in _STEMS.items():
-        ranks = {}
-        for path in data:
-            words = (
-                bare[path]
-                .stem.replace("2id", "")
-                .replace("-00000-of-00001", "")
-                .replace("-", ".")
-                .replace("_", ".")
-                .split(".")
-            )
-            if words[-1] in stems.split():
-                ranks[path] = bare[path].suffix in _ENDINGS[1], len(words) > 1, words != [split]
-        found = [path for path in ranks if ranks[path] == min(ranks.values())]
-        if len(found) > 1:
-            raise DataError(f"{' and '.join(map(str, found))} could each be the {split} split; keep one")
-        if not found and (split == "train" or not any_splits):
-            way = "name one file" if split == "train" else "give --split 0.9,0.05,0.05 to divide what is there"
-            raise DataError(f"expected one of {split}.txt, {split}.tsv, {split}.csv in {place}; or {way}")
-        if found:
-            paths[split] = found[0]
-    return paths
+def _renumber(numbers: np.ndarray, words: Any) -> list[str]:
+    """Sort the words that are used, and change each number to its word's place among them."""
+    used = np.flatnonzero(np.bincount(numbers.reshape(-1)))
+    names, places = words.take(used).cast(pa.binary()), np.zeros(len(words), np.int32)
+    # Strings sort several times as fast once they are nearly in order, by their first 8 bytes that differ.
+    shared = len(os.path.commonprefix([name.as_py() for name in pc.min_max(names).values()]))
+    keys = pc.binary_slice(pc.binary_join_element_wise(names, bytes(8), b""), shared, shared + 8).buffers()[2]
+    used = used[np.argsort(np.frombuffer(keys, ">u8", len(names)).astype(np.uint64))]
+    order = used[pc.sort_indices(words.take(used))]
+    places[order] = np.arange(len(order))
+    numbers[:] = places[numbers]
+    return words.take(order).to_pylist()
 
 
-def _numbered(tables: dict[str, Table]) -> tuple[Any, dict[str, np.ndarray]]:
-    """The distinct names, and each table in their numbers. Each block is numbered first, to save room."""
-    names, blocks, ends = [], [], [0]
-    for table in tables.values():
-        for columns in (columns for rows, columns in table if len(rows)):
-            coded = pa.concat_arrays(columns).dictionary_encode()
-            names.append(coded.dictionary)
-            blocks.append(coded.indices.to_numpy().reshape(3, -1).T)
-        ends.append(sum(map(len, blocks)))
-        if ends[-1] == ends[-2]:
-            raise DataError(f"{table.source.name} has no triples" + " but of literals" * bool(table.source.literals))
-    names = pa.chunked_array(names).dictionary_encode().chunks
-    pa.default_memory_pool().release_unused()
-    triples = np.concatenate([chunk.indices.to_numpy()[block] for chunk, block in zip(names, blocks)])
-    return names[-1].dictionary, dict(zip(tables, np.split(triples, ends[1:-1])))
-
-
-def _without_unknown_header(table: Table, split: str, splits: dict[str, Any], count: int, told: bool) -> np.ndarray:
-    """A header in words that we do not know gives itself away: no other row has them, where most rows share one."""
-    triples, is_header = splits[split], False
-    if table.first:
-        uses = np.sum([np.bincount(x.reshape(-1), minlength=count) for x in splits.values()], 0)
-        copies = {k: np.flatnonzero(x[:, 1] == triples[0, 1]) for k, x in splits.items()}
-        copies = {k: rows[(splits[k][rows] == triples[0]).all(1)] for k, rows in copies.items()}
-        new = np.count_nonzero(uses[triples[0]] <= sum(map(len, copies.values())))
-        sharing = len(splits["train"]) > 4 and (uses[splits["train"][1:10_000]] > 1).any(1).mean() > 0.9
-        usual = sum(map(bool, candidates(table.first))) >= 2 and new >= 2
-        if usual and told:
-            table.header = table.first
-            return np.delete(triples, copies[split], 0)
-        is_header = bool(usual or (new == 3 and sharing))
-    if is_header and not table.doubt:
-        table.doubt = "its first row looks like a header, but not in words that say which column is which"
-        table.order = table.order if told else likeliest(table.body, candidates(table.first))
-    if table.doubt:
-        raise table.refusal(is_header, "(or --no-header, if the first row is a triple)" * is_header)
-    return triples
-
-
-def _order_by_names(table: Table, triples: np.ndarray, train: np.ndarray | None, count: int) -> list[int]:
-    """Heads and tails share their names, and relations have few names of their own, which training has used."""
-    orders = [[1, 0, 2], [0, 1, 2], [0, 2, 1]]
-    if train is not None:
-        return orders[max((1, 2, 0), key=_present([train[:, 1]], count)[triples].mean(0).__getitem__)]
-    names = [_present([column], count) for column in triples.T]
-    sizes = [np.count_nonzero(column) for column in names]
-    mingle = [np.count_nonzero(names[a] & names[b]) > min(sizes[a], sizes[b]) / 20 for a, _, b in orders]
-    fewest = min((1, 2, 0), key=sizes.__getitem__)
-    apart = int(np.argmax(mingle)) if sum(mingle) == 1 else None
-    if apart == 1 or (fewest, apart) in ((1, None), (apart, fewest)):
-        return orders[1 if apart is None else apart]
-    table.doubt = f"it is not clear which column is the relation, since they have {[*map(int, sizes)]} distinct names"
-    table.order = orders[fewest if apart is None else apart]
-    raise table.refusal(otherwise="(or else the order that it has)")
-
-
-def _present(arrays: list[np.ndarray], count: int) -> np.ndarray:
-    found = np.zeros(count, bool)
-    for numbers in arrays:
-        found[numbers] = True
+def _fits(fields: list[str]) -> list[dict[int, tuple[int, bool]]]:
+    """For the head, the relation and the tail, each column whose header word fits, and how loosely."""
+    found: list[dict[int, tuple[int, bool]]] = [{}, {}, {}]
+    for column, word in enumerate(re.sub(r"[\W_]", "", field.lower()) for field in fields):
+        for (role, tiers), tier in itertools.product(enumerate((_HEADS, _RELATIONS, _TAILS)), range(3)):
+            if match := re.fullmatch(f"(?!edgeid)({tiers[tier]})(?P<loose>id|name|entity|label)?", word):
+                found[role][column] = tier, bool(match["loose"])
     return found
 
 
-def _in_order(words: Any, used: list[np.ndarray]) -> tuple[list[str], np.ndarray]:
-    """The words that are used, sorted, and for each word's number its place among them."""
-    numbers, places = np.flatnonzero(_present(used, len(words))), np.zeros(len(words), np.int32)
-    # Comparing strings all over memory is slow, so they are first put nearly in order, by 8 bytes as one integer.
-    names = words.take(numbers).cast(pa.binary())
-    shared = len(os.path.commonprefix([x.as_py() for x in pc.min_max(names).values()]))
-    keys = pc.binary_slice(pc.binary_join_element_wise(names, bytes(8), b""), shared, shared + 8).buffers()[2]
-    numbers = numbers[np.argsort(np.frombuffer(keys, ">u8", len(names)).astype(np.uint64))]
-    names = words.take(numbers)
-    order = pc.sort_indices(names).to_numpy()
-    places[numbers[order]] = np.arange(len(numbers))
-    return names.take(order).to_numpy(zero_copy_only=False).tolist(), places
+def _matches(lines: Any, pattern: str) -> np.ndarray:
+    return np.asarray(pc.match_substring_regex(lines, f"(?is)^({pattern})$").fill_null(False))
 
 
-def _note(table: Table, count: int) -> str:
-    source, header = table.source, dict(enumerate(table.header))
-    note = f"{source.name}: {count:,} triples, read as " + (
-        "RDF" if source.kind == "rdf" else f"--columns {table.columns()}"
-    )
-    note += f" ({', '.join(header.get(k, '') for k in table.order)})" * (len(header) > 2)
-    note += ", going by its names" * table.guessed
-    note += f"; {table.passed:,} titles, comments, rule lines or repeated headers are left out" * bool(table.passed)
-    return note + f"; {source.literals:,} triples end in a literal, and are left out" * bool(source.literals)
+class _Table:
+    """Iterate for blocks of heads, relations and tails, of which `kept` counts the rows."""
+
+    def __init__(self, source: Source, columns: Any, header: bool | None, queries: bool = False) -> None:
+        self._source, self._block, self._queries = source, next(source.blocks, []), queries
+        self._is_text, self._rows, self.kept = source.kind == "text", 0, 0
+        columns, self._flag = ("h,r,t", False) if source.kind == "rdf" else (columns, header)
+        self._told = columns.split(",") if isinstance(columns, str) else columns
+        lines = enumerate(map("\0".join, zip(*(column[:200].to_pylist() for column in self._block))))
+        rows = {k: x.rstrip("\0").split("\0") for k, x in lines if not (self._is_text and re.fullmatch(_RULE, x))}
+        self._header, self._start = self._find_header(rows) if rows and not source.header else (source.header, 0)
+        self._body = [row for number, row in rows.items() if number >= self._start]
+        self._order, self._width, self._guessed = self._find_columns()
+
+    def _find_header(self, rows: dict[int, list[str]]) -> tuple[list[str], int]:
+        """And where the triples start. Comments may stand above, and titles above a header. A name may start with #."""
+        width = len([*rows.values()][len(rows) // 2])
+        plain = [k for k, x in rows.items() if x[0][:1] != "#" or len(x) == width and (x[0], width) != ("#", 3)]
+        first = plain[0] if plain and self._is_text else min(rows)
+        full = next((k for k in plain if self._is_text and len(rows[k]) >= min(width, 3)), first)
+        row = rows[full] + ["tail"] * (self._queries and len(rows[full]) == 2)
+        # `e1 r e2` is a triple if other rows have that relation.
+        terse = row[1:2] in (["r"], ["p"]) and any(x[1:2] == row[1:2] and x != row for x in rows.values())
+        if self._flag is not False and all(_fits(row)) and not terse:
+            return row, full + 1
+        if re.search(r"2id\.[^/]*$", self._source.name.lower()) and " ".join(rows[first]).isdecimal():
+            return ["head", "tail", "relation"], first + 1  # OpenKE's files begin with their count.
+        return (rows[first], first + 1) if self._flag else ([], first)
+
+    def _find_columns(self) -> tuple[list[int], int, bool]:
+        """Those of the head, the relation and the tail, how many there are in all, and whether that is a guess."""
+        words, body = self._header if self._told is None else self._told, self._body
+        heads, relations, tails = named = _fits(words)
+        orders = [*map(list, itertools.product(*named))]
+        if self._told is not None and len(orders) != 1:
+            raise DataError(f"--columns must name h, r and t once each, with _ for any other; got {words}")
+        if not orders:
+            if sum(x[3:] not in ([], ["."]) for x in body) > len(body) / 2 or self._source.header and any(named):
+                raise self._refusal("nothing says what each of its columns holds")
+            return [0, 1, 2], 3 + all(x[3:] == ["."] for x in body), self._is_text or bool(self._source.header)
+        # A `source` counts for less with no `target` beside it.
+        costs = [(heads[h][0] != tails[t][0], heads[h], tails[t], relations[r]) for h, r, t in orders]
+        order = orders[costs.index(min(costs))]
+        numbered = len(words) > 3 and len({tuple(row[order[1] :][:1]) for row in body}) == len(body) >= 20
+        if costs.count(min(costs)) > 1 or numbered and not (self._told or self._queries):
+            raise self._refusal("its header can be read in two ways, or gives a relation that never repeats")
+        return order, len(words), False
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        passed = [_RULE] * self._is_text + [re.escape("\0".join(self._header)) + r"\x00+"] * bool(self._header)
+        for block in filter(None, itertools.chain([self._block], self._source.blocks)):
+            numbers = self._rows + np.arange(len(block[0]))
+            block = block + [pa.repeat("", len(numbers))] * (self._width - len(block))
+            # Patterns are slow, so only the rows that begin as a rule, a bracket or a header does are joined.
+            odd = _matches(block[0], "|".join([_ODD_START, *map(re.escape, self._header[:1])]))
+            lines = pc.binary_join_element_wise(pc.if_else(odd, block[0], None), *block[1:], "", "\0")
+            kept = (numbers >= self._start) & ~_matches(lines, "|".join(passed))
+            for problem, faulty in self._faults(block, lines):
+                for k in np.flatnonzero(faulty & kept):
+                    place = f":{numbers[k] + 1}" if self._is_text else f", row {numbers[k]}"
+                    raise DataError(f"{self._source.name}{place}: {problem.format([x[k].as_py()[:80] for x in block])}")
+            self._rows, self.kept = self._rows + len(numbers), self.kept + np.count_nonzero(kept)
+            yield [block[column].filter(kept) for column in self._order]
+        if not self.kept:
+            raise DataError(f"{self._source.name} has no triples" + " but of literals" * bool(self._source.literals))
+
+    def _faults(self, block: list[Any], lines: Any) -> Iterator[tuple[str, Any]]:
+        """Each thing that can be wrong with a row, and the rows that it is wrong with."""
+        if self._is_text:
+            yield "{} is in brackets, which would become part of its names; remove them", _matches(lines, _BRACKETED)
+            yield "{} has a quote that its line does not close; a row is one line", _matches(lines, _OPEN_QUOTE)
+        if self._is_text and self._flag is not False:
+            yield "{} is a header below other rows; remove it or them, or give --no-header", _matches(lines, _HEADER)
+        surplus = np.any([pc.binary_length(column) for column in block[self._width :]], 0)
+        yield f"{{}} has more fields; if all rows may, give --columns {self._spelled(len(block))}", surplus
+        h, r, t = (np.asarray(pc.is_in(block[k], pa.array(["", "?" * self._queries]))) for k in self._order)
+        yield "a query must have ? for its head or its tail: {}", (r | (h == t)) & self._queries
+        hint = "; if it is a title above all rows, give --header" if self._is_text else ", which None and NaN are not"
+        yield "{} lacks a head, a relation or a tail" + hint, (h | r | t) & (not self._queries)
+
+    def check_first_row(self, first: np.ndarray, triples: np.ndarray) -> None:
+        """A header in unknown words gives itself away: no other row has them, where most rows share one."""
+        if self._is_text and self._flag is None and not self._header:
+            sample, alike = triples[1:10_000], triples[triples[:, 1] == first[1]]
+            new = sum(np.count_nonzero(triples == name) <= (alike == first).all(1).sum() for name in first)
+            sharing = len(sample) > 3 and (np.bincount(sample.reshape(-1))[sample] > 1).any(1).mean() > 0.9
+            if new == 3 and sharing or new >= 2 and sum(map(bool, _fits(self._body[0]))) >= 2:
+                raise self._refusal("its first row looks like a header (if it is a triple, give --no-header)", True)
+
+    def order_by_names(self, triples: np.ndarray, train: np.ndarray | None) -> None:
+        """Heads and tails share their names, and relations have few names of their own, which training has used."""
+        if self._guessed and train is not None:
+            self._order = _ORDERS[max(_ORDERS, key=np.isin(triples, train[:, 1]).mean(0).__getitem__)]
+        elif self._guessed:
+            names = [np.bincount(column, minlength=triples.max() + 1) > 0 for column in triples.T]
+            sizes = np.count_nonzero(names, axis=1)
+            apart = [r for h, r, t in _ORDERS.values() if (names[h] & names[t]).sum() > sizes[[h, t]].min() / 20]
+            fewest = min(_ORDERS, key=sizes.__getitem__)
+            self._order = _ORDERS[apart[0] if len(apart) == 1 else fewest]
+            if self._order[1] != 1 and apart != [fewest]:
+                raise self._refusal(f"it is not clear which column is the relation: they have {sizes} distinct names")
+        triples[:] = triples[:, self._order if self._guessed else slice(3)]
+
+    def _refusal(self, doubt: str, header: bool = False) -> DataError:
+        """With the likeliest columns: heads and tails share names, relations have few, and others hold numbers."""
+        rows = [row for row in (self._header, *self._body) if row]
+        heads, relations, tails = _fits(rows[0] if sum(map(bool, _fits(rows[0]))) > 1 else [])
+        names = [set(column) for column in itertools.zip_longest(*rows[len(rows) > 3 :], fillvalue="")]
+        plain = [("" not in column) + any(map(str.isalpha, "".join(column))) for column in names]
+        odds = {}
+        for h, r, t in itertools.permutations(range(min(len(names), 30)), 3):
+            shared, size = len(names[h] & names[t]), len(names[r])
+            ends = (h in heads) + (t in tails), plain[h] + plain[t], shared, h < t
+            odds[h, r, t] = ends, 1 < size < len(rows) - 1, r in relations, plain[r], shared and h < r < t, -size
+        self._order = self._order if self._told else [*max(odds, key=odds.__getitem__, default=range(3))]
+        header |= not self._header and not any(set(rows[0]) & x for k, x in enumerate(names) if k in self._order)
+        shown = "".join(f"    {row}"[:200] + "\n" for row in rows[:4]) + "If h, r and t mark the right columns, give "
+        flags = "--header " * header + f"--columns {self._spelled(len(names))}"
+        return DataError(f"{self._source.name}: {doubt}. It begins\n{shown}{flags}")
+
+    def _spelled(self, width: int) -> str:
+        return ",".join(dict(zip(self._order, "hrt")).get(column, "_") for column in range(width))
+
+    def __str__(self) -> str:
+        source, passed = self._source, self._rows - self.kept - bool(self._header and not self._source.header)
+        note = f"{source.name}: {self.kept:,} triples, read as --columns {self._spelled(self._width)}"
+        note += f" of {self._header}" * bool(self._header) + ", going by its names" * self._guessed
+        note += f"; {passed:,} titles, comments, rules, empty lines or repeated headers are left out" * bool(passed)
+        return note + f"; {source.literals:,} triples end in a literal, and are left out" * bool(source.literals)

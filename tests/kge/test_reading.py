@@ -131,6 +131,8 @@ def test_other_layouts_give_the_same_graph(text, options, tmp_path, monkeypatch)
         ("@prefix : <x:> .\n:a :b :c .\n:a un:known :c .", ":3: this is not .*Turtle"),
         (ring("{h},{r},{t}") + "head,relation,tail\n", ":25: .* is a header below"),
         ("head,relation,tail\n" + ring("{h},{r},{t}") + "source,target,type\n", ":26: .* is a header below"),
+        ("head,relation,tail,a\n" + ring("{h},{r},{t},1") + "Head_ID,Tail_ID,Rel_ID,b\n", ":26: .* is a header below"),
+        ("edge_id,source,target\n0,a,b\n1,b,c\n2,c,a\n", "looks like a header"),
         (ring("({h}, {r}, {t}),"), ":1: .* in brackets"),
         (ring("<{h}, {r}, {t}>"), ":1: .* in brackets"),
         (ring('["{h}", "{r}", "{t}"]'), ":1: .* in brackets"),
@@ -195,6 +197,7 @@ def test_rdf_names_are_the_same_each_time(tmp_path):
     text = '<caf\\u00e9> <p> _:b .\n<a> <p> "\\u00e9 \\\\u" .\n'
     graph = read(tmp_path, text, "a.nt")
     assert named(graph) == {("caf\\u00e9", "p", "_:b")} and "1 triples end in a literal" in graph.notes[0]
+    assert named(read(tmp_path, text, "a.ttl")) == named(graph)
     turtle = "PREFIX : <x:>\n:a :p [ :q :b ], [ :q :c ] ."
     first, second = (named(read(tmp_path, turtle, "a.ttl")) for _ in range(2))
     assert first == second and len(first) == 4
