@@ -262,8 +262,6 @@ def new_ir(replicas: int) -> Any:
 
 def run_unevenly(session: Any, inputs: Any) -> Any:
     """`session.run`, where some streams move less often than others, and so fill only the start of their arrays."""
-    if isinstance(session, poprun.Session):
-        return session.run(inputs)
     outputs = session.create_host_outputs()
     session.run_with_outputs(inputs, outputs)
     return outputs

@@ -61,18 +61,29 @@ class Session:
         values = list(map(np.asarray, arrays.values()))
         return dict(zip(arrays, _from_first(values) if self._is_alike else values))
 
+    def _joined(self, parts: Sequence[np.ndarray]) -> np.ndarray:
+        return np.stack(parts, self._axis) if self._local == 1 else np.concatenate(parts, self._axis)
+
+    def create_host_outputs(self) -> dict[Any, np.ndarray]:
+        own, count = self._session.create_host_outputs(), popdist().getNumInstances()
+        return {stream: self._joined([array] * count) for stream, array in own.items()}
+
     def run(self, inputs: Mapping[Any, np.ndarray]) -> dict[Any, np.ndarray]:
+        outputs = self.create_host_outputs()
+        self.run_with_outputs(inputs, outputs)
+        return outputs
+
+    def run_with_outputs(self, inputs: Mapping[Any, np.ndarray], outputs: Mapping[Any, np.ndarray]) -> None:
         first = popdist().getInstanceIndex() * self._local
         # PopXL leaves out the replicas' axis where an instance has only one.
         own = first if self._local == 1 else np.arange(first, first + self._local)
         feed = {stream: np.asarray(x.take(own, self._axis)) for stream, x in self._agreed(inputs).items()}
-        outputs = self._session.create_host_outputs()
-        self._session.run_with_outputs(feed, outputs)
+        results = self._session.create_host_outputs()
+        self._session.run_with_outputs(feed, results)
         # PopXL keeps the streams in a set, whose order differs between processes.
         streams = sorted(outputs, key=lambda stream: stream.tensor_id)
-        gathered = zip(*world().allgather([outputs[stream] for stream in streams]))
-        join = np.stack if self._local == 1 else np.concatenate
-        return {stream: join(parts, self._axis) for stream, parts in zip(streams, gathered)}
+        for stream, *parts in zip(streams, *world().allgather([results[stream] for stream in streams])):
+            outputs[stream][...] = self._joined(parts)
 
     def write_variables_data(self, arrays: Mapping[Any, np.ndarray]) -> None:
         self._session.write_variables_data(self._agreed(arrays))
