@@ -7,7 +7,7 @@ from typing import Any, Mapping
 import numpy as np
 
 from pag_ipu.kge.graph import Graph, reordered
-from pag_ipu.kge.recipe import Recipe
+from pag_ipu.kge.recipe import MOST_FOR_FULL_SOFTMAX, Recipe
 
 _SCRIPT = {"rank": 512, "epochs": 15, "batch": 500, "lr": 0.1, "sampling": "pooled", "warmup": 0.0}
 _SCRIPT_MODELS = {
@@ -34,4 +34,6 @@ def with_former_defaults(asked: Recipe, saved: Mapping[str, Any], entities: int)
         former = {**_SCRIPT, **_SCRIPT_MODELS[saved["--model"]], "negatives": 1024 * (entities > 50_000)}
     else:
         former = {"warmup": 0.0, "lr": 0.1 if asked.optimizer in (None, "adagrad") else None}
+        if entities <= MOST_FOR_FULL_SOFTMAX and asked.model in (None, "complex", "distmult"):
+            former["rank"] = 512
     return Recipe(**{**former, **asked.given()})

@@ -118,12 +118,15 @@ class Recipe:
         each = 64 if slow else min(1024, entities)
         choose("negatives", {"shared": each * replicas, "pooled": each, "unshared": 32}[sampling])
         choose("batch", 500 if not chosen["negatives"] else 256 if small or slow else 1024)
+        product, sparse = chosen["model"] in ("complex", "distmult"), triples < 4 * entities
+        # Under N3 a higher rank does not overfit, but it gains nothing past the number of entities, and takes time.
+        if product and not chosen["negatives"] and small and entities > 1024 and entities * triples <= 2e8:
+            choose("rank", 1024)
         choose("rank", 64 if slow else 512 if small else 256 if entities <= 200_000 else 32 if entities > 1e6 else 64)
         # A small graph needs enough steps, and a large one must end.
         steps, affordable = -(-2 * triples // chosen["batch"]), max(round(5.5e6 / triples), 1)
         choose("epochs", min(max(15, 500 // steps), 100, -(-affordable // 4)) if small else min(affordable, 30))
 
-        product, sparse = chosen["model"] in ("complex", "distmult"), triples < 4 * entities
         tuned = product and loss == "softmax" and optimizer == "adagrad" and not small and entities <= 200_000
         # Adagrad first moves every element by the whole rate. That noise sets apart entities with few triples, but it
         # is slow to unlearn, so where there are many triples the rate starts low.
