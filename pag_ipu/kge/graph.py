@@ -36,7 +36,7 @@ class Graph:
         for split, triples in splits.items():
             if triples.shape[1:] != (3,) or triples.dtype.kind not in "iu":
                 raise DataError(f"{split} must be integers of shape (triples, 3), not {triples.dtype}{triples.shape}")
-            if len(triples) and (triples.min() < 0 or (triples.max(0) >= limits).any()):
+            if len(triples) and (triples.min() < 0 or any(x.max() >= limit for x, limit in zip(triples.T, limits))):
                 raise DataError(f"{split} has a number outside the {limits[0]} entities or the {limits[1]} relations")
         object.__setattr__(self, "splits", {split: np.ascontiguousarray(x, np.int32) for split, x in splits.items()})
 

@@ -55,12 +55,10 @@ def read_as_given(data: Any, columns: Any = None, header: bool | None = None, **
     is_path = isinstance(data, (str, os.PathLike))
     with sources(Path(data), **options) if is_path else nullcontext({"train": Source(data)}) as found:
         tables = {split: _Table(source, columns, header) for split, source in found.items()}
-        # Each block is numbered on its own first, to save room.
-        blocks = [pa.concat_arrays(block).dictionary_encode() for table in tables.values() for block in table]
-    words = pa.chunked_array(block.dictionary for block in blocks).dictionary_encode().chunks
-    triples = np.concatenate([x.indices.to_numpy()[y.indices].reshape(3, -1).T for x, y in zip(words, blocks)])
-    words, blocks = words[-1].dictionary, []
+        blocks = (block for table in tables.values() for block in table)
+        chunks = pa.chunked_array(itertools.chain(*zip(*blocks))).dictionary_encode().chunks
     pa.default_memory_pool().release_unused()  # Or Arrow keeps the room of the text while the names are made.
+    words, triples = chunks[-1].dictionary, np.concatenate([chunk.indices for chunk in chunks]).reshape(3, -1).T
     splits = dict(zip(tables, np.split(triples, np.cumsum([table.kept for table in tables.values()]))))
     for split, table in tables.items():
         table.check_first_row(splits[split][0], triples)
@@ -78,7 +76,7 @@ def read_queries(path: Any, *, columns: Any = None, header: bool | None = None, 
 
 def _renumber(numbers: np.ndarray, words: Any) -> list[str]:
     """Sort the words that are used, and change each number to its word's place among them."""
-    used = np.flatnonzero(np.bincount(numbers.reshape(-1)))
+    used = np.flatnonzero(np.bincount(numbers.ravel("K")))
     names, places = words.take(used).cast(pa.binary()), np.zeros(len(words), np.int32)
     # Strings sort several times as fast once they are nearly in order, by their first 8 bytes that differ.
     shared = len(os.path.commonprefix([name.as_py() for name in pc.min_max(names).values()]))
@@ -101,7 +99,8 @@ def _fits(fields: list[str]) -> list[dict[int, tuple[int, bool]]]:
 
 
 def _matches(lines: Any, pattern: str) -> np.ndarray:
-    return np.asarray(pc.match_substring_regex(lines, f"(?is)^({pattern})$").fill_null(False))
+    has_any = lines.null_count < len(lines)  # Arrow would try the pattern on each null too.
+    return np.asarray(has_any and pc.match_substring_regex(lines, f"(?is)^({pattern})$").fill_null(False))
 
 
 class _Table:
@@ -110,8 +109,8 @@ class _Table:
     def __init__(self, source: Source, columns: Any, header: bool | None, queries: bool = False) -> None:
         self._source, self._block, self._queries = source, next(source.blocks, []), queries
         self._is_text, self._rows, self.kept = source.kind == "text", 0, 0
-        columns, self._flag = ("h,r,t", False) if source.kind == "rdf" else (columns, header)
-        self._told = columns.split(",") if isinstance(columns, str) else columns
+        columns, header = ("h,r,t", False) if source.kind == "rdf" else (columns, header)
+        self._told, self._flag = columns.split(",") if isinstance(columns, str) else columns, header
         lines = enumerate(map("\0".join, zip(*(column[:200].to_pylist() for column in self._block))))
         rows = {k: x.rstrip("\0").split("\0") for k, x in lines if not (self._is_text and re.fullmatch(_RULE, x))}
         self._header, self._start = self._find_header(rows) if rows and not source.header else (source.header, 0)
@@ -165,7 +164,7 @@ class _Table:
                 for k in np.flatnonzero(faulty & kept):
                     place = f":{numbers[k] + 1}" if self._is_text else f", row {numbers[k]}"
                     raise DataError(f"{self._source.name}{place}: {problem.format([x[k].as_py()[:80] for x in block])}")
-            self._rows, self.kept = self._rows + len(numbers), self.kept + np.count_nonzero(kept)
+            self._rows, self.kept = self._rows + len(numbers), self.kept + int(kept.sum())
             yield [block[column].filter(kept) for column in self._order]
         if not self.kept:
             raise DataError(f"{self._source.name} has no triples" + " but of literals" * bool(self._source.literals))
@@ -179,7 +178,7 @@ class _Table:
             yield "{} is a header below other rows; remove it or them, or give --no-header", _matches(lines, _HEADER)
         surplus = np.any([pc.binary_length(column) for column in block[self._width :]], 0)
         yield f"{{}} has more fields; if all rows may, give --columns {self._spelled(len(block))}", surplus
-        h, r, t = (np.asarray(pc.is_in(block[k], pa.array(["", "?" * self._queries]))) for k in self._order)
+        h, r, t = (np.any([pc.equal(block[k], x) for x in {"", "?" * self._queries}], 0) for k in self._order)
         yield "a query must have ? for its head or its tail: {}", (r | (h == t)) & self._queries
         hint = "; if it is a title above all rows, give --header" if self._is_text else ", which None and NaN are not"
         yield "{} lacks a head, a relation or a tail" + hint, (h | r | t) & (not self._queries)

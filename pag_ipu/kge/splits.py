@@ -25,7 +25,7 @@ def shares_of(split: Any) -> np.ndarray:
 
 def distinct(triples: np.ndarray) -> np.ndarray:
     """Each triple once, in order."""
-    sizes = (triples.max(0, initial=0).astype(np.int64) + 1).tolist()
+    sizes = [int(column.max(initial=0)) + 1 for column in triples.T]
     if triples.min(initial=0) < 0 or math.prod(sizes) >= 2**63:
         return np.unique(triples, axis=0)
     # One sort of 64-bit keys is many times as fast.
