@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -42,6 +43,13 @@ def pytest_collection_modifyitems(config, items):
         marker = item.get_closest_marker("emulator_only")
         if marker is not None and backend.NAME != "emulator":
             item.add_marker(pytest.mark.skip(reason=f"only on the emulator: {marker.args[0]}"))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _collect_only_what_is_new():
+    """A full collection takes half a second once torch and JAX are imported, and a sixth of the tests' time in all."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
