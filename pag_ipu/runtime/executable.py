@@ -134,7 +134,7 @@ class Executable:
             self.emitted  # noqa: B018 (the SDK's session rewrites the graphs, and frees their tensors)
         # Neither compiler says how far it has come, so there is only the time to show.
         shown = {"bar_format": "pag_ipu: compiling, {elapsed}", "delay": _QUIET_SECONDS, "leave": False}
-        with tqdm(disable=None if shows_progress.get() else True, **shown) as progress:
+        with tqdm(disable=None if shows_progress.get() else True, **shown) as progress, without_collection():
             return self._session.result(progress.update)
 
     def run(
