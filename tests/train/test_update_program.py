@@ -8,6 +8,8 @@ from pag_ipu import ops, optim
 from pag_ipu.emulator import inspect
 from tests.train.rules import adam_rule
 
+pytestmark = pytest.mark.emulator_only("it lists the ops")
+
 
 def built(optimizer, shapes, checked=False):
     def loss(params, index):
