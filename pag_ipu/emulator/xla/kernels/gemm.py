@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -105,10 +106,10 @@ def _matmul(code: Code, task: Value, a: Pointer, b: Pointer, c: Pointer, shape: 
     depth = _even(k, _PACKED_DEPTH if packs else _DEPTH * (1 + (width <= _LINE)), code.lanes)
     height = _even(m, _PACKED_BAND if packs else max(_BAND, _TASK // (k * width)), _TILE_ROWS)
     bands = math.ceil(m / height)
-    # Four blocks at least, so that threads can share them.
-    broadest = max(math.prod(batch) * bands * n // 4 // width, 1) * width
-    span = max(min(_SPAN, broadest), width) if b_column == 1 else width
-    breadth = _even(n, min(_PACKED_BREADTH, broadest), span) if packs else span
+    # Threads share the blocks, so there must be enough. How the columns are divided changes no result.
+    extent = math.prod(batch) * bands * n
+    span = max(min(_SPAN, extent // (2 * (os.cpu_count() or 1))) // width, 1) * width if b_column == 1 else width
+    breadth = _even(n, min(_PACKED_BREADTH, extent // 4), span) if packs else span
     groups = math.ceil(n / breadth)
     blocks = math.prod(batch) * bands * groups
     share = _even(blocks, _TASK // (height * k * breadth), 1)
