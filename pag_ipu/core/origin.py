@@ -202,8 +202,8 @@ def runs_at_once(function: Function) -> Function:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        # `Tensor.unwrap` serves a finished graph too.
-        if is_building() or (args and isinstance(args[0], library.Tensor)):
+        # `Tensor.unwrap` and `Tape.grad` serve a finished graph too.
+        if is_building() or (args and isinstance(args[0], (library.Tensor, library.Tape))):
             return function(*args, **kwargs)
         return entry_point(library.at_once)(lambda: function(*args, **kwargs))
 

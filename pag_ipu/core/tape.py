@@ -191,3 +191,6 @@ class Tape:
         for part in [gradient.compact() for gradient in passes] + placed:
             total.add(part)
         return total if passes or placed else None
+
+
+vars(library).update(Tape=Tape)

@@ -118,3 +118,11 @@ def test_misuse_names_the_line_and_the_next_graph_builds(misuse, error, words):
         misuse(tape, leaf(tape, 1, 2))
     with building():
         assert leaf(pag.Tape(), 1).shape == (1,)
+
+
+def test_a_gradient_that_is_asked_for_after_the_graph_is_still_its_tensor():
+    with pag.popxl.Ir().main_graph:
+        tape = pag.Tape()
+        x = tape.wrap(pag.popxl.variable(np.ones(4, np.float32)), requires_grad=True)
+        tape.backward((x * x).sum())
+    assert isinstance(tape.grad(x).unwrap(), pag.popxl.Tensor)
