@@ -1,5 +1,6 @@
 """What keeps the first step short: rerolled calls, the user's cache, and kernels that are freed."""
 
+import functools
 import gc
 import os
 import subprocess
@@ -120,6 +121,11 @@ def test_only_a_program_that_does_little_goes_unoptimised():
         return effort.options(inspect.verify(ir), ir.main_graph)
 
     assert options(100, 2) and not options(100_000, 2) and not options(100, 2000)
+
+
+def test_a_chain_too_long_for_the_unoptimised_emitter_is_optimised():
+    ir = build(lambda x: functools.reduce(lambda y, _: y + x, range(2500), x), floats(4))[0]
+    assert not effort.options(inspect.verify(ir), ir.main_graph)
 
 
 def test_a_program_is_compiled_once_and_never_taken_for_another(folder, compiles):
