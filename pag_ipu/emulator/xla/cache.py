@@ -29,8 +29,8 @@ from ..popxl.tensor import Constant
 from . import disk
 from .kernels.native import machine
 
-# Seconds of compiling.
-_WORTH_KEEPING = 0.2
+# Seconds of CPU time. A program that compiles sooner is not worth a file.
+_WORTH_KEEPING = 0.5
 
 
 def _sdk_prefix(ir: Ir, folder: str) -> str:
@@ -66,13 +66,13 @@ def compile_with_cache(lowered: Lowered, options: dict[str, Any], devices: Seque
     payload = disk.read(path) if path else disk.fetch(key)
     if payload is not None:
         return serialize_executable.deserialize_and_load(payload, lowered.in_tree, lowered.out_tree, client, devices)
-    start = time.perf_counter()
+    start = time.process_time()
     compiled = lowered.compile(options)
     if path:
         try:
             disk.write(path, serialize_executable.serialize(compiled)[0])
         except OSError as error:
             warnings.warn(f"The compiled program was not cached under POPXL_CACHE_DIR: {error}", stacklevel=1)
-    elif time.perf_counter() - start >= _WORTH_KEEPING:
+    elif time.process_time() - start >= _WORTH_KEEPING:
         disk.keep(key, serialize_executable.serialize(compiled)[0])
     return compiled

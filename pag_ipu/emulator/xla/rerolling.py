@@ -96,12 +96,12 @@ class _Stretch:
         self.changed: set[Tensor] = set()
         self._made: set[Tensor] = set()
         self._steps: dict[Task, Step] = {}
-        self._runs: Counter[Task] = Counter()
+        self._runs: dict[Task, int] = {}
         self._sequence: list[Task] = []
         self._live: dict[Tensor, _Made] = {}
 
     def admit(self, op: Op) -> bool:
-        before = dict(self._steps), self._runs.copy(), len(self._sequence)
+        before = dict(self._steps), dict(self._runs), len(self._sequence)
         try:
             results = self._follow(op, [self._source(t) for t in op.inputs])
             live = {**self._live, **dict(zip(op.outputs, results))}
@@ -147,7 +147,7 @@ class _Stretch:
         known = self._steps.setdefault(task, step)
         if (known.arguments, known.op.writes, len(known.op.outputs)) != (arguments, op.writes, len(op.outputs)):
             raise _Unfit
-        self._runs[task] += 1
+        self._runs[task] = self._runs.get(task, 0) + 1
         self._sequence.append(task)
         return [(Register(task, position), self._runs[task]) for position in range(len(op.outputs))]
 
