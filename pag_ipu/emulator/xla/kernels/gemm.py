@@ -181,11 +181,11 @@ def matmul(a: layouts.Value, b: layouts.Value, order: Sequence[int] | None = Non
         sums = matmul(left, Laid.of(b).reshape(parts, a.shape[-1] // parts, shape[-1]))
         return sums and Laid.of(functools.reduce(lax.add, lax.split(sums.array(), [1] * parts)).reshape(shape))
     panels = Laid.of(b).data, (*[0] * (rank - 2), _width(machine.host()), terms)
-    operands, strides = zip(_operand(Laid.of(a), rank), panels if in_panels else _operand(Laid.of(b), rank))
+    first, second = _operand(Laid.of(a), rank), panels if in_panels else _operand(Laid.of(b), rank)
     stored, places = [shape[axis] for axis in order], [order.index(axis) for axis in range(rank)]
     own = tuple(math.prod(stored[place + 1 :]) for place in places)
-    sizes, strides = (*shape, a.shape[-1]), (*strides, own)
-    (data,) = launch(_matmul, operands, [tuple(stored)], shape=sizes, strides=strides)
+    sizes, strides = (*shape, a.shape[-1]), (first[1], second[1], own)
+    (data,) = launch(_matmul, [first[0], second[0]], [tuple(stored)], shape=sizes, strides=strides)
     return Laid.of(data).transpose(*places)
 
 
