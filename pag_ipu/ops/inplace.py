@@ -43,9 +43,10 @@ def _replace(b: Tensor, result: Tensor) -> Tensor:
 @op
 def assign(b: Tensor, a: Any) -> Tensor:
     """`b := a`, cast to the dtype of `b`. `a` is summed along the axes where `b` has length 1, and broadcast."""
+    b = destination(b)
     source = as_tensor(as_choices(a, b)[0], b.dtype if b.dtype.is_floating_point else None)
     # A value of its own, so that the gradient of `b` is not mixed up with that of other uses of `a`.
-    return _replace(destination(b), alias(cast(fit(source, b.shape), b.dtype)))
+    return _replace(b, alias(cast(fit(source, b.shape), b.dtype)))
 
 
 @op
