@@ -27,9 +27,9 @@ from pag_ipu.ops.placement import stage
 from pag_ipu.ops.random import next_seed
 from pag_ipu.ops.replicas import Group
 from pag_ipu.ops.shape import broadcast_grad
+from pag_ipu.planner.compile import compile
 from pag_ipu.runtime.arguments import ArraySpec, keep_dtype, whole
 from pag_ipu.runtime.check_grads import check_grads
-from pag_ipu.runtime.compile import compile
 from pag_ipu.runtime.export import export_onnx
 from pag_ipu.runtime.layouts import Shard
 from pag_ipu.runtime.parameters import shard_rows

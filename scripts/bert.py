@@ -1,4 +1,4 @@
-"""Plan BERT-Large's pretraining for 16 Bow IPUs from shapes alone, and train a small copy through the same pipeline.
+"""Plan BERT-Large's pretraining for 16 Bow IPUs from shapes alone, and train a small copy in Graphcore's stages.
 
 python scripts/bert.py plan [--html FOLDER]
 python scripts/bert.py train [--steps N]
@@ -18,7 +18,7 @@ import pag_ipu as pag
 from pag_ipu import Tensor, ops
 from pag_ipu.cli.demo import read_text
 
-IPUS = 16
+IPUS, BATCH = 16, 65_280
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Sizes:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Layout:
     """`layers` says how many each IPU has. The first IPU also has the embeddings, and the head that is tied to them."""
 
     layers: tuple[int, ...]
@@ -45,15 +45,9 @@ class Plan:
     half_weights: bool = False
 
 
-FIRST = Plan((3, 7, 7, 7))
-CHECKPOINTED = replace(FIRST, checkpoint=True)
-OFFLOADED = replace(CHECKPOINTED, shard_optimizer=True, offload_optimizer=True)
-ATTEMPTS = {
-    "Four stages and four replicas": FIRST,
-    "With each layer checkpointed": CHECKPOINTED,
-    "With the optimiser's state sharded and off the chip": OFFLOADED,
-    "With weights and sums in float16": replace(OFFLOADED, half_weights=True),
-}
+# Graphcore's own.
+BY_HAND = Layout((3, 7, 7, 7), checkpoint=True, shard_optimizer=True, offload_optimizer=True, half_weights=True)
+HALF = pag.Precision(weights=np.float16, sums=np.float16)
 
 
 def parameters(sizes: Sizes, layers: int, matrix: Callable[[tuple[int, int]], Any] = pag.ArraySpec) -> dict[str, Any]:
@@ -95,12 +89,12 @@ def layer(x: Tensor, p: Any, sizes: Sizes) -> Tensor:
     return ops.layer_norm(x + ops.dropout(linear(hidden, p["down"]), sizes.dropout), **p["norm2"])
 
 
-def loss(params: Any, batch: dict[str, Tensor], sizes: Sizes, plan: Plan) -> Tensor:
+def loss(params: Any, batch: dict[str, Tensor], sizes: Sizes, layout: Layout) -> Tensor:
     tables, words, follows = params["embeddings"], params["words"], params["follows"]
     x = tables["tokens"][batch["tokens"]] + tables["segments"][batch["segments"]] + tables["positions"][: sizes.length]
     x = ops.dropout(ops.layer_norm(x, **tables["norm"]), sizes.dropout)
-    encode = pag.checkpoint(layer) if plan.checkpoint else layer
-    for ipu, p in zip(np.repeat(range(len(plan.layers)), plan.layers), params["layers"]):
+    encode = pag.checkpoint(layer) if layout.checkpoint else layer
+    for ipu, p in zip(np.repeat(range(len(layout.layers)), layout.layers), params["layers"]):
         with pag.stage(ipu):
             x = encode(x, p, sizes)
     chosen = x[ops.arange(len(x))[:, None], batch["places"]]
@@ -110,35 +104,47 @@ def loss(params: Any, batch: dict[str, Tensor], sizes: Sizes, plan: Plan) -> Ten
     return word_loss + ops.cross_entropy(linear(pooled, follows["choice"]), batch["follows"])
 
 
-def trainer_for(params: Any, sizes: Sizes, plan: Plan, batch: int, ipus: int = IPUS, lr: float = 6e-3) -> pag.Trainer:
-    replicas = ipus // len(plan.layers)
+def trainer_for(
+    params: Any, sizes: Sizes, layout: Layout, batch: int, ipus: int = IPUS, lr: float = 6e-3
+) -> pag.Trainer:
+    replicas = ipus // len(layout.layers)
     return pag.Trainer(
-        functools.partial(loss, sizes=sizes, plan=plan),
+        functools.partial(loss, sizes=sizes, layout=layout),
         params,
         pag.optim.AdamW(lr, max_grad_norm=1.0),
         dtype=np.float16,
         replicas=replicas,
-        accumulate=batch // (replicas * plan.micro_batch),
+        accumulate=batch // (replicas * layout.micro_batch),
         pipeline=True,
-        shard_optimizer=plan.shard_optimizer,
-        offload_optimizer=plan.offload_optimizer,
-        precision=pag.Precision(weights=np.float16, sums=np.float16) if plan.half_weights else None,
+        shard_optimizer=layout.shard_optimizer,
+        offload_optimizer=layout.offload_optimizer,
+        precision=HALF if layout.half_weights else None,
     )
 
 
-def report_on(plan: Plan, sizes: Sizes = Sizes(), batch: int = 4096, ipus: int = IPUS) -> Any:  # noqa: B008
+def specs(sizes: Sizes, batch: int) -> dict[str, pag.ArraySpec]:
     shapes = {"tokens": [sizes.length], "segments": [sizes.length], "places": [sizes.masked], "words": [sizes.masked]}
-    specs = {name: pag.ArraySpec((batch, *shape), np.int32) for name, shape in {**shapes, "follows": []}.items()}
-    return trainer_for(parameters(sizes, sum(plan.layers)), sizes, plan, batch, ipus).report(specs)
+    return {name: pag.ArraySpec((batch, *shape), np.int32) for name, shape in {**shapes, "follows": []}.items()}
+
+
+def report_on(layout: Layout, sizes: Sizes = Sizes(), batch: int = BATCH, ipus: int = IPUS) -> Any:  # noqa: B008
+    return trainer_for(parameters(sizes, sum(layout.layers)), sizes, layout, batch, ipus).report(specs(sizes, batch))
+
+
+def planned() -> Any:
+    """The report for the model with no stage and no checkpoint in it."""
+    plain = functools.partial(loss, sizes=Sizes(), layout=Layout((24,)))
+    optimizer = pag.optim.AdamW(6e-3, max_grad_norm=1.0)
+    trainer = pag.Trainer(plain, parameters(Sizes(), 24), optimizer, precision=HALF, ipus=IPUS)
+    return trainer.report(specs(Sizes(), BATCH))
 
 
 def plan(html: Path | None) -> None:
-    for number, (title, attempt) in enumerate(ATTEMPTS.items(), 1):
-        report = report_on(attempt)
-        print(f"{number}. {title}", *str(report).split("\n\n")[:3], "", sep="\n\n")
-        if html is not None:
-            html.mkdir(parents=True, exist_ok=True)
-            report.save_html(html / f"bert-{number}.html")
+    report, by_hand = planned(), report_on(BY_HAND)
+    print(f"{report.plan}\n\nIn Graphcore's layout a step is estimated at {by_hand.step_time() * 1e3:,.0f} ms.")
+    if html is not None:
+        html.mkdir(parents=True, exist_ok=True)
+        report.save_html(html / "bert.html")
 
 
 def examples(text: np.ndarray, count: int, sizes: Sizes, rng: np.random.Generator) -> dict[str, np.ndarray]:
@@ -155,15 +161,15 @@ def examples(text: np.ndarray, count: int, sizes: Sizes, rng: np.random.Generato
 
 
 def train(steps: int) -> None:
-    """The last attempt, with a layer for each IPU that had any, against the same model on one IPU."""
+    """Graphcore's layout, with a layer for each IPU that had any, against the same model on one IPU."""
     rng, batch = np.random.default_rng(0), 64
-    sizes, large = Sizes(32, 2, 257, 16, 3, dropout=0), list(ATTEMPTS.values())[-1]
+    sizes, large = Sizes(32, 2, 257, 16, 3, dropout=0), BY_HAND
     small = replace(large, layers=tuple(min(count, 1) for count in large.layers), micro_batch=2)
     params = parameters(sizes, sum(small.layers), lambda shape: rng.normal(0, 0.05, shape))
     data = examples(read_text(None), steps * batch, sizes, rng)
     with trainer_for(params, sizes, small, batch) as trainer:
         losses = trainer.steps(steps, data)
-    with trainer_for(params, sizes, Plan((sum(small.layers),), batch), batch, ipus=1) as trainer:
+    with trainer_for(params, sizes, Layout((sum(small.layers),), batch), batch, ipus=1) as trainer:
         alone = trainer.steps(steps, data)
     gap = abs(losses - alone).max()
     print(f"on {IPUS} IPUs the loss falls from {losses[0]:.3f} to {losses[-1]:.3f}, within {gap:.3f} of one IPU's")
@@ -172,7 +178,7 @@ def train(steps: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("action", choices=["plan", "train"])
-    parser.add_argument("--html", type=Path, metavar="FOLDER", help="write each attempt's page there")
+    parser.add_argument("--html", type=Path, metavar="FOLDER", help="write the report's page there")
     parser.add_argument("--steps", type=int, default=30)
     arguments = parser.parse_args()
     if arguments.action == "plan":

@@ -30,7 +30,7 @@ def transe(entities: int, relations: int, replicas: int, features: int, remote: 
 
 def runs() -> Iterator[tuple[str, float, Any]]:
     """Each with its published seconds a step. The stages and micro-batches are those of graphcore/examples."""
-    large = replace(bert.OFFLOADED, half_weights=True)
+    large = bert.BY_HAND
     base = replace(large, layers=(0, 4, 4, 4), micro_batch=32)
     yield "BERT-Large, 128 tokens, 16 IPUs", 65_280 / 4_527, bert.report_on(large, batch=65_280)
     yield "BERT-Large, 128 tokens, 64 IPUs", 66_560 / 18_199, bert.report_on(large, batch=66_560, ipus=64)

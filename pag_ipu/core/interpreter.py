@@ -41,14 +41,14 @@ def interpret(
 
 def replay(program: Program, arguments: Sequence[Tensor | None]) -> list[Tensor]:
     """Trace the program into the current record."""
-    return [Tensor(x._value) for x in interpret(program, arguments, applied_again, _with_hooks)]
+    return [Tensor(x._value) for x in interpret(program, arguments, applied_again, with_hooks)]
 
 
 def applied_again(node: Node, inputs: Sequence[Tensor]) -> Any:
     return (node.primitive.rebind or node.primitive)(*inputs, **node.params)
 
 
-def _with_hooks(old: Value, new: Tensor) -> Tensor:
+def with_hooks(old: Value, new: Tensor) -> Tensor:
     if old.hooks and not current_record().is_rewrite:
         new = alias(new)
         new._value.hooks = old.hooks

@@ -43,7 +43,10 @@ FORWARD, BACKWARD, UPDATE = "forward", "backward", "update"
 
 
 class Origin(NamedTuple):
-    """Where a node comes from. With `is_trainers`, a trainer added it around the user's function."""
+    """Where a node comes from. With `is_trainers`, a trainer added it around the user's function.
+
+    `segment` numbers the stretch of the forward pass that it belongs to, or is the gradient of, if that is cut up.
+    """
 
     op: str
     line: str
@@ -51,6 +54,7 @@ class Origin(NamedTuple):
     phase: str = FORWARD
     site: Site | None = None
     is_trainers: bool = False
+    segment: int | None = None
 
     @property
     def title(self) -> str:

@@ -177,6 +177,8 @@ class Record:
         self.latest: dict[Value, Value] = {}
         self.state: dict[str, Value] = {}
         self.state_inputs: dict[str, Value] = {}
+        # Each value that hidden state has been given, with its key.
+        self.state_versions: dict[Value, str] = {}
         # Whether it is traced only to learn what a backward pass will read.
         self.is_rehearsal = False
         # Whether ops fetch their inputs from other IPUs, and the copy of each value on each IPU that it has reached.

@@ -40,6 +40,8 @@ class Scope:
     pipelined: Record | None = None
     # For advice that is being tried: by the user's line, the `checkpoint_every` that a loop there is taken to have.
     checkpoints: Mapping[str, int] = field(default_factory=dict)
+    # What zeros stand in for, having no value. A program with any can be reported on, but not run.
+    blanks: list[str] = field(default_factory=list)
     # Why the program can have no replicas, if so.
     no_replicas: str = ""
     # What is traced once and then shared: bodies, and the values that hold a number for each replica.

@@ -42,4 +42,5 @@ def read_state(key: str, record: Record | None = None) -> Tensor:
 
 
 def write_state(key: str, new: Tensor) -> None:
-    current_record().state[key] = new._value
+    record = current_record()
+    record.state[key], record.state_versions[new._value] = new._value, key

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import warnings
 from typing import Hashable, Sequence
 
@@ -13,13 +12,12 @@ from pag_ipu.control.scan.primitive import micro_batches
 from pag_ipu.control.tracing import split
 from pag_ipu.core.analyses import ancestors
 from pag_ipu.core.interpreter import rewritten
-from pag_ipu.core.origin import attributed, placed, user_line
+from pag_ipu.core.origin import attributed, user_line
 from pag_ipu.core.program import Program
 from pag_ipu.core.record import Node, Value
 from pag_ipu.core.tensor import Tensor
-from pag_ipu.ops.placement import on_ipu
 from pag_ipu.ops.streams import host_load
-from pag_ipu.passes.partial_sums import with_partial_sums
+from pag_ipu.passes.partial_sums import joined_parts, with_partial_sums
 from pag_ipu.passes.pipeline.cycles import Pipeline
 from pag_ipu.passes.pipeline.schedule import Recurrence, Schedule
 from pag_ipu.passes.settings import PassSettings
@@ -41,12 +39,7 @@ def _expanded(node: Node) -> list[Tensor]:
         parts: dict[int, list[Tensor]] = {}
         for total, part in zip(totals, results.sums):
             parts.setdefault(total, []).append(part)
-        return [*results.carries, *map(_joined, parts.values(), node.outputs[loop.carries :]), *results.ys]
-
-
-def _joined(parts: Sequence[Tensor], total: Value) -> Tensor:
-    with placed(total.ipu):
-        return functools.reduce(Tensor.__add__, [on_ipu(total.ipu or 0, part) for part in parts])
+        return [*results.carries, *map(joined_parts, parts.values(), node.outputs[loop.carries :]), *results.ys]
 
 
 def _pipelined(loop: Loop, inputs: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -12,6 +12,7 @@ from pag_ipu.backend import popxl
 from pag_ipu.core.analyses import producers, readers
 from pag_ipu.core.definition import Role
 from pag_ipu.core.interpreter import everywhere, in_place_of, rewritten
+from pag_ipu.core.origin import attributed
 from pag_ipu.core.program import Program
 from pag_ipu.core.record import Node, Value
 from pag_ipu.core.tensor import Tensor
@@ -34,9 +35,11 @@ def _without_casts(program: Program) -> Program:
         return program
     makers, read_by = producers(program.nodes), readers(program.nodes)
     narrowed: dict[Value, Tensor] = {}
+    rounding: list[Node] = []
 
     def again(node: Node, inputs: list[Tensor | None]) -> Tensor | None:
-        with in_place_of(node):
+        # It stands where the rounding did, from which only a trainer's own nodes are moved up to their inputs.
+        with in_place_of(node), attributed(node.origin._replace(is_trainers=rounding[-1].origin.is_trainers)):
             return None if any(x is None for x in inputs) else node.primitive(*inputs, **node.params)
 
     def exactly(value: Value) -> Tensor | None:
@@ -64,6 +67,7 @@ def _without_casts(program: Program) -> Program:
         return None
 
     def visit(node: Node) -> list[Tensor] | None:
+        rounding[:] = [node]
         result = rounded(node.inputs[0]) if _rounds(node) and node.outputs[0].storage is None else None
         if result is not None:
             result._value.settle(node.ipu)

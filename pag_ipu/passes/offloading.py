@@ -11,6 +11,7 @@ from pag_ipu.core.origin import FORWARD, UPDATE
 from pag_ipu.core.program import Program
 from pag_ipu.core.record import Node, Value, current_record
 from pag_ipu.core.tensor import Tensor
+from pag_ipu.ops.chunks import gather_chunks
 from pag_ipu.ops.placement import is_copy
 from pag_ipu.ops.remote import remote_load, remote_store
 from pag_ipu.passes.remat import is_repeatable, remade
@@ -49,6 +50,7 @@ def _derived(program: Program) -> set[Value]:
     for node in program.nodes:
         is_of_weights = not found.isdisjoint(node.inputs) and all(x in found or x in constants for x in node.inputs)
         is_cheap = is_of_weights and not node.primitive.costly and (is_copy(node) or is_repeatable(node))
+        is_cheap |= is_of_weights and node.primitive is gather_chunks
         if node.primitive is load_variable or (is_cheap and node.origin.phase == FORWARD and node.outputs):
             found.update(node.outputs)
     return found

@@ -5,7 +5,8 @@ Each place sums its own part, so that no part has to travel or wait at each step
 
 from __future__ import annotations
 
-from typing import Callable, Hashable
+import functools
+from typing import Callable, Hashable, Sequence
 
 from pag_ipu.control.scan.loop import Loop
 from pag_ipu.core.analyses import ancestors
@@ -18,7 +19,7 @@ from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.creation import zeros_of
 from pag_ipu.ops.lookup import index_add
 from pag_ipu.ops.operands import convert, widen
-from pag_ipu.ops.placement import is_copy
+from pag_ipu.ops.placement import is_copy, on_ipu
 
 # Where a value is computed, such as its IPU. None is for one that can be had anywhere.
 Where = Callable[[Value], Hashable]
@@ -51,6 +52,11 @@ def with_partial_sums(loop: Loop, where: Where, crosses: bool) -> tuple[Loop, li
     found = [(n, x._value) for n, term in enumerate(terms) for x in parts.get(term, {0: Tensor(term)}).values()]
     body = Program(body.inputs, body.nodes, [*carries, *[x for _, x in found], *ys])
     return loop._replace(body=body, sums=len(found)), [number for number, _ in found]
+
+
+def joined_parts(parts: Sequence[Tensor], total: Value) -> Tensor:
+    with placed(total.ipu):
+        return functools.reduce(Tensor.__add__, [on_ipu(total.ipu or 0, part) for part in parts])
 
 
 def _as_dtype_of(term: Value, part: Tensor) -> Tensor:

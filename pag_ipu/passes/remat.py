@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Callable, Collection, Sequence
+from typing import Callable, Collection, Container, Sequence
 
 from pag_ipu.control.scan.loop import Loop
 from pag_ipu.control.scan.primitive import is_loop, micro_batches
-from pag_ipu.core.analyses import ancestors, producers, size
+from pag_ipu.core.analyses import ancestors, producers, readers, size
 from pag_ipu.core.interpreter import fresh, reading, rewritten, with_bodies
 from pag_ipu.core.origin import BACKWARD, FORWARD, UPDATE
 from pag_ipu.core.program import Program, programs_of
@@ -51,6 +51,18 @@ def is_repeatable(node: Node) -> bool:
     return all(writer.phase == UPDATE for writer in writers) and not any(x.is_unwrapped for x in storages)
 
 
+def within_segments(segments: Container[int], program: Program) -> set[Value]:
+    """What to drop, so that these segments keep only what they take from others."""
+    read_by, kept = readers(program.nodes), set(program.outputs)
+    return {
+        value
+        for node in program.nodes
+        if node.origin.phase == FORWARD and node.origin.segment in segments and is_repeatable(node)
+        for value in node.outputs
+        if value not in kept and all(x.origin.segment == node.origin.segment for x in read_by[value])
+    }
+
+
 def _is_backward(reader: Node, value: Value) -> bool:
     return reader.origin.phase == BACKWARD
 
@@ -73,9 +85,8 @@ def remade(
                     pending += makers[value].inputs
             for node in sorted(needed, key=turns.__getitem__):
                 inputs, outputs = reading(node, again[phase]).inputs, tuple(map(fresh, node.outputs))
-                result.append(
-                    Node(node.primitive, inputs, node.params, node.origin._replace(phase=phase), 0, True, outputs)
-                )
+                origin = node.origin._replace(phase=phase, segment=reader.origin.segment)
+                result.append(Node(node.primitive, inputs, node.params, origin, 0, True, outputs))
                 again[phase].update({old: new for old, new in zip(node.outputs, outputs) if old in dropped})
             reader = reading(reader, {value: again[phase][value] for value in wanted})
         result.append(reader)

@@ -15,6 +15,7 @@ class PassSettings(NamedTuple):
         nan_phases: the phases whose results are checked for NaNs.
         recompute: given one micro-batch, the forward values that its backward pass is to make again.
         lean_loops: a loop saves only its carries, and its backward pass computes each step again.
+        phases: to run in phases, the most bytes of weights and sums that each segment's may hold, if there is a limit.
         outlines: repeated layers share their code.
         half_partials: a float16 product keeps its partial sums in float16.
         memory_proportions: by IPU, the share of its memory that a product may take for its temporaries.
@@ -23,6 +24,7 @@ class PassSettings(NamedTuple):
     nan_phases: tuple[str, ...] = ()
     recompute: Callable[[Program], Collection[Value]] | None = None
     lean_loops: bool = False
+    phases: Mapping[int, float] | None = None
     outlines: bool = True
     half_partials: bool = False
     memory_proportions: Mapping[Any, float] = {}

@@ -94,7 +94,7 @@ def weights_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
 def _sharing_memory(weights: Mapping[str, torch.Tensor]) -> dict[str, str]:
     """For each weight that overlaps another, the other's name."""
     by_storage: dict[int, list[str]] = {}
-    for name, t in weights.items():
+    for name, t in [pair for pair in weights.items() if not pair[1].is_meta]:
         by_storage.setdefault(t.untyped_storage()._cdata, []).append(name)
     return {
         name: other

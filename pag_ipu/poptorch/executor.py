@@ -21,6 +21,7 @@ from pag_ipu.core.origin import entry_point, placed
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.placement import ipu_holding, on_ipu
 from pag_ipu.ops.replicas import as_grouping
+from pag_ipu.planner.compile import Arranged
 from pag_ipu.poptorch import popart_options, saving, staleness
 from pag_ipu.poptorch.advice import TERMS
 from pag_ipu.poptorch.anchors import UPDATED, anchored, forward_tensors, tensor_names
@@ -35,13 +36,12 @@ from pag_ipu.poptorch.hooks import around_tracing, registerGeometricCustomArgPar
 from pag_ipu.poptorch.instances import Instance
 from pag_ipu.poptorch.loader import pieces_per_call
 from pag_ipu.poptorch.options import Options, TensorLocationSettings
-from pag_ipu.poptorch.recording import Symbol, dtype_of, to_numpy
+from pag_ipu.poptorch.recording import Symbol, array_or_spec, dtype_of, to_numpy
 from pag_ipu.poptorch.stand_ins import blank
 from pag_ipu.poptorch.structures import contents, rebuilt, tensors_of
 from pag_ipu.poptorch.tracer import Tracer
 from pag_ipu.runtime.arguments import whole
 from pag_ipu.runtime.builder import BuildOptions
-from pag_ipu.runtime.compile import Compiled
 from pag_ipu.runtime.executable import shows_progress
 from pag_ipu.runtime.layouts import Shard
 from pag_ipu.runtime.parameters import Parameters, State
@@ -85,6 +85,8 @@ class PoplarExecutor:
         return module_repr(self.model)
 
     def __getattr__(self, name: str) -> Any:
+        if name == "plan" and self.options.planned_for is not None:
+            return self._program and self._program.plan
         attribute = getattr(vars(self).get("model"), name)
         if name in self.model._parameters and attribute is not None:
             # A tensor of its own, which shares the data, so that the parameter itself gains no attribute.
@@ -110,6 +112,8 @@ class PoplarExecutor:
     @entry_point
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         (tensors, arguments), start = self._prepare(args, kwargs), time.perf_counter()
+        if self._is_meta:
+            raise Error("the model is on torch's meta device, so it has no values to run with; only report works")
         token = shows_progress.set(self.options.shows_progress)
         try:
             with self._instance.running():
@@ -246,6 +250,7 @@ class PoplarExecutor:
             if kind != CommGroupType.All
         }
         weights, tensors = weights_of(self.model), tensors_of(arguments)
+        self._is_meta = any(t.is_meta for t in weights.values())
         self._weights, parts = weights, dict(self.model.named_modules())
         places = {name: name.rpartition(".") for name, _ in self.model.named_buffers()}
         self._buffer_places = {name: (parts[part]._buffers, key) for name, (part, _, key) in places.items()}
@@ -254,11 +259,12 @@ class PoplarExecutor:
             if weights[name].shape[:1] != (shard.group.size,):
                 shape = tuple(weights[name].shape)
                 raise Error(f"{name} has shape {shape}, but must lead with its {shard.group.size} groups")
-        self._examples = [np.broadcast_to(np.zeros((), x.dtype), x.shape) for x in self._divided(tensors)]
+        shapes = [_shape_only(t.shape, t.dtype) for t in tensors]
+        self._examples = [np.broadcast_to(np.zeros((), x.dtype), x.shape) for x in self._divided(shapes)]
         self._updatable = options._Popart.options.get("updatableNamedBuffers")
         for name in set(self._updatable or ()) - dict(self.model.named_buffers()).keys():
             raise Error(f"updatableNamedBuffers names {name!r}, which is not a buffer of the model")
-        self._first_call = rebuilt(arguments, [_shape_only(t.shape, t.dtype) for t in tensors])
+        self._first_call = rebuilt(arguments, shapes)
         self._traced_modes = self._modes()
         with around_tracing():
             self._capture = capture(
@@ -313,8 +319,11 @@ class PoplarExecutor:
 
     @property
     def _overlaps(self) -> bool:
-        is_on = self.options._Popart.options.get("enablePipelining", True)
-        return is_on and self.options.execution_strategy._overlaps and self._capture.spans_ipus
+        return self._may_overlap and self._capture.spans_ipus
+
+    @property
+    def _may_overlap(self) -> bool:
+        return self.options._Popart.options.get("enablePipelining", True) and self.options.execution_strategy._overlaps
 
     @property
     def _is_synthetic(self) -> bool:
@@ -350,7 +359,7 @@ class PoplarExecutor:
 
     def _host_values(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
         """The weights, and the buffers that `forward` changes."""
-        arrays = {name: to_numpy(t) for name, t in self._host_tensors().items()}
+        arrays = {name: array_or_spec(t) for name, t in self._host_tensors().items()}
         return {name: x for name, x in arrays.items() if name not in self._changing}, {
             name: arrays[name] for name in self._changing
         }
@@ -373,7 +382,9 @@ class PoplarExecutor:
     def _offloaded(self, weights: Mapping[str, np.ndarray]) -> list[str]:
         location = self.options.TensorLocations.weights
         large = [
-            name for name, x in weights.items() if x.dtype.kind == "f" and x.size >= max(location.least_off_chip, 1)
+            name
+            for name, x in weights.items()
+            if x.dtype.kind == "f" and np.prod(x.shape) >= max(location.least_off_chip, 1)
         ]
         return large if self._is_off_chip(location) else []
 
@@ -391,14 +402,15 @@ class PoplarExecutor:
         # The program must not keep its owner alive, or a dropped wrapper would hold the device.
         owner, count = weakref.proxy(self), self.options.device_iterations
 
-        def iterations(weights: dict[str, Tensor], state: Any, inputs: list[Tensor]) -> Any:
-            def one(state: Any, inputs: list[Tensor]) -> Any:
-                outcome, state = owner._forward(weights, state, inputs)
-                return state, None, (outcome.results, outcome.overwritten, outcome.extras)
+        def forward(weights: dict[str, Tensor], state: Any, inputs: list[Tensor]) -> Any:
+            outcome, state = owner._forward(weights, state, inputs)
+            return state, None, (outcome.results, outcome.overwritten, outcome.extras)
 
+        def iterations(one: Any, has_stages: bool, weights: Any, state: Any, inputs: list[Tensor]) -> Any:
             if count > 1:
-                return over_micro_batches(one, state, inputs, count, owner._overlaps)[::-2]
-            state, _, result = one(state, [x[0] for x in inputs])
+                overlaps = owner._overlaps or (has_stages and owner._may_overlap)
+                return over_micro_batches(functools.partial(one, weights), state, inputs, count, overlaps)[::-2]
+            state, _, result = one(weights, state, [x[0] for x in inputs])
             return optree.tree_map(_with_first_axis, result), state
 
         weights, state = self._host_values()
@@ -408,7 +420,12 @@ class PoplarExecutor:
         parameters = Parameters(store, weights, self._shards, carried, set(self._offloaded(weights)))
         rounding_seed = given["seed"] if given["stochastic_rounding"] else None
         options = BuildOptions(given["device"], given["debug_nans"], rounding_seed, **self._pass_options)
-        self._program = Compiled(iterations, store, parameters, store.replicas, (), options)
+        self._program = Arranged(forward, store, parameters, store.replicas, (), options)
+        self._program._around, self._program._loops = iterations, count
+        if self.options.planned_for is not None:
+            ipus, chip = self.options.planned_for
+            pipeline = None if self._may_overlap else False
+            self._program.plan_for(ipus * store.replicas, chip, pipeline=pipeline)
         self._report()
         self._generation = staleness.generation(self._host_tensors().values())
 

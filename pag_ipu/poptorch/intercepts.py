@@ -16,6 +16,7 @@ from torch.utils import checkpoint
 
 from pag_ipu import ops
 from pag_ipu.poptorch import gradients, transforms, views
+from pag_ipu.poptorch.attention import attention
 from pag_ipu.poptorch.bindings import View, with_history
 from pag_ipu.poptorch.ctc import ctc_loss
 from pag_ipu.poptorch.errors import Error, data_dependence, module_line
@@ -181,6 +182,8 @@ def _special(tracer: Tracer, func: Any, name: str, args: Any, kwargs: Any) -> An
         return _dropout(tracer, *args, **kwargs)
     if func is torch.nn.functional.cross_entropy and is_traced(args[0]):
         return _cross_entropy(tracer, *args, **kwargs)
+    if name == "scaled_dot_product_attention" and args and is_traced(args[0]) and not tracer.is_mapping:
+        return attention(tracer, *args, **kwargs)
     return NotImplemented
 
 

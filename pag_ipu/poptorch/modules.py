@@ -11,16 +11,17 @@ import torch
 
 from pag_ipu import ops
 from pag_ipu.core.origin import attributed, current_origin, runs_at_once
-from pag_ipu.core.scope import is_training
+from pag_ipu.core.scope import current_scope, is_training
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.operands import as_tensor, is_tensor
 from pag_ipu.poptorch.callables import ROOT, Holder, caches_of, is_cache
 from pag_ipu.poptorch.capture import capture, modes_of, weights_of
 from pag_ipu.poptorch.errors import Error
-from pag_ipu.poptorch.recording import to_numpy
+from pag_ipu.poptorch.recording import array_or_spec, to_numpy
 from pag_ipu.poptorch.stand_ins import blank
 from pag_ipu.poptorch.structures import tensors_of
 from pag_ipu.poptorch.subclasses import is_data, require_plain
+from pag_ipu.runtime.arguments import ArraySpec
 from pag_ipu.runtime.builder import Builder
 
 
@@ -87,9 +88,9 @@ class ModuleFunction:
     def first_params(self) -> dict[str, np.ndarray]:
         return self._arrays(self._module.named_parameters())
 
-    def _arrays(self, named: Iterable[tuple[str, torch.Tensor]]) -> dict[str, np.ndarray]:
+    def _arrays(self, named: Iterable[tuple[str, torch.Tensor]]) -> dict[str, Any]:
         ours = {theirs: name for name, theirs in self._names.items()}
-        return {ours[name]: np.array(to_numpy(t)) for name, t in named}
+        return {ours[name]: array_or_spec(t) if t.is_meta else np.array(to_numpy(t)) for name, t in named}
 
     def __call__(self, params: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
         return self.with_buffers(params, {}, *args, **kwargs)[0]
@@ -126,6 +127,10 @@ class ModuleFunction:
             )
         # A cache reaches its tensors by a way of its own, so they are traced even where they are not given.
         given = {**self.state, **buffers}
+        for name, spec in [pair for pair in self.buffers.items() if isinstance(pair[1], ArraySpec)]:
+            if isinstance(given.setdefault(name, spec), ArraySpec):
+                given[name] = ops.zeros(spec.shape, spec.dtype)
+                current_scope().blanks.append(f"the buffer {name!r}, which is on torch's meta device,")
         weights = {name: _ours(given[name]) for name in self.buffers if name in given}
         for name, parameter in named.items():
             x = _ours(params[name])
@@ -157,7 +162,11 @@ def from_torch(module: Any, *args: Any, **kwargs: Any) -> tuple[Callable[..., An
 
     def emit(builder: Builder[None]) -> None:
         def load(leaf: Any) -> Any:
-            return builder.input(leaf.shape, str(leaf.dtype).split(".")[-1]) if _is_data(leaf) else leaf
+            return (
+                builder.input(leaf.shape, str(leaf.dtype).split(".")[-1])
+                if _is_data(leaf) or isinstance(leaf, ArraySpec)
+                else leaf
+            )
 
         loaded, own_args, own_kwargs = optree.tree_map(load, (params, args, kwargs))
         function(loaded, *own_args, **own_kwargs)

@@ -18,6 +18,7 @@ from pag_ipu.poptorch.enums import CommGroupType, MeanReductionStrategy, OutputM
 from pag_ipu.poptorch.errors import ConfigFileError, Error
 from pag_ipu.poptorch.option_groups import Group, count, no_effect, setter
 from pag_ipu.poptorch.strategies import PipelinedExecution
+from pag_ipu.runtime.report.chips import chip_named
 
 _MOST_REPLICAS = 1024
 
@@ -160,6 +161,7 @@ class Options(Group):
     # Here, and not in `__init__`, since a saved model's options may lack it.
     shows_progress = True
     available_memory_proportion: Mapping[int, float] = {}
+    planned_for: tuple[int, str] | None = None
 
     def __init__(self) -> None:
         popart = _Popart(options={})
@@ -211,6 +213,15 @@ class Options(Group):
     logDir, maxRepeatLogs, modelName = no_effect("log_dir"), no_effect("max_lines"), no_effect("name")
     relaxOptimizerAttributesChecks = no_effect(relax=True)
     sourceLocationExcludes = no_effect("excludes")
+
+    def planFor(self, ipus: int, chip: str = "bow") -> Options:
+        """Find the quickest way to run each replica on at most so many IPUs. The wrapped model's `plan` shows it."""
+        try:
+            chip_named(chip)
+        except ValueError as error:
+            raise Error(f"planFor: {error}") from None
+        self.planned_for = count(ipus), chip
+        return self
 
     def showCompilationProgressBar(self, show: bool = True) -> Options:
         self.shows_progress = bool(show)

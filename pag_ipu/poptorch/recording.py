@@ -23,6 +23,7 @@ from pag_ipu.ops.operands import as_dtype, as_tensor, known_data
 from pag_ipu.ops.placement import on_ipu, stage
 from pag_ipu.poptorch.errors import Error
 from pag_ipu.poptorch.placement import Place
+from pag_ipu.runtime.arguments import ArraySpec
 
 # Among a step's arguments, it stands for the `Emission`.
 EMISSION = object()
@@ -43,6 +44,11 @@ def to_numpy(t: torch.Tensor) -> np.ndarray:
     if t.dtype == torch.bfloat16:
         raise TypeError("an IPU has no bfloat16; convert the model and its inputs with .float() or .half()")
     return t.detach().cpu().resolve_neg().numpy()
+
+
+def array_or_spec(t: torch.Tensor) -> Any:
+    """A tensor on the meta device has only a shape, which is enough to plan with."""
+    return ArraySpec(t.shape, to_numpy(torch.empty(0, dtype=t.dtype)).dtype) if t.is_meta else to_numpy(t)
 
 
 def dtype_of(dtype: torch.dtype) -> Any:

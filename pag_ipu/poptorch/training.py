@@ -229,7 +229,6 @@ class TrainingExecutor(PoplarExecutor):
         path = {name: f"{self._groups.get(name, _FROZEN)}.{name}" for name in weights}
         scale = getattr(self._optimizer, "loss_scaling", 1.0)
         halves = any(x.dtype == np.float16 for x in weights.values())
-        locations = self.options.TensorLocations
         self._program = Trainer(
             loss,
             self._nested(weights),
@@ -240,19 +239,42 @@ class TrainingExecutor(PoplarExecutor):
             has_aux=True,
             stack_aux=True,
             accumulate=training.gradient_accumulation,
-            pipeline=self._overlaps and training.gradient_accumulation > 1,
-            # Programs save the optimiser from one instance, which could not reach the shards of the others.
-            shard_optimizer=locations.optimizer.sharded and self._instance.count == 1,
-            offload=[path[name] for name in self._offloaded(weights)],
-            offload_optimizer=self._is_off_chip(locations.optimizer),
             data_group=self._data_group,
             loss_scale=LossScale() if training.automatic_loss_scaling else scale if halves else None,
             precision=self._precision() if halves else None,
+            **self._layout([path[name] for name in self._offloaded(weights)]),
             **self._device_options(),
         )
         programs = self._program._programs
         programs.options = programs.options._replace(**self._pass_options)
         self._program._prepare("Trainer.steps", self.options.device_iterations, (self._sent(self._examples),), True)
+
+    def _layout(self, offload: list[str]) -> dict[str, Any]:
+        """The trainer's options for where things are. Under `planFor`, what has not been set is left to the planner."""
+        locations, is_alone = self.options.TensorLocations, self._instance.count == 1
+        layout = {
+            "pipeline": self._overlaps and self.options.Training.gradient_accumulation > 1,
+            # Programs save the optimiser from one instance, which could not reach the shards of the others.
+            "shard_optimizer": locations.optimizer.sharded and is_alone,
+            "offload": offload,
+            "offload_optimizer": self._is_off_chip(locations.optimizer),
+        }
+        if self.options.planned_for is None:
+            return layout
+        (ipus, chip), is_set = (
+            self.options.planned_for,
+            {
+                "pipeline": not self._may_overlap,
+                "shard_optimizer": not is_alone,
+                "offload": locations.weights.on_chip,
+                "offload_optimizer": locations.optimizer.on_chip,
+            },
+        )
+        return {
+            "ipus": ipus * self._instance.replicas,
+            "chip": chip,
+            **{name: x for name, x in layout.items() if x or is_set[name]},
+        }
 
     def _precision(self) -> Precision:
         """Without stochastic rounding, float16 would round small changes away, so all stays in float32."""

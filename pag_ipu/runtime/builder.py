@@ -31,6 +31,7 @@ from pag_ipu.ops.remote import RemoteBuffer
 from pag_ipu.ops.streams import Port, host_load, host_store
 from pag_ipu.passes.nan_checks import checks_done
 from pag_ipu.passes.offloading import load_variable
+from pag_ipu.passes.partition import Partitioned
 from pag_ipu.runtime.layouts import blank, dealt
 from pag_ipu.runtime.remote import RemoteTable
 
@@ -77,6 +78,7 @@ class Builder(Generic[Result]):
         self.seed, self.fault = Port("seed", (2,), popxl.uint32), Port("fault", (), popxl.int32)
         self.tables: dict[str, RemoteTable] = {}
         self.first_values: dict[str, Value] = {}
+        self.partitioned = Partitioned([], None)
         self._backups: dict[Value, Value] | None = None
         hidden = {SEED: lambda: host_load(port=self.seed), FAULT: lambda: zeros((), np.int32)}
         self.scope = Scope(self.new_record(), training, hidden, checkpoints=options.checkpoints)

@@ -12,7 +12,10 @@ from pag_ipu.core.origin import attributed
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.core.transforms import jvp, vjp
 from pag_ipu.ops.operands import device_array
-from pag_ipu.runtime.compile import compile
+from pag_ipu.runtime.builder import BuildOptions
+from pag_ipu.runtime.compile import Compiled
+from pag_ipu.runtime.parameters import Parameters
+from pag_ipu.runtime.store import Store
 
 Flat = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 MODES = ("reverse", "forward")
@@ -73,7 +76,8 @@ def _check(subject: _Subject, modes: Sequence[str], points: Sequence[np.ndarray]
         return found
 
     # Every call must draw the same random numbers, or the differences mean nothing.
-    with compile(probe) as program:
+    store = Store(1)
+    with Compiled(probe, store, Parameters(store, None, (), None), None, (), BuildOptions()) as program:
 
         def run(vs: list[np.ndarray], salt: float, step: float = 0) -> dict[str, np.ndarray]:
             program._counters.step_count = 0

@@ -13,13 +13,13 @@ from pag_ipu.core import trees
 from pag_ipu.core.eager import is_eager
 from pag_ipu.core.origin import attributed, current_origin, entry_point, hide_our_frames, user_line
 from pag_ipu.ops.collectives import all_reduce
-from pag_ipu.ops.operands import as_dtype, as_tensor
+from pag_ipu.ops.operands import as_tensor
 from pag_ipu.runtime import arguments
 from pag_ipu.runtime.builder import Builder, BuildOptions
 from pag_ipu.runtime.eager import step_key, traced_with_values
 from pag_ipu.runtime.executable import Executable
 from pag_ipu.runtime.layouts import dealt
-from pag_ipu.runtime.parameters import HalfParameters, Parameters, State
+from pag_ipu.runtime.parameters import Parameters, State
 from pag_ipu.runtime.report import Report
 from pag_ipu.runtime.store import Counters, Programs, Store
 
@@ -34,7 +34,14 @@ class Compiled:
 
     One that is `borrowed` from a trainer has dropout off, and is given the trainer's state but does not return it.
     It may move on an `own_state` instead.
+
+    Attributes:
+        plan: what was chosen under `ipus=`, once a call or a report has shown it the arguments.
     """
+
+    plan: Any = None
+    # `_around(fn, has_stages, *args)` runs in place of the function, as a loop over several calls of it does.
+    _around: Any = None
 
     def __init__(
         self,
@@ -69,9 +76,13 @@ class Compiled:
                     counters.step_count += 1
                     if self._replicas is not None:
                         arrays = [np.asarray(x[0, ...] if self._replicas == 1 else x, order="C") for x in arrays]
+                    elif executable.replicas > 1:  # A plan's replicas, of which the caller knows nothing.
+                        arrays = [np.stack([x] * executable.replicas) for x in arrays]
                     results, codes = executable.run(arrays, counters.seed, counters.step_count)
             if codes is not None:
                 raise executable.fault(codes.ravel())
+            if self._replicas is None and executable.replicas > 1:
+                results = [x[0, ...] for x in results]
             return traced.result_structure.unflatten(
                 [x[np.newaxis] for x in results] if self._replicas == 1 else results
             )
@@ -112,9 +123,9 @@ class Compiled:
         """What a call with these arguments would cost; with none, the latest program. Nothing is compiled or run."""
         with self._store.lock:
             if self._programs.by_key and not args and not kwargs:
-                return Report(next(reversed(self._programs.by_key.values())).executable)
+                return Report(next(reversed(self._programs.by_key.values())).executable, plan=self.plan)
             blanks = tuple(map(arguments.with_blanks, args)), arguments.with_blanks(kwargs)
-            return Report(self._prepare(*blanks)[0].executable)
+            return Report(self._prepare(*blanks)[0].executable, plan=self.plan)
 
     def close(self) -> None:
         """Free the device and the compiled programs. Parameters and state are kept, and a call compiles again."""
@@ -142,24 +153,33 @@ class Compiled:
         traced = None if eager else self._programs.find(key)
         if traced is None:
             ports = [(x.shape[self._replicas is not None :], x.dtype, keep) for x, keep in zip(arrays, kept)]
-            emit: Callable[..., Any] = functools.partial(
-                _emit, self._fn, self._parameters, self._own_state, structure, ports, static
-            )
+            call = functools.partial(_emit, self._fn, self._around, self._own_state, structure, ports, static)
             if eager:
                 counters = Counters(self._counters.seed, self._counters.step_count + 1)
-                emit = traced_with_values(emit, arrays, self._store, counters)
-            builder = self._programs.trace(emit, training=not self._borrowed)
-            if self._gives_own_copies(builder):
-                self._programs.by_key.clear()
-                builder = self._programs.trace(emit, training=not self._borrowed)
-            key = (step_key(builder),) if eager else key
-            traced = self._programs.find(key) or self._programs.keep(key, Traced(Executable(builder), builder.result))
+                emit = traced_with_values(functools.partial(call, self._parameters), arrays, self._store, counters)
+                key = (step_key(builder := self._trace(emit)),)
+            traced = self._programs.find(key)
+            if traced is None:
+                executable = Executable(builder) if eager else self._build(call, [port[0] for port in ports])
+                traced = self._programs.keep(key, Traced(executable, executable.builder.result))
         return traced, arrays
+
+    def _build(self, call: Callable[..., Any], shapes: Sequence[tuple[int, ...]]) -> Executable:
+        """`call(parameters, builder)` traces the function, for arguments of these shapes."""
+        return Executable(self._trace(functools.partial(call, self._parameters)))
+
+    def _trace(self, emit: Callable[..., Any]) -> Builder[Any]:
+        builder = self._programs.trace(emit, training=not self._borrowed)
+        if self._gives_own_copies(builder):
+            self._programs.by_key.clear()
+            builder = self._programs.trace(emit, training=not self._borrowed)
+        return builder
 
     def _gives_own_copies(self, builder: Builder[Any]) -> bool:
         """PopXL reads back one replica of a group, so a parameter that is written needs a group for each replica."""
         variables, replicas = self._store.variables, builder.replicas
-        shared = [name for name in builder.written if dealt(variables[name], replicas).size < replicas]
+        written = [name for name in builder.written if name.startswith("params/")]
+        shared = [name for name in written if dealt(variables[name], replicas).size < replicas]
         variables.update({name: dataclasses.replace(variables[name], may_differ=True) for name in shared})
         return bool(shared)
 
@@ -182,11 +202,12 @@ class Compiled:
 
 def _emit(
     fn: Callable[..., Any],
-    parameters: Parameters,
+    around: Callable[..., Any] | None,
     carried: State | None,
     structure: trees.Structure,
     ports: Sequence[tuple[tuple[int, ...], np.dtype, bool]],
     static: dict[int, Any],
+    parameters: Parameters,
     builder: Builder[Any],
 ) -> trees.Structure:
     """It gives the structure of the result."""
@@ -197,7 +218,13 @@ def _emit(
     if carried is not None and carried is not parameters.state:
         state = carried.tensors(builder)
         args = [carried.structure.unflatten(map(as_tensor, state)), *args]
-    result = fn(*parameters.arguments(builder, parameters.blocks(builder), given, args), **kwargs)
+
+    def called(*args: Any, **kwargs: Any) -> Any:
+        return parameters.call(builder, lambda args, kwargs: fn(*args, **kwargs), args, kwargs)
+
+    has_stages = parameters.partition is not None and any(parameters.partition.ipus.values())
+    run = called if around is None else functools.partial(around, called, has_stages)
+    result = run(*parameters.arguments(builder, parameters.blocks(builder), given, args), **kwargs)
     with attributed(current_origin("compile")):
         if carried is not None:
             if not isinstance(result, (tuple, list)) or len(result) != 2:
@@ -223,52 +250,3 @@ def _static_key(value: Any) -> Any:
         ) from None
     # 1, 1.0 and True are equal, as are 0.0 and -0.0, but they build different programs.
     return value, *[repr(x) if isinstance(x, float) else type(x) for x in optree.tree_leaves(value)]
-
-
-@entry_point
-def compile(
-    fn: Callable[..., Any],
-    *,
-    replicas: int | None = None,
-    params: Any = None,
-    state: Any = None,
-    sharded: Any = (),
-    static_argnums: int | Sequence[int] = (),
-    dtype: Any = None,
-    seed: int = 0,
-    device: Any = None,
-    debug_nans: bool = False,
-    stochastic_rounding: bool = False,
-) -> Compiled:
-    """Turn a function written in our ops into one that takes NumPy arrays and returns fresh ones.
-
-    It is compiled once for each structure, shapes, dtypes and static values. Python numbers are run-time scalars.
-    Arrays that `fn` closes over are copied when it is traced. Calls from several threads take turns.
-
-    Args:
-        replicas: if given, even as 1, every array argument and every result leads with a replica axis. Numbers, and
-            arrays in `pag.whole`, go to every replica.
-        params: arrays that stay on the device, with no replica axis. `fn` is then called as `fn(params, *args)`.
-        state: arrays that stay on the device and that each call moves on, whatever its shapes. They come after any
-            `params`, and `fn` returns `(result, new_state)`, of which the caller gets `result`. With `replicas` they
-            lead with that axis, as arguments do. A call whose check fails changes neither them nor `params`.
-        sharded: names or patterns of parameters to divide over the replicas, or a dict from those to `pag.Shard`.
-        static_argnums: positions in the call, not counting `params` or `state`, of hashable values that `fn` gets as
-            they are.
-        dtype: with float16, `fn` sees its float parameters and arguments as float16, but for arguments wrapped in
-            `pag.keep_dtype`, and the parameters are kept so. `state` stays as it is given.
-        seed: decides the random numbers, which are fresh at each call.
-        device: PopXL's name for it, "ipu_hw" or "ipu_model". With the SDK, the default is IPUs if there are any.
-        debug_nans: raise `FloatingPointError` naming the op that made a NaN or an infinity which reaches a result.
-        stochastic_rounding: round to float16 up or down at random, so that the error is zero on average.
-    """
-    replicas = arguments.checked_replicas(replicas)
-    if params is None and sharded:
-        raise ValueError("sharded names parameters, but there is no params=")
-    store = Store(replicas or 1, arguments.checked_seed(seed))
-    if dtype is not None and not as_dtype(dtype).is_floating_point:
-        raise TypeError(f"dtype must be float16 or float32, not {as_dtype(dtype).name}")
-    kind = HalfParameters if dtype is not None and as_dtype(dtype).name == "float16" else Parameters
-    parameters = kind(store, params, sharded, None if state is None else State(store, state, replicas))
-    options = BuildOptions(device, debug_nans, store.counters.seed if stochastic_rounding else None)
-    return Compiled(fn, store, parameters, replicas, static_argnums, options)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Iterable
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from pag_ipu.backend import popxl
 from pag_ipu.core.variable import Variable
 from pag_ipu.ops.replicas import Grouping
+from pag_ipu.ops.shape import resized
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,9 @@ class Layout:
     def block_shape(self) -> tuple[int, ...]:
         """The shape that one replica sees."""
         return tuple(-(-size // self.shards) if axis == self.axis else size for axis, size in enumerate(self.shape))
+
+    def resized(self, axis: int, size: int) -> Layout:
+        return replace(self, shape=resized(self.shape, axis, size))
 
     def to_blocks(self, whole: np.ndarray) -> list[np.ndarray]:
         """Views of `whole`, but for those that need padding."""

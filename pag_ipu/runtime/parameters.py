@@ -13,17 +13,22 @@ from pag_ipu.core.origin import attributed, current_origin, placed
 from pag_ipu.core.reverse import check_like
 from pag_ipu.core.scope import current_scope
 from pag_ipu.core.tensor import Tensor
-from pag_ipu.core.variable import Variable
+from pag_ipu.core.variable import Cuts, Variable
 from pag_ipu.ops.creation import arange, identity, zeros
 from pag_ipu.ops.inplace import write_
 from pag_ipu.ops.logic import where
 from pag_ipu.ops.operands import as_axis, as_dtype, as_tensor, convert
 from pag_ipu.ops.placement import ipu_holding, on_ipu
 from pag_ipu.ops.replicas import as_grouping, replica_index
-from pag_ipu.runtime.arguments import ArraySpec, by_replica, check_fits_float16, with_blanks
+from pag_ipu.passes.partition import Partition, partitioned
+from pag_ipu.passes.partition.pieces import Pieces
+from pag_ipu.runtime.arguments import ArraySpec, by_replica, check_fits_float16, unmarked, with_blanks
 from pag_ipu.runtime.builder import Builder
 from pag_ipu.runtime.layouts import ByReplica, Layout, Shard
 from pag_ipu.runtime.store import Store
+
+# In elements. A smaller weight keeps its master, which saves a collective or a transfer of its own.
+SMALLEST_MASTER_APART = 1 << 14
 
 
 def leaf_names(structure: trees.Structure) -> list[str]:
@@ -31,6 +36,11 @@ def leaf_names(structure: trees.Structure) -> list[str]:
     return [
         ".".join(str(getattr(entry, "field", entry.entry)) for entry in accessor) for accessor in structure.accessors()
     ]
+
+
+def name_of(variable: Variable) -> str:
+    """That of a parameter, or of a piece of one."""
+    return variable.name.partition("/")[2]
 
 
 def matching(option: str, patterns: str | Iterable[str], names: Sequence[str]) -> list[str]:
@@ -66,7 +76,9 @@ class Tree:
         for name, leaf in zip(self.names, trees.leaves_of(tree)):
             array = self._array(name, with_blanks(leaf))
             variable = declare(name, array)
-            store.add(variable, None if isinstance(leaf, ArraySpec) else np.array(array, variable.dtype, order="C"))
+            store.add(
+                variable, None if isinstance(unmarked(leaf), ArraySpec) else np.array(array, variable.dtype, order="C")
+            )
 
     def get(self, store: Store) -> Any:
         """Whole copies of the current values, nested as they were given."""
@@ -138,11 +150,20 @@ class Parameters:
 
     # Whether the function is given the floats among its arguments as float16.
     half = False
+    # What is done to its forward pass, if a plan or a divided weight calls for anything.
+    partition: Partition | None = None
 
     def __init__(
-        self, store: Store, params: Any, sharded: Any, state: State | None, offloaded: Collection[str] = ()
+        self,
+        store: Store,
+        params: Any,
+        sharded: Any,
+        state: State | None,
+        offloaded: Collection[str] = (),
+        divisions: Mapping[str, Cuts] = {},
     ) -> None:
-        self.params, self.state, self._offloaded = Tree("params", params), state, offloaded
+        self.params, self.state = Tree("params", params), state
+        self._offloaded, self._divisions = offloaded, divisions
         self.names, self.has_params = self.params.names, params is not None
         shards = self._shards(sharded)
         self.params.add_to(
@@ -168,24 +189,23 @@ class Parameters:
         except ValueError as error:
             raise ValueError(f"parameter {name!r} of shape {array.shape} cannot be sharded: {error}") from None
         dtype = self._held_as(array.dtype)
-        return Variable(
-            f"params/{name}", Layout(array.shape, dtype, *division), dtype, offloaded=name in self._offloaded
-        )
+        layout, pieces = Layout(array.shape, dtype, *division), self._divisions.get(name, ())
+        return Variable(f"params/{name}", layout, dtype, offloaded=name in self._offloaded, division=pieces)
 
     def _held_as(self, dtype: np.dtype) -> np.dtype:
         return dtype
 
     def blocks(self, builder: Builder[Any]) -> dict[str, Tensor]:
-        """This replica's block of each parameter. A remote table has only a scalar, to stand for it on the tape."""
+        """This replica's block of each parameter, or of each piece. A remote table has only a scalar in its place."""
         builder.scope.parameters = self.variables
         blocks = {}
-        for name, variable in self.variables.items():
-            blocks[name] = self.block(builder, name) if variable.table is None else zeros(())
-            blocks[name]._value.variable = variable
+        for variable in [leaf for whole in self.variables.values() for leaf in whole.leaves]:
+            block = blocks[name_of(variable)] = self.block(builder, variable) if variable.table is None else zeros(())
+            block._value.variable = variable
         return blocks
 
-    def block(self, builder: Builder[Any], name: str) -> Tensor:
-        return builder.variable(self.variables[name].name)
+    def block(self, builder: Builder[Any], variable: Variable) -> Tensor:
+        return builder.variable(variable.name)
 
     def as_data(self, x: Tensor, kept: bool) -> Tensor:
         return convert(x, popxl.float16) if self.half and not kept and x.dtype == popxl.float32 else x
@@ -196,10 +216,22 @@ class Parameters:
     def arguments(
         self, builder: Builder[Any], blocks: Mapping[str, Tensor], state: Sequence[Tensor], args: Sequence[Any]
     ) -> list[Any]:
-        """What the function is called with."""
-        params = [self.params.structure.unflatten([blocks[name] for name in self.names])] if self.has_params else []
+        """What `call` is given for the function."""
+        weights = [
+            variable.joined(lambda leaf: blocks[name_of(leaf)], Pieces.of) for variable in self.variables.values()
+        ]
+        for weight, variable in zip(weights, self.variables.values()):
+            if variable.division:
+                weight.variable = variable
+        params = [self.params.structure.unflatten(weights)] if self.has_params else []
         states = [] if self.state is None else [self.state.structure.unflatten(list(map(as_tensor, state)))]
         return [*params, *states, *args]
+
+    def call(self, builder: Builder[Any], function: Callable[..., Any], *arguments: Any) -> Any:
+        if self.partition is None:
+            return function(*arguments)
+        result, builder.partitioned = partitioned(self.partition, function, *arguments)
+        return result
 
 
 class HalfParameters(Parameters):

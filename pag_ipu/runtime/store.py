@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import itertools
 import os
 import re
 import sys
@@ -53,6 +54,8 @@ class Store:
         # The arrays of functions that are gone. They are freed at the next `add`, which holds the lock.
         self.unwanted: list[str] = []
         self.counters = Counters(seed)
+        # How often the arrays have been laid out anew, which outdates the programs.
+        self.arrangements = 0
         self.lock: Any = threading.RLock()
         self._values: Values = {}
         self._versions: collections.Counter[str] = collections.Counter()
@@ -85,18 +88,41 @@ class Store:
     def fill(self, variable: Variable, number: float) -> None:
         """Keep one more array, all of one number. It takes no memory until a program runs on it."""
         self.variables[variable.name] = variable
-        block = np.broadcast_to(np.array(number, variable.dtype), variable.layout.block_shape)
-        self._values[variable.name] = [block] * self.replicas
+        for leaf in variable.leaves:
+            block = np.broadcast_to(np.array(number, leaf.dtype), leaf.layout.block_shape)
+            self._values[leaf.name] = [block] * self.replicas
+
+    @property
+    def declared(self) -> dict[str, Variable]:
+        """The variables, and the pieces of those that are divided."""
+        return {x.name: x for whole in self.variables.values() for x in (whole, *whole.leaves)}
+
+    @contextlib.contextmanager
+    def rearranged(self, replicas: int) -> Iterator[None]:
+        """A block in which to add the variables again, with no values and in other layouts. They keep their values."""
+        with interrupts.held():
+            self.detach()
+            # What is still as `fill` left it is filled again.
+            changed = [x for x in self.variables.values() if x.table or any(self._versions[y.name] for y in x.leaves)]
+            valued = [x.name for x in changed if all(map(self._has_value, x.leaves))]
+            arrays = {name: self.read(name) for name in valued}
+            self._values, self._moved, self.replicas = {}, {}, replicas
+            self._versions, self._link = collections.Counter(), type(self._link)()
+            self.arrangements += 1
+            try:
+                yield
+            finally:
+                self.replace(valued, map(arrays.pop, valued))
 
     def read(self, name: str) -> np.ndarray:
         """A whole array. It may be the device's own memory, so drop it before the next run, or copy it."""
         self._catch_up()
-        if name in self._moved:
-            other, variable = self._moved[name]
-        else:
-            self._require([name])
-            other, variable = name, self.variables[name]
-        blocks = list(self._values[other])
+        return self.variables[name].joined(self._read, np.concatenate)
+
+    def _read(self, variable: Variable) -> np.ndarray:
+        self._require([variable])
+        name, variable = self._moved.get(variable.name, (variable.name, variable))
+        blocks = list(self._values[name])
         grouping = self._grouping(variable)
         distinct = one_of_each(blocks, grouping)
         for replica, rank in enumerate(grouping.ranks if variable.may_differ else ()):
@@ -108,17 +134,18 @@ class Store:
         return variable.layout.from_blocks(distinct).astype(variable.layout.dtype, copy=False)
 
     def snapshot(self) -> dict[str, np.ndarray]:
-        """Whole copies of what a function can be given."""
-        names = [name for name, x in self.variables.items() if x.table is None and not _SLOT.match(name)]
-        return {name: np.array(self.read(name)) for name in names}
+        """Copies of what a function can be given, or of its pieces."""
+        self._catch_up()
+        wholes = [x for name, x in self.variables.items() if x.table is None and not _SLOT.match(name)]
+        return {leaf.name: np.array(self._read(leaf)) for whole in wholes for leaf in whole.leaves}
 
     def replace(self, names: Sequence[str], arrays: Iterable[np.ndarray]) -> None:
         """Give arrays new whole values, which are not copied. The old ones are freed before the first is asked for."""
         with interrupts.held():
             self.detach()
-            for name in names:
-                self._values.pop(name, None)
-                self._moved.pop(name, None)
+            for leaf in [leaf for name in names for leaf in self.variables[name].leaves]:
+                self._values.pop(leaf.name, None)
+                self._moved.pop(leaf.name, None)
             for name, whole in zip(names, arrays):
                 self._put(self.variables[name], whole)
 
@@ -135,8 +162,10 @@ class Store:
             # Making a session takes a device, which the attached program may be holding.
             self.detach()
             tables = [*executable.tables.values(), *[port.table for port in executable.filled if port.table]]
-            columns = [column.name for table in tables for column in table.columns]
-            self._require([*[executable.declared[name].name for name in executable.variables], *columns])
+            columns = [column for table in tables for column in table.columns]
+            self._require([*[executable.declared[name] for name in executable.variables], *columns])
+            for blank in executable.builder.scope.blanks:
+                raise ValueError(f"{blank} has a shape but no value; make the function again from a module with values")
             executable.session  # noqa: B018 (compiling can take minutes, so Ctrl-C does not wait for it)
         with interrupts.held():
             if self._attached is not executable:
@@ -177,7 +206,7 @@ class Store:
         for name in executable.variables:
             copy = executable.declared[name]
             if name not in self._values or self._versions[name] != self._versions[copy.name]:
-                blocks = copy.layout.to_blocks(self.read(copy.name).astype(copy.dtype))
+                blocks = copy.layout.to_blocks(self._read(executable.declared[copy.name]).astype(copy.dtype))
                 self._values[name] = for_each_replica(blocks, self._grouping(copy))
                 self._versions[name] = self._versions[copy.name]
                 self._moved.pop(name, None)
@@ -186,17 +215,24 @@ class Store:
         return variable.layout.grouping or Grouping(self.replicas, 1, 1)
 
     def _put(self, variable: Variable, whole: np.ndarray) -> None:
+        if variable.division:
+            axis, sizes = variable.division[0]
+            for piece, part in zip(variable.pieces, np.split(whole, np.cumsum(sizes)[:-1], axis)):
+                self._put(piece, np.array(part, order="C"))
+            return
         blocks = variable.layout.to_blocks(whole.astype(variable.dtype, copy=False))
         self._values[variable.name] = for_each_replica(blocks, self._grouping(variable))
         self._versions[variable.name] += 1
 
-    def _require(self, names: Iterable[str]) -> None:
-        for name in names:
-            if name not in self._values and name not in self._moved:
-                raise ValueError(
-                    f"{self.variables[name].label} has a shape but no value, as after a pag.ArraySpec or a load that "
-                    "broke off; assign params, or load a checkpoint"
-                )
+    def _has_value(self, variable: Variable) -> bool:
+        return variable.name in self._values or variable.name in self._moved
+
+    def _require(self, variables: Iterable[Variable]) -> None:
+        for variable in itertools.filterfalse(self._has_value, variables):
+            raise ValueError(
+                f"{variable.label} has a shape but no value, as after a pag.ArraySpec or a load that broke off; "
+                "assign params, or load a checkpoint"
+            )
 
     def _forked(self) -> None:
         """In a child, the other threads are gone, perhaps in the middle of a run, and the IPUs are the parent's."""
@@ -236,20 +272,28 @@ class Programs(Generic[Built]):
     """What one function or trainer has built on a store. Beyond `MOST_PROGRAMS`, the longest unused is dropped."""
 
     def __init__(self, store: Store, options: BuildOptions) -> None:
-        self._store, self.options = store, options
+        self._store, self.options, self._arrangements = store, options, store.arrangements
         self.by_key: collections.OrderedDict[Hashable, Built] = collections.OrderedDict()
 
     def find(self, key: Hashable) -> Built | None:
+        if self._arrangements != self._store.arrangements:
+            self._forget()
         program = self.by_key.get(key)
         if program is not None:
             self.by_key.move_to_end(key)
         return program
 
+    def _forget(self) -> None:
+        self._arrangements = self._store.arrangements
+        self.by_key.clear()
+
     def trace(self, emit: Callable[[Builder[Any]], Any], training: bool = True, repeats: int = 1) -> Builder[Any]:
         """`emit` must not lead back to the store, which its program would then keep alive."""
-        return Builder(emit, self._store.replicas, self._store.variables, self.options, training, repeats)
+        return Builder(emit, self._store.replicas, self._store.declared, self.options, training, repeats)
 
     def keep(self, key: Hashable, program: Built) -> Built:
+        if self._arrangements != self._store.arrangements:
+            self._forget()
         self.by_key[key] = program
         if len(self.by_key) > MOST_PROGRAMS:
             self.by_key.popitem(last=False)

@@ -8,13 +8,16 @@ import numpy as np
 
 from pag_ipu.core import trees
 from pag_ipu.core.origin import UPDATE, attributed, current_origin, placed
+from pag_ipu.core.tensor import Tensor
+from pag_ipu.core.variable import Variable
 from pag_ipu.ops.lookup import NO_ROW
 from pag_ipu.ops.operands import as_tensor
-from pag_ipu.ops.remote import remote_load
+from pag_ipu.ops.remote import RemoteBuffer, remote_load
 from pag_ipu.runtime.builder import Builder
+from pag_ipu.runtime.parameters import name_of
 from pag_ipu.train.batches import BatchType, Division
-from pag_ipu.train.model import Model
-from pag_ipu.train.objective import Loss, Objective
+from pag_ipu.train.model import Model, Parameter
+from pag_ipu.train.objective import Loss, Objective, Sums
 from pag_ipu.train.scaling import unclipped
 
 
@@ -32,16 +35,24 @@ def trace_gradients(loss: Loss, caller: str, batch: BatchType, division: Divisio
         _, sums, each = objective.emit(model.state_tensors(builder), batch, inputs)
         with attributed(current_origin(caller)._replace(phase=UPDATE)):
             builder.finish_checks()
-            dense, terms = dict(sums.gradients), loss.accumulate if sums.weight is None else sums.weight
-            for name, buffer in objective.sent.items():
-                with placed(buffer.spec.ipu):
-                    dense[name] = remote_load(buffer=buffer)
-            dense = {name: unclipped(x, terms) if model.parameters[name].is_half else x for name, x in dense.items()}
-            leaves, structure = trees.flatten((loss.accumulate if sums.count is None else sums.count, dense, each.rows))
+            dense: dict[str, Any] = {**sums.gradients, **objective.sent}
+            count = loss.accumulate if sums.count is None else sums.count
+            leaves, structure = trees.split((count, {name: name for name in dense}, each.rows))
             for leaf in leaves:
-                builder.output(leaf)
+                builder.output(
+                    _final(model.pieces[leaf], dense[leaf], loss, sums) if isinstance(leaf, str) else as_tensor(leaf)
+                )
             builder.undo_writes(as_tensor(False))
     return structure
+
+
+def _final(parameter: Parameter, gradient: Tensor | RemoteBuffer, loss: Loss, sums: Sums) -> Tensor:
+    if isinstance(gradient, RemoteBuffer):
+        with placed(gradient.spec.ipu):
+            gradient = remote_load(buffer=gradient)
+    terms = loss.accumulate if sums.weight is None else sums.weight
+    terms = terms * parameter.holders.size if parameter.is_in_chunks else terms
+    return unclipped(gradient, terms) if parameter.is_half else gradient
 
 
 def assembled(
@@ -49,9 +60,12 @@ def assembled(
 ) -> list[np.ndarray]:
     """The whole gradient of each parameter, in float32; zeros for one that is not trained."""
     counts, dense, rows = structure.unflatten([x if model.replicas > 1 else x[None] for x in outputs])
-    count, gradients = counts.sum(dtype=np.float64), []
-    for name, parameter in model.parameters.items():
-        layout = parameter.layout
+    count = counts.sum(dtype=np.float64)
+
+    def total(variable: Variable) -> np.ndarray:
+        name, layout = name_of(variable), variable.layout
+        if model.pieces[name].is_in_chunks and name in dense:
+            return model.pieces[name].master.layout.from_blocks(dense[name])  # type: ignore[union-attr]
         blocks = np.zeros((layout.shards, *layout.block_shape), np.float32)
         for replica, rank in enumerate(layout.grouping.ranks if layout.grouping else [0] * model.replicas):
             if name in dense:
@@ -59,6 +73,7 @@ def assembled(
             elif name in rows:
                 indices, values = (part[replica] for part in rows[name])
                 np.add.at(blocks[rank], indices[indices != NO_ROW], values[indices != NO_ROW])
-        whole = np.asarray(layout.from_blocks(blocks), np.float32)
-        gradients.append(np.asarray(whole / np.float32(count * scale)) if count else np.zeros_like(whole))
-    return gradients
+        return layout.from_blocks(blocks)
+
+    wholes = [np.asarray(x.joined(total, np.concatenate), np.float32) for x in model.variables.values()]
+    return [np.asarray(x / np.float32(count * scale)) if count else np.zeros_like(x) for x in wholes]

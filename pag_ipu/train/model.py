@@ -4,25 +4,23 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import itertools
-import math
 from typing import Any, Collection, Mapping, Sequence
 
 import numpy as np
 
 from pag_ipu.backend import popxl
 from pag_ipu.core import trees
-from pag_ipu.core.analyses import nbytes, size
-from pag_ipu.core.primitive import Primitive, linear
+from pag_ipu.core.primitive import linear
 from pag_ipu.core.record import Spec
 from pag_ipu.core.tensor import Rows, Tensor
-from pag_ipu.core.variable import Variable
+from pag_ipu.core.variable import Cuts, Variable
+from pag_ipu.ops.chunks import gather_chunks
 from pag_ipu.ops.lookup import take
 from pag_ipu.ops.operands import as_dtype, as_tensor, convert, plain_cast, widen
 from pag_ipu.runtime.arguments import ArraySpec
 from pag_ipu.runtime.builder import Builder
 from pag_ipu.runtime.layouts import Shard
-from pag_ipu.runtime.parameters import Parameters, State, leaf_names, matching
+from pag_ipu.runtime.parameters import Parameters, State, leaf_names, matching, name_of
 from pag_ipu.runtime.store import Store
 from pag_ipu.train.precision import is_half
 from pag_ipu.train.update.buckets import Holders
@@ -31,34 +29,14 @@ from pag_ipu.train.update.sharded_optimizer import ChunkLayout
 # A weight's float16 copy is made where it is first used, and not at all if it never is.
 _FLOATING = {"floats": True, "types": lambda master, dtype: Spec(master.shape, dtype, None)}
 _cast_weight = dataclasses.replace(plain_cast, **_FLOATING)  # type: ignore[arg-type]
+# That of a master which is kept apart. It is made once in a step, though the master may be off the chip.
+_working_copy = dataclasses.replace(_cast_weight, name="working_copy", costly=True)
 _cast_table = linear(
     "cast",
     plain_cast.emit,
     lambda g, table, dtype: Rows(g.indices, widen(g.values)) if isinstance(g, Rows) else widen(g),
     passes_rows=True,
     **_FLOATING,
-)
-
-
-def _emit_working_copy(master: Any, parameter: Parameter) -> Any:
-    x, shape = popxl.ops.cast(master, popxl.float16), parameter.layout.block_shape
-    if not parameter.has_sharded_slots:
-        return x
-    for stage in reversed(parameter.holders.stages):
-        x = popxl.ops.collectives.replicated_all_gather(x, group=stage.to_popxl(), output_shape="new_axis")
-        x = popxl.ops.reshape_(x, (x.nelms,))
-    return popxl.ops.reshape_(popxl.ops.slice_(x, 0, math.prod(shape), axis=0), shape)
-
-
-# It is made once in a step, and gradients are taken by it and not by the master.
-_working_copy = Primitive(
-    "working_copy",
-    _emit_working_copy,
-    floats=True,
-    costly=True,
-    collective=True,
-    types=lambda master, parameter: Spec(parameter.layout.block_shape, popxl.float16, None),
-    moved=lambda node: nbytes(node.outputs[0]) * (1 - size(node.inputs[0]) / size(node.outputs[0])),
 )
 
 
@@ -73,6 +51,7 @@ class Parameter:
         holders: the replicas that hold the same block of it.
         slots: the variables of its optimiser state.
         master: where a step keeps its float32 values, if that is with the state, sharded or off the chip.
+        owner: its name, or that of the parameter which it is a piece of.
     """
 
     name: str
@@ -81,8 +60,22 @@ class Parameter:
     is_trained: bool
     is_sparse: bool
     holders: Holders
+    owner: str
     slots: Mapping[str, Variable] = dataclasses.field(default_factory=dict)
     master: Variable | None = None
+
+    @property
+    def pieces(self) -> list[Parameter]:
+        """What a step works on: its pieces if it is divided, and else itself."""
+        held = zip(
+            self.variable.leaves, (self.master or self.variable).leaves, *[x.leaves for x in self.slots.values()]
+        )
+        return [
+            dataclasses.replace(
+                self, name=name_of(own), variable=own, slots=dict(zip(self.slots, slots)), master=self.master and master
+            )
+            for own, master, *slots in held
+        ]
 
     @property
     def layout(self) -> Any:
@@ -98,7 +91,12 @@ class Parameter:
 
     @property
     def has_sharded_slots(self) -> bool:
-        return any(isinstance(slot.layout, ChunkLayout) for slot in self.slots.values())
+        return any(isinstance(x.layout, ChunkLayout) for x in (self.master or self.variable, *self.slots.values()))
+
+    @property
+    def is_in_chunks(self) -> bool:
+        """Whether each holder keeps only a chunk of it and of its gradient, off the chip, as in ZeRO-3."""
+        return self.variable.offloaded and self.master is not None
 
     @property
     def is_offloaded_in_part(self) -> bool:
@@ -109,19 +107,29 @@ class Model(Parameters):
     """The parameters, with the untrained state and the optimiser's beside them. Floats are kept in float32.
 
     Attributes:
+        parameters, pieces: by name, the parameters, and the same with each that is divided as its pieces.
         prefix: what the names of the optimiser's state begin with in the store, which several trainers may share.
         specs: the parameters and the state as they were given, as `ArraySpec`s.
     """
 
     parameters: dict[str, Parameter]
+    pieces: dict[str, Parameter]
 
     def __init__(
-        self, store: Store, params: Any, state: Any, sharded: Any, remote: Any, offload: Any, halved: Collection[str]
+        self,
+        store: Store,
+        params: Any,
+        state: Any,
+        sharded: Any,
+        remote: Any,
+        offload: Any,
+        halved: Collection[str],
+        divisions: Mapping[str, Cuts],
     ) -> None:
-        """The `halved` parameters are stored in float16. It is ready for use after `choose`."""
+        """The `halved` parameters are stored in float16. It is ready for use after `choose` and `add_slots`."""
         self._halved = halved
         self.replicas, self.prefix = store.replicas, ""
-        super().__init__(store, params, sharded, None if state is None else State(store, state))
+        super().__init__(store, params, sharded, None if state is None else State(store, state), (), divisions)
         tables, offloaded = (
             set(matching(*option, self.names)) for option in (("remote", remote), ("offload", offload))
         )
@@ -141,12 +149,21 @@ class Model(Parameters):
             layouts = [store.variables[path].layout for path in self.state.paths]
             self.specs["state"] = self.state.structure.unflatten([ArraySpec(x.shape, x.dtype) for x in layouts])
         self._trained_by_any: set[str] = set()
-        self._sharers = itertools.count(1)
+        self._sharers: list[str] = []
+
+    @property
+    def is_shared(self) -> bool:
+        return bool(self._sharers)
+
+    @property
+    def next_prefix(self) -> str:
+        return f"shared{len(self._sharers) + 1}/"
 
     def shared(self) -> Model:
         """The same arrays for another trainer, which makes choices of its own."""
         other = copy.copy(self)
-        other.prefix = f"shared{next(self._sharers)}/"
+        other.prefix = self.next_prefix
+        self._sharers.append(other.prefix)
         return other
 
     def choose(self, dtype: Any, sparse: Any, frozen: Any, trainable: Any) -> None:
@@ -170,7 +187,7 @@ class Model(Parameters):
                 raise ValueError(f"{name!r} is stored in float16, so dtype cannot be {computed.name}")
             is_trained = is_float and name in wanted and 0 not in layout.shape
             holders = Holders(self.replicas, layout.grouping)
-            self.parameters[name] = Parameter(name, variable, computed, is_trained, is_sparse, holders)
+            self.parameters[name] = Parameter(name, variable, computed, is_trained, is_sparse, holders, name)
         self._trained_by_any.update(x.name for x in self.trained)
 
     @property
@@ -189,26 +206,28 @@ class Model(Parameters):
         is_halved = name in self._halved and array.dtype.kind == "f"
         return dataclasses.replace(variable, dtype=np.dtype(np.float16)) if is_halved else variable
 
-    def block(self, builder: Builder[Any], name: str) -> Tensor:
+    def block(self, builder: Builder[Any], variable: Variable) -> Tensor:
         """The device needs a weight's float32 master only to train it, and then perhaps only in part."""
-        parameter = self.parameters[name]
-        if parameter.master is not None and builder.training:
-            return _working_copy(self.master(builder, name), parameter=parameter)
-        is_unchanged = parameter.master is not None or name not in self._trained_by_any
-        if parameter.is_half and is_unchanged and name not in self._halved:
-            return builder.variable(
-                builder.held_as("float16", dataclasses.replace(parameter.variable, dtype=np.float16))
-            )
-        return super().block(builder, name)
+        parameter = self.pieces[name_of(variable)]
+        if parameter.master is not None and (builder.training or parameter.is_in_chunks):
+            master = self.master(builder, parameter)
+            cast = _cast_weight if parameter.is_in_chunks else _working_copy
+            chunk = master if master.dtype == parameter.dtype else cast(master, dtype=parameter.dtype)
+            stages = parameter.holders.stages if parameter.has_sharded_slots else ()
+            return gather_chunks(chunk, stages=stages, shape=variable.layout.block_shape) if stages else chunk
+        is_unchanged = parameter.master is not None or parameter.owner not in self._trained_by_any
+        if parameter.is_half and is_unchanged and parameter.owner not in self._halved:
+            return builder.variable(builder.held_as("float16", dataclasses.replace(variable, dtype=np.float16)))
+        return super().block(builder, variable)
 
-    def master(self, builder: Builder[Any], name: str) -> Tensor:
-        return builder.variable(builder.held_as(f"{self.prefix}master", self.parameters[name].master))  # type: ignore[arg-type]
+    def master(self, builder: Builder[Any], parameter: Parameter) -> Tensor:
+        return builder.variable(builder.held_as(f"{self.prefix}master", parameter.master))  # type: ignore[arg-type]
 
     def arguments(
         self, builder: Builder[Any], blocks: Mapping[str, Tensor], state: Sequence[Tensor], args: Sequence[Any]
     ) -> list[Any]:
         """Floats are in the dtype of the computation."""
-        computed = {name: _as_computed(builder, self.parameters[name], master) for name, master in blocks.items()}
+        computed = {name: _as_computed(builder, self.pieces[name], master) for name, master in blocks.items()}
         return super().arguments(builder, computed, state, args)
 
 

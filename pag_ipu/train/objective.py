@@ -16,6 +16,7 @@ from pag_ipu.core.origin import BACKWARD, attributed, current_origin, placed, re
 from pag_ipu.core.record import Spec
 from pag_ipu.core.tensor import Rows, Tensor
 from pag_ipu.core.unscaling import scaled_by
+from pag_ipu.ops.chunks import scatter_chunks
 from pag_ipu.ops.creation import zeros_of
 from pag_ipu.ops.float32_sums import unrounded
 from pag_ipu.ops.operands import as_tensor, convert, is_tensor, widen
@@ -23,12 +24,12 @@ from pag_ipu.ops.placement import ipu_holding, on_ipu
 from pag_ipu.ops.remote import RemoteBuffer, remote_add, remote_store
 from pag_ipu.runtime.builder import Builder
 from pag_ipu.train.batches import BatchType, Mean
-from pag_ipu.train.model import Model
+from pag_ipu.train.model import Model, Parameter
 from pag_ipu.train.scaling import unclipped
 
 
 class Loss(NamedTuple):
-    """A trainer's function, and how a step runs it."""
+    """A trainer's function, and how a step runs it. If it `is_phased`, even one micro-batch needs a loop."""
 
     function: Callable[..., Any]
     model: Model
@@ -36,6 +37,7 @@ class Loss(NamedTuple):
     accumulate: int
     pipeline: bool
     half_sums: bool
+    is_phased: bool = False
 
 
 class Sums(NamedTuple):
@@ -67,7 +69,8 @@ class Objective:
         self, loss: Loss, builder: Builder[Any], masters: Mapping[str, Tensor], scale: Tensor | float | None
     ) -> None:
         """The gradients are those of `scale` times the loss, unless that is None."""
-        self._loss_fn, self._model, self._has_aux, self._accumulate, self._pipeline, self._half_sums = loss
+        self._loss_fn, self._model, self._has_aux, self._accumulate, self._pipeline, self._half_sums = loss[:6]
+        self._loops = loss.accumulate > 1 or loss.is_phased
         self._builder, self._masters, self._scale = builder, masters, scale
         self._origin = current_origin("")
         self.sent: dict[str, RemoteBuffer] = {}
@@ -85,8 +88,11 @@ class Objective:
             return self._micro_batch(state, trees.unflatten(batch.structure, leaves))
 
         divided, count = [x for part, x in zip(batch.parts, inputs) if part.divided], self._accumulate
-        if count == 1:
+        if not self._loops:
             state, sums, each = body(state, divided)
+        elif count == 1:
+            state, sums, each = over_micro_batches(body, state, [x[None] for x in divided], 1, False)
+            each = trees.mapped(_only_row, each)
         else:
             state, sums, each = over_micro_batches(body, state, divided, count, self._pipeline)
         for name, (indices, values) in each.rows.items():
@@ -99,9 +105,9 @@ class Objective:
 
         def total_of(leaves: Sequence[Tensor]) -> list[Tensor]:
             with attributed(self._origin):
-                arguments = model.arguments(self._builder, dict(zip(model.names, leaves)), state, args)
+                arguments = model.arguments(self._builder, dict(zip(model.pieces, leaves)), state, args)
             with attributed(None):
-                result = self._loss_fn(*arguments)
+                result = model.call(self._builder, self._loss_fn, *arguments)
             # Raw PopXL calls may have had the forward pass lowered. The passes are to see the rest.
             self._builder.scope.record.is_eager = False
             loss, new_state, aux = self._unpack(result)
@@ -110,8 +116,8 @@ class Objective:
             found.extend([new_state, trees.mapped(_as_output, aux, is_leaf=_is_mean)])
             return [total] if count is None else [total, count]
 
-        tracked = [x.is_trained and self._scale is not None for x in model.parameters.values()]
-        linearisation = Linearisation(total_of, [self._masters[name] for name in model.names], tracked)
+        tracked = [x.is_trained and self._scale is not None for x in model.pieces.values()]
+        linearisation = Linearisation(total_of, [self._masters[name] for name in model.pieces], tracked)
         (total, *counts), (new_state, aux) = linearisation.outputs, found
         # A count that left a body beside the total seems to have a gradient, so only the walk can tell.
         if counts and any(linearisation.gradients([None, *counts])):
@@ -144,11 +150,11 @@ class Objective:
         if weight is not None and self._half_sums:
             with placed(ipu_holding(weight)):
                 share = weight / self.usual_count
-        for parameter, gradient in zip(self._model.parameters.values(), gradients):
+        for parameter, gradient in zip(self._model.pieces.values(), gradients):
             if gradient is None:
                 continue
             if parameter.variable.offloaded:
-                self._send(parameter.name, _weighted(gradient.whole(), weight))
+                self._send(parameter, _weighted(gradient.whole(), weight))
             elif not parameter.is_sparse:
                 dtype = parameter.dtype if self._half_sums else popxl.float32
                 factor = weight if dtype == popxl.float32 else share
@@ -168,9 +174,13 @@ class Objective:
             raise ValueError("the loss depends on no parameter that is trained, so a step would change nothing")
         return weight
 
-    def _send(self, name: str, gradient: Tensor) -> None:
+    def _send(self, parameter: Parameter, gradient: Tensor) -> None:
+        name = parameter.name
+        if parameter.is_in_chunks:
+            with placed(ipu_holding(gradient)):
+                gradient = scatter_chunks(gradient, stages=parameter.holders.stages)
         # Under `pag.eager` each micro-batch is traced, so the first can begin the sum. A loop needs zeros before it.
-        in_loop = self._accumulate > 1 and not has_values()
+        in_loop = self._loops and not has_values()
         adds = in_loop or name in self.sent
         buffer = self.sent.setdefault(name, RemoteBuffer(Spec(gradient.shape, gradient.dtype, ipu_holding(gradient))))
         if in_loop:
@@ -193,6 +203,11 @@ class Objective:
 def _weighted(gradient: Tensor, weight: Tensor | None, dtype: Any = popxl.float32) -> Tensor:
     with placed(ipu_holding(gradient)):
         return convert(gradient if weight is None else widen(gradient) * on_ipu(ipu_holding(gradient), weight), dtype)
+
+
+def _only_row(x: Tensor) -> Tensor:
+    with placed(ipu_holding(x)):
+        return x.reshape(x.shape[1:])
 
 
 def _is_mean(x: Any) -> bool:

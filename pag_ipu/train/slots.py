@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 from typing import Any, Iterator, Mapping
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from pag_ipu.core.variable import Variable
 from pag_ipu.runtime.layouts import Layout
+from pag_ipu.runtime.parameters import SMALLEST_MASTER_APART
 from pag_ipu.runtime.store import Store
 from pag_ipu.train.coefficients import Coefficients
 from pag_ipu.train.model import Model, Parameter
@@ -18,17 +20,22 @@ from pag_ipu.train.precision import Precision, is_half
 from pag_ipu.train.update.dense import EMA
 from pag_ipu.train.update.sharded_optimizer import ChunkLayout
 
-# In elements. A smaller weight keeps its master, which saves a collective or a transfer of its own.
-SMALLEST_MASTER_APART = 1 << 14
 _USUAL_SLOTS = {"momentum_buffer", "exp_avg", "exp_avg_sq", "grad_avg", "square_avg"}
 
 
 def add_slots(
-    store: Store, model: Model, coefficients: Coefficients, divided: bool, offloaded: bool, precision: Precision
+    store: Store,
+    model: Model,
+    coefficients: Coefficients,
+    divided: bool,
+    offloaded: bool,
+    precision: Precision,
+    in_chunks: bool,
 ) -> None:
     """Keep the optimiser's state. With `divided`, as in ZeRO-1, each of a parameter's holders keeps a part.
 
     It is off the chip if its parameter is, or with `offloaded`. A float16 weight's master goes where its state does.
+    With `in_chunks` and `divided`, an offloaded weight is divided as its state is.
     """
     known = {slot for slots in coefficients.slots.values() for slot in slots}
     for slot in set(precision.state if isinstance(precision.state, Mapping) else ()) - known - _USUAL_SLOTS:
@@ -46,6 +53,14 @@ def add_slots(
                 store.add(declared[slot], first.astype(np.float32))
             else:
                 store.fill(declared[slot], first)
+    for name, parameter in model.parameters.items() if in_chunks and divided else ():
+        variable, holders = parameter.variable, parameter.holders
+        is_whole = parameter.is_trained and coefficients.optimizer_of(name)._whole
+        if variable.offloaded and holders.size > 1 and variable.layout.shards == 1 and variable.dtype.kind == "f":
+            dtype = variable.dtype if parameter.is_trained else np.dtype(parameter.dtype.as_numpy())
+            chunks = dataclasses.replace(variable, layout=ChunkLayout(variable.layout, holders, False), dtype=dtype)
+            model.parameters[name] = dataclasses.replace(parameter, master=None if is_whole else chunks)
+    model.pieces = {piece.name: piece for parameter in model.parameters.values() for piece in parameter.pieces}
 
 
 def _master(parameter: Parameter, slots: Mapping[str, Variable]) -> Variable | None:
@@ -84,9 +99,10 @@ def _declared(
     # A second trainer's slots are a table of their own, so that the entries of the first keep their shape.
     table = table and prefix + table
     away = table is None and (offloaded or parameter.variable.offloaded)
-    return {
-        slot: Variable(f"{prefix}optimizer/{slot}/{name}", layout_of(slot), np.float32, table, away) for slot in slots
-    }
+    held = functools.partial(
+        Variable, dtype=np.float32, table=table, offloaded=away, division=parameter.variable.division
+    )
+    return {slot: held(f"{prefix}optimizer/{slot}/{name}", layout_of(slot)) for slot in slots}
 
 
 class Averages:

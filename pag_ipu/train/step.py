@@ -84,11 +84,15 @@ class _Step:
         with attributed(current_origin("")._replace(phase=UPDATE)):
             self._terms = self._recipe.loss.accumulate if sums.weight is None else sums.weight
             self._half_unit = objective.usual_count * self._recipe.loss.accumulate
-            self._sent = {name: (buffer, False) for name, buffer in objective.sent.items()}
+            self._sent = dict(objective.sent)
+            # Those that need no more summing across replicas.
+            self._whole = {
+                x.name for x in self._model.pieces.values() if x.is_in_chunks or x.holders.size == 1 and not x.is_padded
+            }
             return self._update(scale, state, sums, each), each
 
     def _update(self, scale: Any, state: list[Tensor], sums: Sums, each: Each) -> list[Tensor]:
-        builder, parameters, loss_scale = self._builder, self._model.parameters, self._recipe.loss_scale
+        builder, parameters, loss_scale = self._builder, self._model.pieces, self._recipe.loss_scale
         totals = self._reduced(sums, state, builder.finish_checks())
         loss, count = self._mean(totals)
         factor = ops.where(count == 0, 0, 1 / (count * scale)) if sums.count is not None else 1 / (count * scale)
@@ -96,6 +100,7 @@ class _Step:
         parts += [self._sparse_part(parameters[name], rows) for name, rows in each.rows.items()]
 
         groups, limit = self._recipe.coefficients.load(builder)
+        groups = {name: groups[x.owner] for name, x in parameters.items() if x.is_trained}
         update, go, summary = Update(parts, groups, factor), self._unharmed(totals.get("failed")), [loss]
         if loss_scale is not None or limit is not None:
             norm = update.gradient_norm(self._parts_sent_off(again=True))
@@ -129,11 +134,11 @@ class _Step:
         self._chunks.exchange()
         # A user's rule may move a weight of 0 in the padding, which has no gradient, or divide 0 by 0 there.
         for part in parts:
-            parameter, master = self._model.parameters[part.name], self._masters[part.name]
+            parameter, master = self._model.pieces[part.name], self._masters[part.name]
             is_spared = part.is_whole or parameter.variable.table or (parameter.is_sparse and not parameter.layout.axis)
             if (
                 parameter.is_padded
-                and not self._recipe.coefficients.optimizer_of(part.name)._keeps_zeros
+                and not self._recipe.coefficients.optimizer_of(parameter.owner)._keeps_zeros
                 and not is_spared
             ):
                 with placed(part.ipu):
@@ -141,15 +146,19 @@ class _Step:
 
     def _parts_sent_off(self, again: bool) -> Iterator[Part]:
         """Those whose gradients are off the chip, each loaded when it is asked for, and summed across replicas once."""
-        for name, (buffer, is_summed) in self._sent.items():
+        for name, buffer in self._sent.items():
+            parameter = self._model.pieces[name]
             with placed(buffer.spec.ipu):
-                gradient = loaded = remote_load(buffer=buffer)
-                gradient = loaded if is_summed else self._summed({}, {name: loaded})["gradient", name]
-                if again and gradient._value is not loaded._value:
-                    buffer = RemoteBuffer(Spec(gradient.shape, gradient.dtype, buffer.spec.ipu))
-                    remote_store(gradient, buffer=buffer)
-            self._sent[name] = buffer, True
-            yield self._dense_part(self._model.parameters[name], gradient)
+                gradient = remote_load(buffer=buffer)
+                if name not in self._whole:
+                    gradient = self._summed({}, {name: gradient})["gradient", name]
+                    if again:
+                        self._sent[name] = RemoteBuffer(Spec(gradient.shape, gradient.dtype, buffer.spec.ipu))
+                        remote_store(gradient, buffer=self._sent[name])
+                        self._whole.add(name)
+                elif again and parameter.is_half:
+                    gradient = unclipped(gradient, self._terms * parameter.holders.size)
+            yield self._dense_part(parameter, gradient)
 
     def _scalars(self, sums: Sums) -> dict[Hashable, tuple[Holders, Tensor]]:
         scalars = {"total": sums.total, "count": sums.count}
@@ -178,11 +187,11 @@ class _Step:
     ) -> dict[Hashable, Tensor]:
         scattered = {}
         for name, gradient in gradients.items():
-            parameter = self._model.parameters[name]
+            parameter = self._model.pieces[name]
             if parameter.is_half and gradient.dtype == popxl.float32:
                 gradient = unclipped(gradient, self._terms)
             gradient = _without_padding(parameter, gradient)
-            if parameter.has_sharded_slots and not self._recipe.coefficients.optimizer_of(name)._whole:
+            if parameter.has_sharded_slots and not self._recipe.coefficients.optimizer_of(parameter.owner)._whole:
                 scattered["gradient", name] = parameter.holders, as_chunks(gradient, parameter.holders.size)
             else:
                 wanted["gradient", name] = parameter.holders, gradient
@@ -199,8 +208,8 @@ class _Step:
 
     def _own_part(self, parameter: Parameter, gradient: Tensor) -> Part:
         name, master, slots = parameter.name, self._masters[parameter.name], self._slots(parameter)
-        apart = None if parameter.master is None else self._model.master(self._builder, name)
-        if self._recipe.coefficients.optimizer_of(name)._whole:
+        apart = None if parameter.master is None else self._model.master(self._builder, parameter)
+        if self._recipe.coefficients.optimizer_of(parameter.owner)._whole:
             layouts = {slot: held.layout for slot, held in parameter.slots.items()}
             part = gathered_part(
                 dense_part(name, gradient, master, slots, parameter.holders), parameter.layout, layouts

@@ -9,66 +9,43 @@ import math
 import os
 import weakref
 import zlib
-from typing import Any, Callable, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 import numpy as np
 
 from pag_ipu.core import interrupts, trees
 from pag_ipu.core.eager import is_eager
-from pag_ipu.core.origin import BACKWARD, FORWARD, attributed, current_origin, entry_point
-from pag_ipu.core.variable import Variable
-from pag_ipu.ops.replicas import as_grouping
-from pag_ipu.passes.remat_planner import within_budget
-from pag_ipu.passes.settings import PassSettings
+from pag_ipu.core.origin import attributed, current_origin, entry_point
+from pag_ipu.planner.plan import Plan
 from pag_ipu.runtime.arguments import Marked, checked_budget, checked_count, checked_replicas, checked_seed, with_blanks
-from pag_ipu.runtime.builder import BuildOptions
 from pag_ipu.runtime.compile import Compiled
 from pag_ipu.runtime.eager import step_key, traced_with_values
 from pag_ipu.runtime.executable import Executable, seed_words
-from pag_ipu.runtime.layouts import Layout
-from pag_ipu.runtime.liveness import Outline
 from pag_ipu.runtime.parameters import State
 from pag_ipu.runtime.report import Report
 from pag_ipu.runtime.report.advice import Trained
-from pag_ipu.runtime.store import Counters, Programs, Store
+from pag_ipu.runtime.store import Counters
 from pag_ipu.train import evaluation, resuming
-from pag_ipu.train.batches import BatchType, Division, Mean, check_like_first, read_batch
-from pag_ipu.train.coefficients import Coefficients
-from pag_ipu.train.gradients import assembled, trace_gradients
-from pag_ipu.train.model import Model, stored_as_half
-from pag_ipu.train.objective import Loss
+from pag_ipu.train.batches import BatchType, Mean, check_like_first, read_batch
+from pag_ipu.train.gradients import assembled
 from pag_ipu.train.optim.optimizer import Optimizer
+from pag_ipu.train.planning import Planning
 from pag_ipu.train.precision import Precision, is_half
-from pag_ipu.train.scaling import LossScale, Stalls, as_loss_scale
-from pag_ipu.train.slots import Averages, add_slots
-from pag_ipu.train.step import CALM_STEPS, SCALE, UPDATES, StepRecipe, trace_step
+from pag_ipu.train.scaling import LossScale, Stalls
+from pag_ipu.train.setup import GRADIENTS, PLANNED, STEP, Built, Setup
 
 # Of a trainer's arguments: those that place the weights, and all that `share` does not pass on to another.
-_OF_THE_WEIGHTS = ("params", "state", "replicas", "sharded", "remote", "offload")
+_OF_THE_WEIGHTS = ("params", "state", "replicas", "sharded", "remote", "offload", "ipus", "chip", "plan")
 _NOT_PASSED_ON = (*_OF_THE_WEIGHTS, "loss_fn", "optimizer", "frozen", "trainable", "has_aux", "stack_aux")
-_GRADIENTS = "Trainer.gradients"
 _functions = itertools.count(1)
 
 
-class _Live(NamedTuple):
-    """In place of `params`, the arrays of another trainer."""
-
-    store: Store
-    model: Model
-
-
-class _Built(NamedTuple):
-    executable: Executable
-    batch: BatchType
-    division: Division
-
-
-def _rebuilt(options: dict[str, Any], step: _Built, **changes: Any) -> Executable:
+def _rebuilt(options: dict[str, Any], step: Built, **changes: Any) -> Executable:
     """That step of a trainer with other options, from shapes alone."""
     if "offload" in changes:
         changes["offload"] = [x.name for x in Trainer(**options)._model.parameters.values() if not x.is_sparse]
-    trainer, settings = Trainer(**{**options, **changes}), PassSettings(step.executable.settings.nan_phases)
-    return trainer._build("Trainer.step", step.division.steps, step.batch, True, settings).executable
+    setup = Trainer(**{**options, **changes})._setup
+    return setup.build(STEP, step.division.steps, step.batch, True).executable
 
 
 def _counter(name: str) -> Any:
@@ -119,6 +96,10 @@ class Trainer:
         debug_nans: raise `FloatingPointError`, and skip the step, naming the op that made a NaN or an infinity
             which reaches the loss, aux, the state or a gradient.
         stochastic_rounding: round to float16 up or down at random in a step, so that the error is zero on average.
+        ipus, chip: at the first step or report, find the quickest way to run on at most so many IPUs of this kind.
+            Of `replicas`, `accumulate`, `pipeline`, `shard_optimizer`, `offload_optimizer`, `offload` and the stages,
+            it chooses whatever is not given. `memory_budget` is then 70% of an IPU by default.
+        plan: a trainer's `plan`, or the path of a saved one, to follow in place of that search.
 
     Attributes:
         step_count: the steps taken so far, skipped ones included.
@@ -140,18 +121,18 @@ class Trainer:
         sharded: Any = (),
         sparse: str | Sequence[str] = (),
         remote: str | Sequence[str] | Mapping[str, str] = (),
-        offload: str | Sequence[str] = (),
-        offload_optimizer: bool = False,
+        offload: str | Sequence[str] | None = None,
+        offload_optimizer: bool | None = None,
         memory_budget: float | None = None,
         frozen: str | Sequence[str] = (),
         trainable: str | Sequence[str] | None = None,
         state: Any = None,
         has_aux: bool = False,
         stack_aux: bool = False,
-        accumulate: int = 1,
-        pipeline: bool = False,
+        accumulate: int | None = None,
+        pipeline: bool | None = None,
         data_group: Any = None,
-        shard_optimizer: bool = False,
+        shard_optimizer: bool | None = None,
         dtype: Any = None,
         precision: Precision | None = None,
         loss_scale: LossScale | float | None = None,
@@ -159,6 +140,9 @@ class Trainer:
         device: Any = None,
         debug_nans: bool = False,
         stochastic_rounding: bool = False,
+        ipus: int | None = None,
+        chip: str = "bow",
+        plan: Plan | str | os.PathLike[str] | None = None,
     ) -> None:
         self._options = {name: value for name, value in locals().items() if name not in ("self", "params", "state")}
         with attributed(current_origin("Trainer")):
@@ -166,44 +150,24 @@ class Trainer:
                 raise TypeError(f"loss_fn must be a function, not a {type(loss_fn).__name__}")
             if not isinstance(optimizer, Optimizer):
                 raise TypeError(f"the optimiser must be made from pag.optim, as pag.optim.Adam() is; got {optimizer!r}")
-            precision = Precision() if precision is None else precision
-            if not isinstance(precision, Precision):
+            if not isinstance(precision, (Precision, type(None))):
                 raise TypeError(f"precision must be a pag.Precision, not {precision!r}; for float16 alone, pass dtype=")
             self._replicas = checked_replicas(replicas)
-            accumulate, self._budget = checked_count("accumulate", accumulate), checked_budget(memory_budget)
-            self._data = as_grouping(data_group, self._replicas or 1)
-            if isinstance(params, _Live):
-                store, model, self._counters = params.store, params.model, Counters(checked_seed(seed))
-            else:
-                store = Store(self._replicas or 1, checked_seed(seed))
-                halved, dtype = (
-                    stored_as_half(params, dtype, sparse, remote) if is_half(precision.weights) else ((), dtype)
-                )
-                model, self._counters = Model(store, params, state, sharded, remote, offload, halved), store.counters
-                self._options["dtype"] = dtype
-            self._store, self._model = store, model
-            model.choose(dtype, sparse, frozen, trainable)
-            shapes = {x.name: x.layout.shape for x in model.trained}
-            self._coefficients = Coefficients(optimizer, model.names, shapes)
-            scaling = as_loss_scale(loss_scale, model.has_halves)
-            add_slots(store, model, self._coefficients, shard_optimizer, offload_optimizer, precision)
-        self._averages = Averages(store, model, UPDATES)
+            self._options.update(replicas=self._replicas, memory_budget=checked_budget(memory_budget))
+            self._options["accumulate"] = None if accumulate is None else checked_count("accumulate", accumulate)
+            setup = self._setup = Setup(self._options, params, state, checked_seed(seed))
+            self._planning = None if ipus is None and plan is None and setup.plan is None else Planning(setup)
+        self._store, self._model, self._counters = setup.store, setup.model, setup.counters
+        self._coefficients, self._programs, scaling = setup.coefficients, setup.programs, setup.recipe.loss_scale
         self.loss_scale = 1.0 if scaling is None else float(scaling.init_scale)
-        scalars: dict[str, np.generic] = {UPDATES: np.int32(0)}
-        if scaling is not None and scaling._dynamic:
-            scalars.update({SCALE: np.float32(scaling.init_scale), CALM_STEPS: np.int32(0)})
-        for path, first in scalars.items():
-            store.add(Variable(model.prefix + path, Layout((), first.dtype), first.dtype), np.array(first))
-        loss = Loss(loss_fn, model, has_aux, accumulate, pipeline, is_half(precision.sums))
-        self._recipe = StepRecipe(loss, self._coefficients, scaling)
         self._stalls = None if scaling is None else Stalls(scaling)
         self._has_aux, self._stack_aux = has_aux, stack_aux
-        rounding_seed = self._counters.seed if stochastic_rounding or precision._rounds else None
-        options = BuildOptions(
-            device, debug_nans, rounding_seed, scaling is not None, half_partials=is_half(precision.partials)
-        )
-        self._programs: Programs[_Built] = Programs(store, options)
         self._first_batch: BatchType | None = None
+
+    @property
+    def plan(self) -> Plan | None:
+        """What was chosen under `ipus=`, once a step or a report has shown it a batch; or what `plan=` gave."""
+        return self._planning.plans[0] if self._planning is not None and self._planning.plans else None
 
     @entry_point
     def step(self, *batch: Any) -> Any:
@@ -227,10 +191,14 @@ class Trainer:
         stand in for the weights.
         """
         kinds, arrays = read_batch("Trainer.evaluate", batch, self._model.half)
-        count, division = evaluation.example_count(kinds), Division(1, self._recipe.loss.accumulate, self._data)
-        pieces = division.accumulate * self._data.size
+        count = evaluation.example_count(kinds)
         most = None if batch_size is None else checked_count("batch_size", batch_size)
-        with self._store.lock, self._averages.in_place_of_weights() if ema else contextlib.nullcontext():
+        with self._store.lock, contextlib.ExitStack() as stack:
+            most = self._planning.for_evaluation(kinds, count, most) if self._planning else most
+            if ema:
+                stack.enter_context(self._setup.averages.in_place_of_weights())
+            division = self._setup.division()
+            pieces = division.accumulate * division.data.size
             if not count or (count % pieces == 0 and count <= (most or count)):
                 return self._result(*self._evaluated(batch), False)
             if self._stack_aux:
@@ -243,7 +211,7 @@ class Trainer:
         loss, aux = evaluation.merged(runs, division, summaries, auxes)
         return (loss, aux) if self._has_aux else loss
 
-    def _evaluated(self, batch: Sequence[Any], start: int = 0) -> tuple[_Built, np.ndarray, list[np.ndarray]]:
+    def _evaluated(self, batch: Sequence[Any], start: int = 0) -> tuple[Built, np.ndarray, list[np.ndarray]]:
         """`start` is the place of the first example, so that runs do not repeat one another's random numbers."""
         counters = Counters(self._counters.seed, self._counters.step_count + (start << 32))
         program, arrays = self._prepare("Trainer.evaluate", 1, batch, False, counters)
@@ -260,10 +228,10 @@ class Trainer:
         Nothing changes. Those of parameters that are not trained are zeros. Where float16 overflows, a lower loss
         scale is tried.
         """
-        scaling = self._recipe.loss_scale
+        scaling = self._setup.recipe.loss_scale
         scale = self.loss_scale if self._model.has_halves else 1.0
         with self._store.lock:
-            program, arrays = self._prepare(_GRADIENTS, 1, batch, True, self._counters)
+            program, arrays = self._prepare(GRADIENTS, 1, batch, True, self._counters)
             while True:
                 with self._store.running(program.executable):
                     outputs, codes = self._run(program, arrays, np.full(program.executable.leading, scale, np.float32))
@@ -296,8 +264,8 @@ class Trainer:
         """A second trainer on the same live `params` and `state`, with its own optimiser state and count of steps.
 
         `options` are as for `Trainer`. `frozen`, `trainable`, `has_aux` and `stack_aux` start from their defaults, and
-        the others from this trainer's, but for a `seed` of its own. `replicas`, `sharded`, `remote` and `offload`
-        cannot differ.
+        the others from this trainer's, but for a `seed` of its own. `replicas`, `sharded`, `remote`, `offload`
+        and the plan cannot differ.
         """
         for name in options.keys() & _OF_THE_WEIGHTS:
             raise TypeError(f"share: {name}= belongs to the weights, which both trainers have; give it to the first")
@@ -305,11 +273,15 @@ class Trainer:
         if "precision" in options and weights[0] != weights[1]:
             raise TypeError("share: the precision of the weights belongs to them, and cannot differ between trainers")
         with self._store.lock:
-            live = _Live(self._store, self._model.shared())
-            seed = int(seed_words(self._counters.seed, zlib.crc32(live.model.prefix.encode()))[0])
+            for name in options.keys() & PLANNED if self._planning else ():
+                raise TypeError(f"share: the plan decides {name}=, for both trainers")
+            if self._planning is not None and self.plan is None:
+                raise ValueError("share: the weights have no place until there is a plan; call report or step first")
+            self._setup.follow(self.plan)
+            seed = int(seed_words(self._counters.seed, zlib.crc32(self._model.next_prefix.encode()))[0])
             passed_on = {name: value for name, value in self._options.items() if name not in _NOT_PASSED_ON}
             trainer = Trainer(
-                loss_fn, live, optimizer, replicas=self._replicas, **{**passed_on, "seed": seed, **options}
+                loss_fn, self._setup, optimizer, replicas=self._replicas, **{**passed_on, "seed": seed, **options}
             )
             trainer._options.update({name: self._options[name] for name in ("sharded", "remote", "offload")})
             return trainer
@@ -323,8 +295,10 @@ class Trainer:
             program = (
                 built[-1] if built and not batch else self._prepare("Trainer.step", 1, with_blanks(batch), True)[0]
             )
-            options = {**self._options, **self._model.specs}
-            return Report(program.executable, Trained(options, functools.partial(_rebuilt, options, program)))
+            options = {**self._options, **self._model.specs, "accumulate": self._setup.recipe.loss.accumulate}
+            return Report(
+                program.executable, Trained(options, functools.partial(_rebuilt, options, program)), self.plan
+            )
 
     @property
     @entry_point
@@ -341,7 +315,7 @@ class Trainer:
     @entry_point
     def ema_params(self) -> Any:
         """Like `params`, with the moving average of each weight that the optimiser's `ema` keeps one of."""
-        return self._averages.get()
+        return self._setup.averages.get()
 
     @property
     @entry_point
@@ -388,7 +362,7 @@ class Trainer:
         With `weights_only`, leave the optimiser state out.
         """
         with self._store.lock:
-            self._averages.catch_up()
+            self._setup.averages.catch_up()
             resuming.save(path, self._run_so_far(), metadata, only, weights_only)
 
     @entry_point
@@ -399,7 +373,7 @@ class Trainer:
         resume only if the file has all of this optimiser's state. If the file is refused, the trainer is unchanged.
         """
         with self._store.lock:
-            self._averages.have_begun = False
+            self._setup.averages.have_begun = False
             return resuming.load(path, self._run_so_far(), weights_only, strict)
 
     def _run_so_far(self) -> resuming.Run:
@@ -417,52 +391,31 @@ class Trainer:
 
     def _prepare(
         self, caller: str, steps: int, args: Sequence[Any], training: bool, counters: Counters | None = None
-    ) -> tuple[_Built, list[np.ndarray]]:
+    ) -> tuple[Built, list[np.ndarray]]:
         """The program for this batch, built but perhaps not yet compiled, and the batch's arrays.
 
         `counters` are those of the run that is to follow, if any.
         """
         batch, arrays = read_batch(caller, args, self._model.half)
-        scaling = self._recipe.loss_scale
-        # While the loss scale can still fall, a NaN in the backward pass is an ordinary overflow.
-        is_last_scale = not training or scaling is None or self.loss_scale <= np.float32(scaling._floor)
-        nan_phases = (FORWARD, BACKWARD)[: 1 + is_last_scale] if self._programs.options.debug_nans else ()
-        key: Any = batch, steps, self._coefficients.form if training else None, nan_phases, caller == _GRADIENTS
-        if counters is not None and is_eager():
-            division, emit = self._emitter(caller, steps, batch, training)
-            given = [*arrays, np.array(self.loss_scale, np.float32)]
-            builder = self._programs.trace(traced_with_values(emit, given, self._store, counters), training)
-            key = key, step_key(builder)
-            built = self._programs.find(key) or _Built(Executable(builder, PassSettings(nan_phases)), batch, division)
-            return self._programs.keep(key, built), arrays
-        program = self._programs.find(key)
-        if program is None:
-            program = self._programs.keep(key, self._build(caller, steps, batch, training, PassSettings(nan_phases)))
-        return program, arrays
-
-    def _emitter(self, caller: str, steps: int, batch: BatchType, training: bool) -> tuple[Division, Any]:
-        if training and self._first_batch is not None:
+        setup = self._setup
+        if training and self._first_batch is not None and batch != self._first_batch:
             with attributed(current_origin(caller)):
                 check_like_first(batch, self._first_batch)
-        division = Division(steps, self._recipe.loss.accumulate, self._data)
-        if caller == _GRADIENTS:
-            return division, functools.partial(trace_gradients, self._recipe.loss, caller, batch, division)
-        return division, functools.partial(trace_step, self._recipe, caller, batch, division)
-
-    def _build(self, caller: str, steps: int, batch: BatchType, training: bool, settings: PassSettings) -> _Built:
-        division, emit = self._emitter(caller, steps, batch, training)
-        builder = self._programs.trace(emit, training, steps)
-
-        def counted(settings: PassSettings) -> tuple[Executable, dict[int, int]]:
-            executable = Executable(builder, settings)
-            return executable, Outline(executable.emitted).peaks
-
-        if self._budget is None or not training:
-            return _Built(Executable(builder, settings), batch, division)
-        return _Built(within_budget(self._budget, settings, counted, self._recipe.loss.pipeline), batch, division)
+        if training and self._planning is not None:
+            self._planning.for_training(batch, steps)
+        key = setup.key(caller, steps, batch, training)
+        if counters is not None and is_eager():
+            emit, given = setup.emitter(caller, steps, batch), [*arrays, np.array(self.loss_scale, np.float32)]
+            builder = self._programs.trace(traced_with_values(emit, given, self._store, counters), training)
+            key = key, step_key(builder)
+            built = self._programs.find(key) or Built(
+                Executable(builder, setup.settings(training)), batch, setup.division(steps)
+            )
+            return self._programs.keep(key, built), arrays
+        return self._programs.find(key) or self._programs.keep(key, setup.build(caller, steps, batch, training)), arrays
 
     def _run(
-        self, program: _Built, arrays: Sequence[np.ndarray], *more: np.ndarray, counters: Counters | None = None
+        self, program: Built, arrays: Sequence[np.ndarray], *more: np.ndarray, counters: Counters | None = None
     ) -> tuple[list[Any], Any]:
         dealt = [program.division.deal(array, part.divided) for array, part in zip(arrays, program.batch.parts)]
         counters = counters or self._counters
@@ -471,7 +424,7 @@ class Trainer:
     def _one_by_one(self, steps: int, args: Sequence[Any]) -> Any:
         """`steps` for `pag.eager`."""
         batch, arrays = read_batch("Trainer.steps", args, self._model.half)
-        Division(steps, self._recipe.loss.accumulate, self._data).shapes(batch)
+        self._setup.division(steps).shapes(batch)
         results = []
         for step in range(steps):
             own = [np.split(x, steps)[step] if part.divided else x for x, part in zip(arrays, batch.parts)]
@@ -486,7 +439,7 @@ class Trainer:
         with self._store.lock:
             program, arrays = self._prepare(caller, steps, args, True, self._counters)
             executable, counters = program.executable, self._counters
-            self._averages.catch_up()
+            self._setup.averages.catch_up()
             with self._store.running(executable):
                 coefficients = self._coefficients.host_array(executable, counters.step_count)
                 (summary, *aux), codes = self._run(program, arrays, coefficients)
@@ -511,7 +464,7 @@ class Trainer:
                 self.skipped_steps += not (math.isfinite(loss) and math.isfinite(norm))
                 self.loss_scale = next_scale
 
-    def _result(self, program: _Built, summary: np.ndarray, aux: list[np.ndarray], several: bool) -> Any:
+    def _result(self, program: Built, summary: np.ndarray, aux: list[np.ndarray], several: bool) -> Any:
         loss = summary[:, 0].copy() if several else summary[0, 0]
         if not self._has_aux:
             return loss

@@ -27,11 +27,11 @@ def figures(report, micro_batches):
 
 @pytest.mark.parametrize("half_weights, limits", [(True, [550, 5500, 3100]), (False, [750, 6500, 3100])])
 def test_bert_large(half_weights, limits):
-    assert all(figures(bert.report_on(replace(bert.OFFLOADED, half_weights=half_weights), batch=65_280), 2040) < limits)
+    assert all(figures(bert.report_on(replace(bert.BY_HAND, half_weights=half_weights), batch=65_280), 2040) < limits)
 
 
 def test_bert_base_at_512_tokens():
-    plan = replace(bert.OFFLOADED, layers=(0, 4, 4, 4), half_weights=True)
+    plan = replace(bert.BY_HAND, layers=(0, 4, 4, 4))
     report = bert.report_on(plan, bert.Sizes(width=768, heads=12, length=512, masked=76), batch=16_384)
     assert all(figures(report, 512) < [560, 11_000, 2300])
     products = [op for graph in called_graphs(report.ir) for op in graph._ops if op.kind == "matmul"]

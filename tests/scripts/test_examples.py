@@ -4,7 +4,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import bert
 import count_traffic
 import pytest
 
@@ -36,9 +35,3 @@ def test_the_lstm_beats_byte_frequencies():
 
 def test_the_traffic_table_in_the_docs_is_current():
     assert count_traffic.table() in (ROOT / "docs" / "parallelism.md").read_text()
-
-
-def test_the_last_plan_for_bert_is_as_the_docs_say():
-    report = bert.report_on(list(bert.ATTEMPTS.values())[-1])
-    row = f"| {max(report.peak_bytes.values()) / 1e6:,.0f} MB | may fit | {report.step_time('bow') * 1e3:,.0f} ms |"
-    assert report.fits("bow") == "unknown" and row in (ROOT / "docs" / "planning.md").read_text()

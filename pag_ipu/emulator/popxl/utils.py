@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import mmap
 import sys
 from typing import Any, Sequence
 
@@ -38,12 +40,19 @@ def to_numpy(
     if torch is not None and isinstance(x, torch.Tensor):
         x = x.detach().numpy()
     if copy and type(x) is np.ndarray and x.size > 1 and not any(x.strides) and not any(x.flat[0].tobytes()):
-        # Fresh zeros take no memory until they are written.
-        x, copy = np.zeros(x.shape, x.dtype), False
+        x, copy = _untouched_zeros(x.shape, x.dtype), False
     array = np.asarray(x, None if dtype is None else dtype.as_numpy(), order="C")
     if dtype is None and downcast and array.dtype in downcast_np_dtypes:
         return array.astype(downcast_np_dtypes[array.dtype])
     return array.copy() if copy else array
+
+
+def _untouched_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Fresh pages take no memory until they are written. `np.zeros` may be given used ones, and has to clear those."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < 1 << 18:
+        return np.zeros(shape, dtype)
+    return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype).reshape(shape)
 
 
 def _check_memmap(x: np.memmap, dtype: dtypes.dtype | None) -> None:

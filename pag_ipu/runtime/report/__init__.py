@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections import Counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pag_ipu import storage
 from pag_ipu.core.analyses import nbytes
@@ -50,9 +50,11 @@ class Report:
         streams: each argument and result, as a transfer from or to the host.
         peak_bytes: by IPU, the most that is live at once, with the variables and constants.
         saved: the largest saved tensors.
+        plan: what the planner chose, if it was asked. There is then no advice.
     """
 
-    def __init__(self, executable: Executable, trained: Trained | None = None) -> None:
+    def __init__(self, executable: Executable, trained: Trained | None = None, plan: Any = None) -> None:
+        self.plan = plan
         self._executable, self._trained, self._terms = executable, trained, Terms()
         self._estimate = Estimate(executable)
         self.ir, self.program = executable.ir, executable.program
@@ -102,13 +104,14 @@ class Report:
     @functools.cached_property
     def advice(self) -> list[Advice]:
         """Each `change` worth making, with the `bytes` that it takes off the peak of `ipu` and the `seconds` saved."""
-        return advise(self._executable, self._estimate, self._trained, self._terms)
+        return [] if self.plan else advise(self._executable, self._estimate, self._trained, self._terms)
 
     def _tables(self) -> tables.Tables:
         saved = [(buffer.tensor.bytes, (str(buffer), _made_by(step))) for buffer, step in self._estimate.saved]
         streams = [(stream.bytes, (stream.kind, stream.source)) for stream in self.streams]
         added = [(why, count, tables.in_table(self._added_bytes[why])) for why, count in self.added.items()]
         found: tables.Tables = {
+            **(self.plan._tables() if self.plan else {}),
             **tables.memory_tables(self._estimate),
             "Largest saved tensors": [("tensor", "made by", "count", "MB"), *tables.largest(saved)],
             **tables.time_tables(self._estimate),

@@ -22,8 +22,6 @@ from pag_ipu.runtime.report.estimate import Estimate, in_mb, in_ms, rounded, sho
 _LEAST_GAIN, _LINES_TRIED = 0.03, 3
 # Advice that makes a step so many times as long is a last resort.
 _MUCH_SLOWER = 1.5
-# The share of an IPU that hand-tuned programs have filled with tensors.
-_WELL_FILLED = 0.7
 
 
 class Advice(NamedTuple):
@@ -170,8 +168,8 @@ class _Adviser:
 
     def more_ipus(self) -> Iterator[Advice]:
         total = sum(self._estimate.peaks.values())
-        needed = 2 ** math.ceil(math.log2(max(total / (_WELL_FILLED * chips.MEMORY), 1)))
-        if needed > len(self._estimate.peaks) and self._peak > _WELL_FILLED * chips.MEMORY:
+        needed = 2 ** math.ceil(math.log2(max(total / chips.WELL_FILLED, 1)))
+        if needed > len(self._estimate.peaks) and self._peak > chips.WELL_FILLED:
             yield Advice(self._terms.divide.format(ipus=needed), self._ipu, self._peak - total // needed)
 
 

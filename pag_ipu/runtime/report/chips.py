@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,8 @@ TILES = 1472
 MEMORY = TILES * 638_976
 # Programs whose tensors took 31% of the memory have failed to compile, and others at 80% have run.
 LIKELY_BELOW = 0.15 * MEMORY
+# As much as hand-tuned programs have filled with tensors.
+WELL_FILLED = 0.7 * MEMORY
 
 
 class Chip(NamedTuple):
@@ -58,9 +60,21 @@ def product_terms(flops: float, width: int) -> tuple[float, float, float]:
     return 1, flops / (TILES * {2: 128, 4: 32}[width]), (flops / 2 / TILES) ** (2 / 3) * width / 4
 
 
-def pass_seconds(touched: float, chip: Chip) -> float:
+def pass_seconds(touched: Any, chip: Chip) -> Any:
     """Of an op that reads and writes so many bytes, and does little with each."""
     return (_OP_CYCLES + touched / _BYTES_A_CYCLE) / chip.clock
+
+
+def collective_seconds(moved: Any, chip: Chip, ipus: int) -> Any:
+    return _LINK_LATENCY * ipus + moved / (chip.link_rate if ipus <= _RACK else _GATEWAY_RATE)
+
+
+def copy_seconds(moved: Any, chip: Chip) -> Any:
+    return _LINK_LATENCY + moved / chip.link_rate
+
+
+def remote_seconds(moved: Any, chip: Chip) -> Any:
+    return _REMOTE_LATENCY + moved / chip.remote_rate
 
 
 def cost(step: Step, chip: Chip, ipus: int) -> tuple[str, float]:
@@ -73,12 +87,12 @@ def cost(step: Step, chip: Chip, ipus: int) -> tuple[str, float]:
     if op.name.startswith("replicated_"):
         members = getattr(step.node and step.node.params.get("group"), "size", ipus)
         moved = 2 * moved * (1 - 1 / members) if "all_reduce" in op.name else abs(made[0] - given[0])
-        return COLLECTIVES, _LINK_LATENCY * ipus + moved / (chip.link_rate if ipus <= _RACK else _GATEWAY_RATE)
+        return COLLECTIVES, collective_seconds(moved, chip, ipus)
     if op.name in ("ipu_copy", "all_reduce"):
-        return COPIES, _LINK_LATENCY + moved * max(2 * len(given) - 2, 1) / chip.link_rate
+        return COPIES, copy_seconds(moved * max(2 * len(given) - 2, 1), chip)
     if op.name.startswith(("remote_", "host_")):
         is_remote = op.name.startswith("remote_")
-        return (REMOTE, _REMOTE_LATENCY + moved / chip.remote_rate) if is_remote else (STREAMS, moved / HOST_RATE)
+        return (REMOTE, remote_seconds(moved, chip)) if is_remote else (STREAMS, moved / HOST_RATE)
     if op.name.startswith(("matmul", "conv")):
         terms = product_terms(_flops(op), np.dtype(op.inputs[0].dtype).itemsize)
         return PRODUCTS, sum(term * cycles for term, cycles in zip(terms, PRODUCT_CYCLES)) / chip.clock

@@ -134,8 +134,11 @@ def spelled(cell: object) -> str:
 
 def as_text(estimate: Estimate, advice: Sequence[Advice], tables: Tables) -> str:
     changes = ["\n  ".join(["What to change", *map(str, advice)])] * bool(advice)
-    sections = [f"{title}\n{_aligned(rows)}" for title, rows in tables.items()]
-    return "\n\n".join(["\n".join(lead(estimate)), *changes, *sections, textwrap.fill(NOTE, 120)])
+    return "\n\n".join(["\n".join(lead(estimate)), *changes, *as_sections(tables), textwrap.fill(NOTE, 120)])
+
+
+def as_sections(tables: Tables) -> list[str]:
+    return [f"{title}\n{_aligned(rows)}" for title, rows in tables.items()]
 
 
 def _aligned(rows: Sequence[Sequence[object]]) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Iterable, Mapping
 
 import numpy as np
@@ -52,6 +52,9 @@ class ChunkLayout:
     @property
     def grouping(self) -> Grouping:
         return Grouping(self.holders.replicas, 1, self.holders.replicas)
+
+    def resized(self, axis: int, size: int) -> ChunkLayout:
+        return replace(self, blocks=self.blocks.resized(axis, size))
 
     def _places(self) -> list[tuple[int, int]]:
         """Each replica's block and chunk."""

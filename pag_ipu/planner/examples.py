@@ -1,0 +1,259 @@
+"""Whether a forward pass keeps its examples apart, so that its batch may be divided.
+
+It is traced for two batch sizes. The axes that differ between the traces are those of the examples, and the constants
+that differ are powers of their number. A result may be a mean over the examples, but nothing else may combine them.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Mapping, NamedTuple, Sequence
+
+import numpy as np
+
+from pag_ipu.control.scan.loop import Loop
+from pag_ipu.control.scan.primitive import is_loop
+from pag_ipu.core.definition import Role
+from pag_ipu.core.program import Program, programs_of
+from pag_ipu.core.record import Node, Value
+from pag_ipu.ops.batching import broadcasting
+from pag_ipu.ops.lookup import index_add, is_lookup
+from pag_ipu.ops.reductions import plain_mean
+from pag_ipu.passes.partition.counts import Count, counts_of
+
+_AXES = ("axis", "axes", "dim")
+_KEEP_ALARMS = ("cast", "reshape", "transpose", "sum", "max")
+_ROWS_FIRST = ("conv", "pool")
+
+
+class Kind(NamedTuple):
+    """What a value has of the examples.
+
+    Attributes:
+        axis: the one that they lie along, if any. `outer` is how many blocks come before theirs within it.
+        is_total: it is linear in sums over them.
+        power: it grows as this power of their number.
+        is_data: it follows from them, and not only from their number.
+        is_ordinal: it is an index that grows with the example's place, as those do that pick from each its own rows.
+        is_placed: it follows from such an index in any way.
+        is_alarm: it marks what is not finite. To ask whether any is, as T5 does, changes only a step that overflows.
+        mixed: why it is none of these, if so.
+    """
+
+    axis: int | None = None
+    outer: int = 1
+    is_total: bool = False
+    power: int = 0
+    is_data: bool = False
+    is_ordinal: bool = False
+    is_placed: bool = False
+    is_alarm: bool = False
+    mixed: str = ""
+
+
+def are_alike(a: Program, b: Program) -> bool:
+    def signature(node: Node) -> Any:
+        return node.primitive.name, [len(value.shape) for value in node.inputs + node.outputs]
+
+    return (
+        [len(x.shape) for x in (*a.inputs, *a.outputs)] == [len(x.shape) for x in (*b.inputs, *b.outputs)]
+        and list(map(signature, a.nodes)) == list(map(signature, b.nodes))
+        and all(all(map(are_alike, programs_of(x), programs_of(y))) for x, y in zip(a.nodes, b.nodes))
+    )
+
+
+def kinds_of_results(a: Program, b: Program, arguments: Sequence[Value], sizes: tuple[int, int]) -> list[Kind]:
+    """Of `a`, which takes `arguments` first, and which `are_alike` with `b`."""
+    given = [Kind() if x.shape == y.shape else Kind(0, is_data=True) for x, y in zip(a.inputs, b.inputs)]
+    return _Comparison(sizes).run(a, b, given, counts_of(a, arguments))
+
+
+def _mixed(node: Node, how: str = "combines different examples") -> Kind:
+    return Kind(mixed=f"the {node.origin} {how}")
+
+
+class _Comparison:
+    def __init__(self, sizes: tuple[int, int]) -> None:
+        self._sizes = sizes
+
+    def run(self, a: Program, b: Program, given: Sequence[Kind], counts: Mapping[Node, Count] = {}) -> list[Kind]:
+        kinds = dict(zip(a.inputs, given))
+        for node, other in zip(a.nodes, b.nodes):
+            inputs = [kinds[value] for value in node.inputs]
+            if node in counts and _is_shared(counts[node], kinds):
+                inputs[1] = Kind(power=1)
+            elif node in counts and not inputs[1].mixed:
+                inputs[1] = _mixed(node, "divides by something that is no count of the examples")
+            for value, kind in zip(node.outputs, self._results(node, other, inputs)):
+                is_hooked = value.hooks and not kind.mixed
+                kinds[value] = (
+                    _mixed(node, "has a gradient hook, which would see only some examples") if is_hooked else kind
+                )
+        return [kinds[value] for value in a.outputs]
+
+    def _results(self, node: Node, other: Node, inputs: list[Kind]) -> Sequence[Kind]:
+        if node.primitive.forwards:
+            picked = node.primitive.emit(*range(len(inputs)), **node.params)
+            return [inputs[place] for place in (picked if isinstance(picked, (tuple, list)) else [picked])]
+        if is_loop(node):
+            return self._loop(node, other, inputs)
+        if programs_of(node):
+            return self._bodies(node, other, inputs)
+        spoiled = next((kind for kind in inputs if kind.mixed), None)
+        return [spoiled or self._result(node, other, inputs, x, y) for x, y in zip(node.outputs, other.outputs)]
+
+    def _bodies(self, node: Node, other: Node, inputs: list[Kind]) -> Sequence[Kind]:
+        """A call, or a conditional, whose predicate comes first."""
+        count = len(inputs) - sum(len(body.inputs) for body in programs_of(node))
+        if any(kind != Kind() for kind in inputs[:count]):
+            return [_mixed(node, "chooses by what the examples have together")] * len(node.outputs)
+        remaining = iter(inputs[count:])
+        results = [
+            self.run(a, b, [next(remaining) for _ in a.inputs]) for a, b in zip(programs_of(node), programs_of(other))
+        ]
+        return [_either(node, kinds) for kinds in zip(*results)]
+
+    def _loop(self, node: Node, other: Node, inputs: list[Kind]) -> Sequence[Kind]:
+        loop, twin = Loop(**node.params), Loop(**other.params)
+        carries, xs, constants = loop.split_inputs(inputs)
+        if loop.length != twin.length:
+            is_map = not loop.carries and all(x.axis is None and not x.is_total for x in constants)
+            each = Kind(0, is_data=True) if is_map and not any(x.mixed for x in inputs) else _mixed(node)
+            return [_mixed(node)] * (loop.carries + loop.sums) + [each] * len(node.outputs)
+        rows = [x if x.axis is None else x._replace(axis=x.axis - 1) for x in xs]
+        for _ in range(len(carries) + 2):
+            new, terms, ys = loop.split_outputs(self.run(loop.body, twin.body, [*carries, *rows, *constants]))
+            before, carries = carries, [_either(node, pair) for pair in zip(carries, new)]
+            if carries == before:
+                break
+        return [*carries, *terms, *[y if y.axis is None else y._replace(axis=y.axis + 1) for y in ys], Kind()]
+
+    def _result(self, node: Node, other: Node, inputs: list[Kind], x: Value, y: Value) -> Kind:
+        axes = [axis for axis, sizes in enumerate(zip(x.shape, y.shape)) if sizes[0] != sizes[1]]
+        if len(axes) > 1 or any(x.shape[k] * self._sizes[1] != y.shape[k] * self._sizes[0] for k in axes):
+            return _mixed(node)
+        if "data" in node.params and not node.inputs:
+            return self._constant(node, node.params["data"], other.params["data"], axes)
+        is_data = any(kind.is_data for kind in inputs)
+        if node.primitive.collective:
+            return _mixed(node, "combines the replicas")
+        if node.primitive.users_calls and is_data:
+            return _mixed(node, "is made of PopXL calls, which may combine examples")
+        batched = [(value, kind) for value, kind in zip(node.inputs, inputs) if kind.axis is not None]
+        totals = sum(kind.is_total for kind in inputs)
+        power = _power(node, inputs) if x.dtype.is_floating_point or not axes else 0
+        if power is None or (totals and (axes or batched)):
+            return _mixed(node, "needs a sum over all the examples" if totals else "depends on the number of examples")
+        is_alarm = node.primitive.name in ("isinf", "isnan") or (
+            node.primitive.name in _KEEP_ALARMS and inputs[0].is_alarm
+        )
+        if not axes and is_alarm and batched:
+            return Kind()
+        is_placed = any(kind.is_placed for kind in inputs) and not (
+            _picks_rows(node, inputs) and not inputs[0].is_placed
+        )
+        if is_placed and (x.dtype.is_floating_point or not axes):
+            return _mixed(node, "treats examples by their place in the batch")
+        if not axes:
+            sums = node.primitive.role in (Role.TOTAL, Role.PRODUCT) or node.primitive in (index_add, plain_mean)
+            if batched and not sums:
+                return _mixed(node)
+            power += bool(batched) and node.primitive is not plain_mean
+            return Kind(None, 1, bool(totals or (batched and is_data)), power, is_data)
+        outer = self._outer(node, inputs, batched, axes[0])
+        keeps_order = node.primitive.view or node.primitive.role in (Role.SUM, Role.SCALED, Role.CHOICE, Role.CAST)
+        is_ordinal = keeps_order and any(kind.is_ordinal for kind in inputs)
+        return (
+            _mixed(node)
+            if outer is None
+            else Kind(axes[0], outer, False, power, is_data, is_ordinal, is_placed, is_alarm)
+        )
+
+    def _constant(self, node: Node, a: np.ndarray, b: np.ndarray, axes: list[int]) -> Kind:
+        if axes:
+            rows = np.moveaxis(a, axes[0], 0).reshape(self._sizes[0], -1)
+            if a.flat[0] == b.flat[0] and (rows == rows[0]).all():
+                return Kind(axes[0])
+            if (
+                a.dtype.kind in "iu"
+                and len(steps := np.unique(np.diff(rows.astype(np.int64), axis=0))) == 1
+                and steps[0] > 0
+            ):
+                return Kind(axes[0], is_ordinal=True, is_placed=True)
+            return _mixed(node, "treats examples by their place in the batch")
+        for power in (0, 1, -1):
+            scaled = a.astype(np.float64) * (self._sizes[1] / self._sizes[0]) ** power
+            if np.allclose(scaled, b, rtol=2e-3 * abs(power), atol=0, equal_nan=True):
+                return Kind(power=power)
+        # The last index that a lookup may take.
+        return Kind(power=1) if a.dtype.kind in "iu" else _mixed(node, "depends on the number of examples")
+
+    def _outer(self, node: Node, inputs: list[Kind], batched: list[tuple[Value, Kind]], axis: int) -> int | None:
+        """None unless each example of the result is made from the same one of the inputs."""
+        if not batched:
+            return 1
+        (value, kind), primitive, shape = (
+            max(batched, key=lambda pair: math.prod(pair[0].shape)),
+            node.primitive,
+            node.outputs[0].shape,
+        )
+        if primitive.role is Role.RESHAPE:
+            outer, rest = divmod(math.prod(value.shape[: kind.axis]) * kind.outer, math.prod(shape[:axis]))
+            return None if rest or not outer or shape[axis] % (outer * self._sizes[0]) else outer
+        if _picks_rows(node, inputs):
+            return inputs[1].outer if inputs[1].is_ordinal else None
+        is_elementwise = primitive.keeps_variable or primitive.batch is broadcasting
+        if is_elementwise or primitive.view or primitive.role is Role.PRODUCT or is_lookup(node):
+            return kind.outer
+        along = [np.ravel(node.params[key]).tolist() for key in _AXES if key in node.params]
+        if along:
+            return None if kind.axis in along[0] else kind.outer
+        # A kernel works on the last axis, or on all but the first.
+        is_apart = kind.axis == 0 or not any(word in primitive.name for word in _ROWS_FIRST)
+        return kind.outer if is_apart and (kind.axis < len(value.shape) - 1 or len(shape) > len(value.shape)) else None  # type: ignore[operator]
+
+
+def _picks_rows(node: Node, inputs: Sequence[Kind]) -> bool:
+    """Whether it indexes the axis of the examples."""
+    return (is_lookup(node) or node.primitive is index_add) and inputs[0].axis == node.params.get("axis", 0)
+
+
+def _is_shared(count: Count, kinds: dict[Value, Kind]) -> bool:
+    """Whether the whole batch's value follows from the sums of the micro-batches' own."""
+    constants = [
+        kinds[node.outputs[0]] for node in count.nodes if not kinds[node.outputs[0]].is_data and not node.inputs
+    ]
+    return all(x == Kind() for x in constants) and all(
+        (kinds[x].is_total, kinds[x].power) == (True, 1) for x in count.sums
+    )
+
+
+def _power(node: Node, inputs: Sequence[Kind]) -> int | None:
+    """None if the result is not linear in the totals among its inputs, or is no power of the number of examples."""
+    primitive, powers = node.primitive, [kind.power for kind in inputs]
+    if not any(kind.is_total or kind.power for kind in inputs):
+        return 0
+    if primitive.role in (Role.SCALED, Role.PRODUCT):
+        return None if all(kind.is_total for kind in inputs) else sum(powers)
+    if primitive.role is Role.QUOTIENT:
+        return None if inputs[1].is_total else powers[0] - powers[1]
+    if primitive.role is Role.CHOICE and not inputs[0].is_total and not powers[0]:
+        return powers[1] if powers[1] == powers[2] else None
+    moves = primitive.view or primitive.emit_view or primitive.keeps_variable
+    is_linear = moves or primitive.role is Role.TOTAL or primitive.rounds_once or primitive is plain_mean
+    return powers[0] if is_linear and len(set(powers)) == 1 else None
+
+
+def _either(node: Node, kinds: Sequence[Kind]) -> Kind:
+    """Of a value that may be any of these. Zeros, with which a loop's sum starts, go with anything."""
+    kinds = [kind for kind in kinds if kind._replace(axis=None, outer=1) != Kind()] or kinds[:1]
+    if any(kind.mixed for kind in kinds):
+        return next(kind for kind in kinds if kind.mixed)
+    if len({(kind.axis, kind.outer, kind.power) for kind in kinds}) > 1:
+        return _mixed(node)
+    return kinds[0]._replace(
+        is_total=any(x.is_total for x in kinds),
+        is_data=any(x.is_data for x in kinds),
+        is_ordinal=all(x.is_ordinal for x in kinds),
+        is_placed=any(x.is_placed for x in kinds),
+    )

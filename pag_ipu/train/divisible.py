@@ -1,0 +1,75 @@
+"""Whether a trainer's results stay the same if its batch is divided among micro-batches and replicas."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Iterator, Mapping, Sequence
+
+from pag_ipu.core import trees
+from pag_ipu.core.record import Value
+from pag_ipu.passes.partition.counts import counts_of
+from pag_ipu.passes.partition.forward import Forward
+from pag_ipu.planner.examples import Kind, are_alike, kinds_of_results
+from pag_ipu.train.batches import Mean
+
+# Pairs of batch sizes at which to compare traces. An op may build otherwise for one size than for the next.
+_COMPARED = ((6, 7), (2, 3), (66, 67))
+_ASKED = "so dividing the batch would change the results. Say how to divide it, with both replicas= and accumulate="
+
+
+class _Place(int):
+    """That of one of a body's results, as against a number that the function returned."""
+
+
+def check_divisible(
+    traced: Callable[[int], Forward], examples: int, options: Mapping[str, Any], has_state: bool
+) -> set[Any]:
+    """`traced(size)` is the forward pass for so many examples. It gives the places of divisions by a count."""
+    reason = "it builds other ops for each size of batch"
+    for sizes in _COMPARED:
+        try:
+            a, b = map(traced, sizes)
+        except Exception as error:
+            traced(examples)  # A fault of the function's own shows at the batch's true size too.
+            raise ValueError(f"the loss needs all the batch's examples ({error}), {_ASKED}") from None
+        if are_alike(a.body.program, b.body.program):
+            kinds = kinds_of_results(a.body.program, b.body.program, a.body.arguments, sizes)
+            reason = next(_objections(a, kinds, options, has_state), "")
+            break
+    if reason:
+        raise ValueError(f"the loss looks across examples: {reason}, {_ASKED}")
+    return {node.origin[:2] for node in counts_of(a.body.program, a.body.arguments)}
+
+
+def _objections(forward: Forward, kinds: Sequence[Kind], options: Mapping[str, Any], has_state: bool) -> Iterator[str]:
+    """Why the micro-batches' results, put together as a trainer does, would not be the batch's."""
+    values = forward.body.results
+    result = forward.nested(map(_Place, range(len(values))))
+    loss, *others = result if has_state or options["has_aux"] else [result]
+    yield from (kind.mixed for kind in kinds[: len(values)] if kind.mixed)
+    for place in trees.leaves_of(others[0]) if has_state else ():
+        if isinstance(place, _Place) and not _is_passed_on(values[place]):
+            yield f"the {_maker(values[place])} moves the state on, which each micro-batch would do"
+    if options["stack_aux"]:
+        yield "stack_aux gives the results of each micro-batch and replica"
+    for leaf in trees.split([loss, others[-1] if options["has_aux"] else None], lambda x: isinstance(x, Mean))[0]:
+        places = [x for x in (leaf if isinstance(leaf, Mean) else [leaf]) if isinstance(x, _Place)]
+        if places and not _is_joined_rightly(leaf, [kinds[place] for place in places], values[places[0]]):
+            what = "the loss" if leaf is loss else "a value of aux"
+            yield f"{what}, from the {_maker(values[places[0]])}, is no mean over them, and has no row for each"
+
+
+def _is_joined_rightly(leaf: Any, kinds: Sequence[Kind], value: Value) -> bool:
+    if isinstance(leaf, Mean):
+        return len({kind.power for kind in kinds}) == 1 and (len(kinds) == 2 or not kinds[0].power)
+    if value.shape:
+        return (kinds[0].axis, kinds[0].outer, kinds[0].power) == (0, 1, 0)
+    # Floats are averaged, and integers summed.
+    return kinds[0].power == (not value.dtype.is_floating_point)
+
+
+def _maker(value: Value) -> object:
+    return "arguments" if value.node is None else value.node.origin
+
+
+def _is_passed_on(value: Value) -> bool:
+    return value.node is None or (value.node.primitive.forwards and _is_passed_on(value.node.inputs[0]))

@@ -1,0 +1,178 @@
+"""A trainer as the planner sees it, and which plan serves each batch."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from typing import Any, Callable, Mapping, Sequence, cast
+
+from pag_ipu.core.eager import is_eager
+from pag_ipu.core.origin import attributed, current_origin
+from pag_ipu.passes.partition import Partition
+from pag_ipu.passes.partition.forward import Forward
+from pag_ipu.passes.settings import PassSettings
+from pag_ipu.planner.layouts import divisors
+from pag_ipu.planner.plan import REMEDY, Plan
+from pag_ipu.planner.search import check_still_divisible, confirmed, find_plan
+from pag_ipu.planner.subject import Given, Weight, checked_plan
+from pag_ipu.runtime.builder import Builder
+from pag_ipu.runtime.executable import Executable
+from pag_ipu.train.batches import BatchType, Division
+from pag_ipu.train.divisible import check_divisible
+from pag_ipu.train.gradients import trace_gradients
+from pag_ipu.train.objective import Loss, Objective
+from pag_ipu.train.setup import PLANNED, STEP, Built, Setup
+
+
+def _examples(batch: BatchType) -> int:
+    return functools.reduce(math.gcd, [part.shape[0] for part in batch.parts if part.divided], 0)
+
+
+def _scaled(batch: BatchType, times: int, over: int) -> BatchType:
+    parts = [x._replace(shape=(x.shape[0] * times // over, *x.shape[1:])) if x.divided else x for x in batch.parts]
+    return batch._replace(parts=tuple(parts))
+
+
+class _Step:
+    """A `Subject`: one step on such a batch. Where the user has divided that, every size stands for theirs."""
+
+    loops = 1
+
+    def __init__(self, setup: Setup, batch: BatchType, given: Given | None) -> None:
+        self._setup, self._batch, self._given = setup, batch, given
+        self.weights: Mapping[str, Weight] = setup.weights
+        self.shapes: Sequence[Sequence[int]] = tuple([part.shape for part in batch.parts])
+        self.examples = _examples(batch) or 1
+        self._latest: Forward | None = None
+
+    def _traced(self, plan: Plan, size: int, trace: Callable[..., Any]) -> Builder[Any]:
+        twin = self._setup.twin(
+            dataclasses.replace(plan, accumulate=1, pipeline=False, offload=(), divides=(False, False))
+        )
+        twin.model.partition = Partition(largest=plan.largest)
+        twin.programs.options = twin.programs.options._replace(outlines=False, debug_nans=False)
+        count = self._given and self._given.replicas and self._given.accumulate
+        batch = _scaled(self._batch, 1, count) if count else _scaled(self._batch, size * twin.data.size, self.examples)
+        return twin.programs.trace(functools.partial(trace, twin.recipe.loss, STEP, batch, twin.division()))
+
+    def forward(self, size: int, replicas: int) -> Forward:
+        return self._latest or self._forward(replicas, size)
+
+    def _forward(self, replicas: int, size: int) -> Forward:
+        self._latest = self._traced(Plan("bow", 1, replicas), size, _trace_forward).partitioned.forward
+        return cast(Forward, self._latest)
+
+    def probe(self, plan: Plan, size: int) -> Executable:
+        plan = dataclasses.replace(plan, replicas=(self._given and self._given.replicas) or 1)
+        return Executable(self._traced(plan, size, trace_gradients), PassSettings())
+
+    def build(self, plan: Plan) -> Executable:
+        return self._setup.twin(plan).build(STEP, 1, self._batch, True).executable
+
+    def check_divisible(self, replicas: int) -> None:
+        has_state = self._setup.model.state is not None
+        traced = functools.partial(self._forward, replicas)
+        self._setup.counts |= check_divisible(traced, self.examples, self._setup.options, has_state)
+
+
+def _trace_forward(loss: Loss, caller: str, batch: BatchType, division: Division, builder: Builder[Any]) -> None:
+    with attributed(current_origin(caller)._replace(is_trainers=True)):
+        inputs = [builder.input(shape, part.dtype) for shape, part in zip(division.shapes(batch), batch.parts)]
+        Objective(loss, builder, loss.model.blocks(builder), None).emit(
+            loss.model.state_tensors(builder), batch, inputs
+        )
+
+
+class Planning:
+    """The plans of one trainer: those it has searched for, or one from the user or from the trainer it shares with.
+
+    Attributes:
+        plans: the first is the one that was last used for a step.
+    """
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup, self._is_borrowed, self._is_checked = setup, setup.plan is not None, False
+        options, ipus = {name: setup.options[name] for name in PLANNED}, setup.options["ipus"]
+        if options["offload"] is not None:
+            options["offload"] = [name for name, x in setup.model.variables.items() if x.offloaded]
+        # What the function sees of these depends on the number of replicas.
+        if setup.options["sharded"] or setup.options["data_group"] is not None:
+            options["replicas"] = setup.store.replicas
+        self.plans = [] if setup.plan is None else [setup.plan]
+        if setup.options["plan"] is not None:
+            self.plans = [checked_plan(setup.options["plan"], setup.weights, ipus, **options)]
+        chip, budget = setup.options["chip"], setup.options["memory_budget"]
+        self._given = None if self.plans else Given.checked(ipus, chip, budget, **options)
+
+    def for_training(self, batch: BatchType, steps: int) -> None:
+        """Have the trainer follow a plan for so many steps on this batch. `pag.eager` needs none."""
+        setup, each = self._setup, _scaled(batch, 1, steps)
+        if is_eager() and not setup.model.is_shared:
+            return setup.follow(None)
+        plan, executable = self._plan_for(each)
+        setup.follow(plan)
+        if executable is not None and steps == 1:
+            setup.programs.keep(setup.key(STEP, 1, batch, True), Built(executable, batch, setup.division()))
+
+    def for_evaluation(self, batch: BatchType, count: int | None, most: int | None) -> int | None:
+        """Take as many micro-batches as make it one run. If no number does, it gives the most examples for a run."""
+        if is_eager() and not self._setup.model.is_shared:
+            self._setup.follow(None)
+            return most
+        if not self.plans:
+            self._plan_for(_scaled(batch, min(most, count), count) if most and count else batch)
+        plan = _adapted(self.plans[0], batch, may_grow=True) if (count or 0) <= (most or math.inf) else None
+        self._setup.follow(plan or self.plans[0])
+        rows = [shape[0] for shape, part in zip(self.plans[0].batch, batch.parts) if part.divided and shape]
+        return most if plan is not None else min(filter(None, [most, *rows]), default=None)
+
+    def _plan_for(self, batch: BatchType) -> tuple[Plan, Executable | None]:
+        """With its step, if that had to be built."""
+        for plan in self.plans:
+            adapted = _adapted(plan, batch) or (plan if self._is_borrowed else None)
+            if adapted is not None:
+                self.plans.sort(key=lambda each: each is not plan)
+                return adapted, None if self._given or self._is_checked else self._checked(adapted, batch)
+        if self._given is None or self._setup.model.is_shared:
+            then, now = (
+                [list(shape) for shape in each] for each in (self.plans[0].batch, [x.shape for x in batch.parts])
+            )
+            remedy = REMEDY if self._given is None else "its weights are shared, so it cannot be made again"
+            raise ValueError(f"the plan is for a batch of {then}, and does not serve {now}; {remedy}")
+        given = self._given
+        if not _examples(batch):
+            given = given._replace(replicas=given.replicas or 1, accumulate=given.accumulate or 1)
+        plan, executable = find_plan(_Step(self._setup, batch, given), given)
+        self.plans.insert(0, plan)
+        return plan, executable
+
+    def _checked(self, plan: Plan, batch: BatchType) -> Executable | None:
+        executable = (check_still_divisible if self._is_borrowed else confirmed)(_Step(self._setup, batch, None), plan)
+        self._is_checked = True
+        return executable
+
+
+def _adapted(plan: Plan, batch: BatchType, may_grow: bool = False) -> Plan | None:
+    """The plan for a batch that is nowhere larger than its own, with as few micro-batches as are no larger."""
+    shapes = [part.shape for part in batch.parts]
+    if shapes == list(map(tuple, plan.batch)):
+        return plan
+    if [len(shape) for shape in shapes] != [len(shape) for shape in plan.batch]:
+        return None
+    pairs = [(part.divided, part.shape, own) for part, own in zip(batch.parts, plan.batch)]
+    if any(now > then for divided, shape, own in pairs for now, then in zip(shape[divided:], own[divided:])):
+        return None
+    share = max([shape[0] / own[0] for divided, shape, own in pairs if divided], default=1)
+    if (share > 1 and not (may_grow and plan.accumulate > 1 and plan.divides[1])) or (
+        plan.divides[0] and _examples(batch) % plan.replicas
+    ):
+        return None
+    if not plan.divides[1] or not _examples(batch):
+        return plan
+    counts = [
+        count
+        for count in divisors(max(_examples(batch) // plan.replicas, 1))
+        if count >= share * plan.accumulate - 1e-9
+    ]
+    return dataclasses.replace(plan, accumulate=counts[0]) if counts else None
