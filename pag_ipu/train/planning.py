@@ -7,6 +7,7 @@ import functools
 import math
 from typing import Any, Callable, Mapping, Sequence, cast
 
+from pag_ipu import backend
 from pag_ipu.core.eager import is_eager
 from pag_ipu.core.origin import attributed, current_origin
 from pag_ipu.passes.partition import Partition
@@ -43,7 +44,9 @@ class _Step:
         self._setup, self._batch, self._given = setup, batch, given
         self.weights: Mapping[str, Weight] = setup.weights
         self.shapes: Sequence[Sequence[int]] = tuple([part.shape for part in batch.parts])
-        self.examples = _examples(batch) or 1
+        self._rows = _examples(batch) or 1
+        # Replicas that a data group gives the same examples count them again.
+        self.examples = self._rows * (setup.store.replicas // setup.data.size)
         self._latest: Forward | None = None
 
     def _traced(self, plan: Plan, size: int, trace: Callable[..., Any]) -> Builder[Any]:
@@ -53,7 +56,7 @@ class _Step:
         twin.model.partition = Partition(largest=plan.largest)
         twin.programs.options = twin.programs.options._replace(outlines=False, debug_nans=False)
         count = self._given and self._given.replicas and self._given.accumulate
-        batch = _scaled(self._batch, 1, count) if count else _scaled(self._batch, size * twin.data.size, self.examples)
+        batch = _scaled(self._batch, 1, count) if count else _scaled(self._batch, size * twin.data.size, self._rows)
         return twin.programs.trace(functools.partial(trace, twin.recipe.loss, STEP, batch, twin.division()))
 
     def forward(self, size: int, replicas: int) -> Forward:
@@ -73,7 +76,7 @@ class _Step:
     def check_divisible(self, replicas: int) -> None:
         has_state = self._setup.model.state is not None
         traced = functools.partial(self._forward, replicas)
-        self._setup.counts |= check_divisible(traced, self.examples, self._setup.options, has_state)
+        self._setup.counts |= check_divisible(traced, self._rows, self._setup.options, has_state)
 
 
 def _trace_forward(loss: Loss, caller: str, batch: BatchType, division: Division, builder: Builder[Any]) -> None:
@@ -92,13 +95,16 @@ class Planning:
     """
 
     def __init__(self, setup: Setup) -> None:
-        self._setup, self._is_borrowed, self._is_checked = setup, setup.plan is not None, False
+        self._setup, self._is_borrowed = setup, setup.plan is not None
+        self._is_checked = self._has_evaluated = False
         options, ipus = {name: setup.options[name] for name in PLANNED}, setup.options["ipus"]
         if options["offload"] is not None:
             options["offload"] = [name for name, x in setup.model.variables.items() if x.offloaded]
         # What the function sees of these depends on the number of replicas.
         if setup.options["sharded"] or setup.options["data_group"] is not None:
             options["replicas"] = setup.store.replicas
+        if options["replicas"] is None and backend.count_processes() > 1:
+            raise ValueError("each process has its share of the replicas, so with ipus= or plan= give replicas= too")
         self.plans = [] if setup.plan is None else [setup.plan]
         if setup.options["plan"] is not None:
             self.plans = [checked_plan(setup.options["plan"], setup.weights, ipus, **options)]
@@ -122,6 +128,9 @@ class Planning:
             return most
         if not self.plans:
             self._plan_for(_scaled(batch, min(most, count), count) if most and count else batch)
+        elif self._given is None and not self._has_evaluated:
+            check_still_divisible(_Step(self._setup, batch, None), self.plans[0])
+        self._has_evaluated = True
         plan = _adapted(self.plans[0], batch, may_grow=True) if (count or 0) <= (most or math.inf) else None
         self._setup.follow(plan or self.plans[0])
         rows = [shape[0] for shape, part in zip(self.plans[0].batch, batch.parts) if part.divided and shape]

@@ -7,7 +7,8 @@ import pytest
 
 import pag_ipu as pag
 from pag_ipu import backend, ops
-from pag_ipu.passes import phases, streaming
+from pag_ipu.passes import streaming
+from pag_ipu.passes.phases import loops
 from pag_ipu.planner import search
 from pag_ipu.train import slots
 from tests.graphs import misplaced, step_of
@@ -27,7 +28,7 @@ MODELS = [Model.draw(seed) for seed in range(12)]
 
 @pytest.fixture(autouse=True)
 def small_models_as_large_ones(monkeypatch):
-    monkeypatch.setattr(phases, "SMALL", 64)
+    monkeypatch.setattr(loops, "SMALL", 64)
     monkeypatch.setattr(streaming, "SMALLEST", 0)
     monkeypatch.setattr(slots, "SMALLEST_MASTER_APART", 0)
     monkeypatch.setattr(search, "_MOST_BUILT", 2)
