@@ -29,7 +29,7 @@ def work_on_host(program: Program, settings: PassSettings) -> Program:
     # Each of several processes has only its own replicas' rows.
     if uses and backend.count_processes() == 1:
         program = everywhere(program, functools.partial(_with_gathered_rows, uses))
-    return everywhere(program, _with_rounded_loads)
+    return program if settings.rounds_at_random else everywhere(program, _with_rounded_loads)
 
 
 def _loads(program: Program) -> dict[Value, Port]:

@@ -17,6 +17,7 @@ class PassSettings(NamedTuple):
         lean_loops: a loop saves only its carries, and its backward pass computes each step again.
         phases: to run in phases, the most bytes of weights and sums that each segment's may hold, if there is a limit.
         outlines: repeated layers share their code.
+        rounds_at_random: float16 is rounded stochastically, which only the device can do.
         half_partials: a float16 product keeps its partial sums in float16.
         memory_proportions: by IPU, the share of its memory that a product may take for its temporaries.
     """
@@ -26,5 +27,6 @@ class PassSettings(NamedTuple):
     lean_loops: bool = False
     phases: Mapping[int, float] | None = None
     outlines: bool = True
+    rounds_at_random: bool = False
     half_partials: bool = False
     memory_proportions: Mapping[Any, float] = {}

@@ -78,7 +78,7 @@ class Arranged(Compiled):
     """A later call with other shapes keeps the plan if it fits."""
 
     _given: Given | None = None
-    _loops = 1
+    _loops, _keeps_whole = 1, False
 
     def plan_for(self, ipus: Any, chip: Any, memory_budget: Any = None, plan: Any = None, **options: Any) -> None:
         offloaded = [name for name, x in self._parameters.variables.items() if x.offloaded]
@@ -106,7 +106,11 @@ class Arranged(Compiled):
             if may_phase and self._parameters.partition is None:
                 self._parameters.partition = Partition(replays=False, joins=True)
             builder = self._trace(functools.partial(call, self._parameters))
-            divisions = divisions_by_stage(builder.program, self._weights()) if may_divide_by_stage(builder) else {}
+            divisions = (
+                divisions_by_stage(builder.program, self._weights())
+                if not self._keeps_whole and may_divide_by_stage(builder)
+                else {}
+            )
             if divisions:
                 self._follow(Plan("bow", 1, divisions=divisions, offload=offloaded))
                 return self._build(call, shapes)
@@ -123,6 +127,14 @@ class Arranged(Compiled):
             self.plan = plan
             self._follow(plan)
         return executable
+
+    def _rejoin(self) -> bool:
+        variables = self._parameters.variables
+        if self.plan is not None or not any(x.division for x in variables.values()):
+            return False
+        self._follow(Plan("bow", 1, offload=[name for name, x in variables.items() if x.offloaded]))
+        self._parameters.partition, self._keeps_whole = None, True
+        return True
 
     def _follow(self, plan: Plan) -> None:
         store, parameters = self._store, self._parameters

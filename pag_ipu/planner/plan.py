@@ -92,7 +92,8 @@ class Plan:
 
     @property
     def sharing(self) -> Sharing:
-        return Sharing(self.replicas if self.divides[0] else 1, self.accumulate if self.divides[1] else 1)
+        # The number of micro-batches decides which examples a replica gets.
+        return Sharing(self.replicas if any(self.divides) else 1, self.accumulate if self.divides[1] else 1)
 
     def lays_out_as(self, other: Plan) -> bool:
         """Whether the two differ at most in the number of micro-batches."""

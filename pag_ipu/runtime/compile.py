@@ -169,11 +169,20 @@ class Compiled:
         return Executable(self._trace(functools.partial(call, self._parameters)))
 
     def _trace(self, emit: Callable[..., Any]) -> Builder[Any]:
-        builder = self._programs.trace(emit, training=not self._borrowed)
+        try:
+            builder = self._programs.trace(emit, training=not self._borrowed)
+        except ValueError:
+            if not self._rejoin():
+                raise
+            return self._trace(emit)
         if self._gives_own_copies(builder):
             self._programs.by_key.clear()
             builder = self._programs.trace(emit, training=not self._borrowed)
         return builder
+
+    def _rejoin(self) -> bool:
+        """Make whole any weights that need not be in pieces, since a function that takes pieces is a body."""
+        return False
 
     def _gives_own_copies(self, builder: Builder[Any]) -> bool:
         """PopXL reads back one replica of a group, so a parameter that is written needs a group for each replica."""

@@ -74,7 +74,8 @@ class Executable:
         self.leading = tuple(size for size in (self.repeats, self.replicas) if size > 1)
         self.settings = settings or PassSettings((FORWARD, BACKWARD) * builder.options.debug_nans)
         shared = {name: x for name, x in builder.options._asdict().items() if name in PassSettings._fields}
-        self.settings = self.settings._replace(**shared)
+        rounds_at_random = builder.training and builder.options.rounding_seed is not None
+        self.settings = self.settings._replace(rounds_at_random=rounds_at_random, **shared)
         self.device = builder.options.device
         if self.device is None:
             self.device = default_device or backend.default_device()

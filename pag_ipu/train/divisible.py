@@ -6,7 +6,6 @@ from typing import Any, Callable, Iterator, Mapping, Sequence
 
 from pag_ipu.core import trees
 from pag_ipu.core.record import Value
-from pag_ipu.passes.partition.counts import counts_of
 from pag_ipu.passes.partition.forward import Forward
 from pag_ipu.planner.examples import Kind, are_alike, kinds_of_results
 from pag_ipu.train.batches import Mean
@@ -17,7 +16,7 @@ _ASKED = "so dividing the batch would change the results. Say how to divide it, 
 
 
 class _Place(int):
-    """That of one of a body's results, as against a number that the function returned."""
+    """That of one of a body's results, as against a number in the new state."""
 
 
 def check_divisible(
@@ -32,12 +31,12 @@ def check_divisible(
             traced(examples)  # A fault of the function's own shows at the batch's true size too.
             raise ValueError(f"the loss needs all the batch's examples ({error}), {_ASKED}") from None
         if are_alike(a.body.program, b.body.program):
-            kinds = kinds_of_results(a.body.program, b.body.program, a.body.arguments, sizes)
+            kinds, counts = kinds_of_results(a.body.program, b.body.program, a.body.arguments, sizes)
             reason = next(_objections(a, kinds, options, has_state), "")
             break
     if reason:
         raise ValueError(f"the loss looks across examples: {reason}, {_ASKED}")
-    return {node.origin[:2] for node in counts_of(a.body.program, a.body.arguments)}
+    return counts
 
 
 def _objections(forward: Forward, kinds: Sequence[Kind], options: Mapping[str, Any], has_state: bool) -> Iterator[str]:
@@ -52,15 +51,15 @@ def _objections(forward: Forward, kinds: Sequence[Kind], options: Mapping[str, A
     if options["stack_aux"]:
         yield "stack_aux gives the results of each micro-batch and replica"
     for leaf in trees.split([loss, others[-1] if options["has_aux"] else None], lambda x: isinstance(x, Mean))[0]:
-        places = [x for x in (leaf if isinstance(leaf, Mean) else [leaf]) if isinstance(x, _Place)]
-        if places and not _is_joined_rightly(leaf, [kinds[place] for place in places], values[places[0]]):
+        places = list(leaf) if isinstance(leaf, Mean) else [leaf]
+        if not _is_joined_rightly(leaf, [kinds[place] for place in places], values[places[0]]):
             what = "the loss" if leaf is loss else "a value of aux"
             yield f"{what}, from the {_maker(values[places[0]])}, is no mean over them, and has no row for each"
 
 
 def _is_joined_rightly(leaf: Any, kinds: Sequence[Kind], value: Value) -> bool:
     if isinstance(leaf, Mean):
-        return len({kind.power for kind in kinds}) == 1 and (len(kinds) == 2 or not kinds[0].power)
+        return kinds[0].power == kinds[1].power
     if value.shape:
         return (kinds[0].axis, kinds[0].outer, kinds[0].power) == (0, 1, 0)
     # Floats are averaged, and integers summed.

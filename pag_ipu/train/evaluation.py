@@ -72,3 +72,11 @@ def merged(runs: Sequence[Run], division: Division, summaries: Sequence[np.ndarr
 
     leaves, structures = zip(*[trees.split(aux, _is_mean) for aux in auxes])
     return np.float32(loss), structures[0].unflatten(map(merge, *leaves))
+
+
+def combined(division: Division, stacked: Any, several: bool, copies: int) -> Any:
+    """A leaf of aux, from a run in which each example came so many times in a row."""
+    x = division.combined(stacked, several)
+    if copies == 1 or _is_mean(stacked):
+        return x
+    return x[::copies] if x.ndim else x if x.dtype.kind == "f" else x // copies

@@ -8,11 +8,14 @@ import math
 from typing import Any, Callable, Mapping, Sequence, cast
 
 from pag_ipu import backend
+from pag_ipu.core import trees
 from pag_ipu.core.eager import is_eager
 from pag_ipu.core.origin import attributed, current_origin
+from pag_ipu.ops.operands import as_tensor
 from pag_ipu.passes.partition import Partition
 from pag_ipu.passes.partition.forward import Forward
 from pag_ipu.passes.settings import PassSettings
+from pag_ipu.planner.examples import trace_rules
 from pag_ipu.planner.layouts import divisors
 from pag_ipu.planner.plan import REMEDY, Plan
 from pag_ipu.planner.search import check_still_divisible, confirmed, find_plan
@@ -40,8 +43,8 @@ class _Step:
 
     loops = 1
 
-    def __init__(self, setup: Setup, batch: BatchType, given: Given | None) -> None:
-        self._setup, self._batch, self._given = setup, batch, given
+    def __init__(self, setup: Setup, batch: BatchType, given: Given | None, training: bool = True) -> None:
+        self._setup, self._batch, self._given, self._training = setup, batch, given, training
         self.weights: Mapping[str, Weight] = setup.weights
         self.shapes: Sequence[Sequence[int]] = tuple([part.shape for part in batch.parts])
         self._rows = _examples(batch) or 1
@@ -57,7 +60,9 @@ class _Step:
         twin.programs.options = twin.programs.options._replace(outlines=False, debug_nans=False)
         count = self._given and self._given.replicas and self._given.accumulate
         batch = _scaled(self._batch, 1, count) if count else _scaled(self._batch, size * twin.data.size, self._rows)
-        return twin.programs.trace(functools.partial(trace, twin.recipe.loss, STEP, batch, twin.division()))
+        return twin.programs.trace(
+            functools.partial(trace, twin.recipe.loss, STEP, batch, twin.division()), self._training
+        )
 
     def forward(self, size: int, replicas: int) -> Forward:
         return self._latest or self._forward(replicas, size)
@@ -80,11 +85,18 @@ class _Step:
 
 
 def _trace_forward(loss: Loss, caller: str, batch: BatchType, division: Division, builder: Builder[Any]) -> None:
+    def with_tensors(*args: Any) -> Any:
+        """Python's numbers are averaged or summed like any other result."""
+        result = loss.function(*args)
+        if loss.model.state is None or not isinstance(result, (tuple, list)):
+            return trees.mapped(as_tensor, result)
+        return tuple([part if place == 1 else trees.mapped(as_tensor, part) for place, part in enumerate(result)])
+
     with attributed(current_origin(caller)._replace(is_trainers=True)):
         inputs = [builder.input(shape, part.dtype) for shape, part in zip(division.shapes(batch), batch.parts)]
-        Objective(loss, builder, loss.model.blocks(builder), None).emit(
-            loss.model.state_tensors(builder), batch, inputs
-        )
+        objective = Objective(loss._replace(function=with_tensors), builder, loss.model.blocks(builder), None)
+        objective.emit(loss.model.state_tensors(builder), batch, inputs)
+        trace_rules(cast(Forward, builder.partitioned.forward).body.program)
 
 
 class Planning:
@@ -114,27 +126,44 @@ class Planning:
     def for_training(self, batch: BatchType, steps: int) -> None:
         """Have the trainer follow a plan for so many steps on this batch. `pag.eager` needs none."""
         setup, each = self._setup, _scaled(batch, 1, steps)
-        if is_eager() and not setup.model.is_shared:
-            return setup.follow(None)
+        if is_eager():
+            return self._for_eager()
         plan, executable = self._plan_for(each)
         setup.follow(plan)
         if executable is not None and steps == 1:
             setup.programs.keep(setup.key(STEP, 1, batch, True), Built(executable, batch, setup.division()))
 
-    def for_evaluation(self, batch: BatchType, count: int | None, most: int | None) -> int | None:
-        """Take as many micro-batches as make it one run. If no number does, it gives the most examples for a run."""
-        if is_eager() and not self._setup.model.is_shared:
-            self._setup.follow(None)
-            return most
+    def _for_eager(self) -> None:
+        plan = self.plans[0] if self._setup.model.is_shared else None
+        self._setup.follow(dataclasses.replace(plan, accumulate=1) if plan and plan.divides[1] else plan)
+
+    def for_evaluation(self, batch: BatchType, count: int | None, most: int | None) -> tuple[int | None, int]:
+        """Take as many micro-batches as make it one run. If no number does, it gives the most examples for a run.
+
+        It also gives how often to repeat each example. A loss that divides by a count needs one run, so for that they
+        are repeated until they divide among the replicas.
+        """
+        setup = self._setup
+        if is_eager():
+            self._for_eager()
+            return most, 1
         if not self.plans:
             self._plan_for(_scaled(batch, min(most, count), count) if most and count else batch)
-        elif self._given is None and not self._has_evaluated:
-            check_still_divisible(_Step(self._setup, batch, None), self.plans[0])
+        own = self.plans[0]
+        if any(own.divides) and _examples(batch) and not self._has_evaluated:
+            _Step(setup, batch, None, training=False).check_divisible(
+                min(own.replicas, 2) if own.divides[0] else own.replicas
+            )
         self._has_evaluated = True
-        plan = _adapted(self.plans[0], batch, may_grow=True) if (count or 0) <= (most or math.inf) else None
-        self._setup.follow(plan or self.plans[0])
-        rows = [shape[0] for shape, part in zip(self.plans[0].batch, batch.parts) if part.divided and shape]
-        return most if plan is not None else min(filter(None, [most, *rows]), default=None)
+        is_one_run = (count or 0) <= (most or math.inf)
+        repeats = is_one_run and count and setup.counts and own.divides[1]
+        copies = own.replicas // math.gcd(count or 0, own.replicas) if repeats else 1
+        plan = _adapted(own, _scaled(batch, copies, 1), may_grow=True) if is_one_run else None
+        setup.follow(plan or own)
+        if plan is not None:
+            return None, copies
+        rows = [shape[0] for shape, part in zip(own.batch, batch.parts) if part.divided and shape]
+        return min(filter(None, [most, *rows]), default=None), 1
 
     def _plan_for(self, batch: BatchType) -> tuple[Plan, Executable | None]:
         """With its step, if that had to be built."""
@@ -170,18 +199,14 @@ def _adapted(plan: Plan, batch: BatchType, may_grow: bool = False) -> Plan | Non
     if [len(shape) for shape in shapes] != [len(shape) for shape in plan.batch]:
         return None
     pairs = [(part.divided, part.shape, own) for part, own in zip(batch.parts, plan.batch)]
-    if any(now > then for divided, shape, own in pairs for now, then in zip(shape[divided:], own[divided:])):
-        return None
     share = max([shape[0] / own[0] for divided, shape, own in pairs if divided], default=1)
-    if (share > 1 and not (may_grow and plan.accumulate > 1 and plan.divides[1])) or (
-        plan.divides[0] and _examples(batch) % plan.replicas
-    ):
+    # An evaluation holds far less than a step, and its examples may be longer.
+    is_longer = any(now > then for divided, shape, own in pairs for now, then in zip(shape[divided:], own[divided:]))
+    if not may_grow and (is_longer or share > 1):
+        return None
+    if any(plan.divides) and _examples(batch) % plan.replicas:
         return None
     if not plan.divides[1] or not _examples(batch):
-        return plan
-    counts = [
-        count
-        for count in divisors(max(_examples(batch) // plan.replicas, 1))
-        if count >= share * plan.accumulate - 1e-9
-    ]
+        return plan if share <= 1 else None
+    counts = [count for count in divisors(_examples(batch) // plan.replicas) if count >= share * plan.accumulate - 1e-9]
     return dataclasses.replace(plan, accumulate=counts[0]) if counts else None

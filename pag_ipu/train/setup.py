@@ -62,6 +62,7 @@ class Setup:
         self.plan: Plan | None = None
         self._halved: set[str] = set()
         self.counts: set[Any] = set()
+        self._keeps_whole = False
         if isinstance(params, Setup):
             self.store, self.model, self.plan = params.store, params.model.shared(), params.plan
             self.counters, self._halved = Counters(seed), params._halved
@@ -159,19 +160,28 @@ class Setup:
         twin._add_state()
         return twin
 
-    def follow(self, plan: Plan | None, divisions: Mapping[str, Cuts] = {}) -> None:
-        """Go on under this plan, or with none and these divisions. The values are kept."""
-        before, self.plan, specs = self.plan, plan, self.model.specs
-        if plan is before and not divisions:
-            return
-        if plan is not None and before is not None and plan.lays_out_as(before):
-            self.recipe = self.recipe._replace(loss=self._loss())
-        else:
-            with self.store.rearranged(plan.replicas if plan else self.options["replicas"] or 1):
-                model = self._new_model(specs["params"], specs["state"], plan.divisions if plan else divisions)
-                vars(self.model).update(vars(model))
-                self._choose()
-                self._add_state()
+    def follow(self, plan: Plan | None) -> None:
+        """Go on under this plan, with the values that there are."""
+        before, self.plan = self.plan, plan
+        if plan is not None and before is not None and (plan is before or plan.lays_out_as(before)):
+            self.recipe = self.recipe if plan is before else self.recipe._replace(loss=self._loss())
+        elif plan is not before:
+            self._rearrange(plan.divisions if plan else {})
+
+    def _rearrange(self, divisions: Mapping[str, Cuts]) -> None:
+        specs = self.model.specs
+        with self.store.rearranged(self._option("replicas") or 1):
+            vars(self.model).update(vars(self._new_model(specs["params"], specs["state"], divisions)))
+            self._choose()
+            self._add_state()
+
+    def rejoin(self) -> bool:
+        """Make whole for good the weights that were divided only for the user's stages, and say if there were any."""
+        if self.plan is not None or not any(x.division for x in self.model.variables.values()):
+            return False
+        self._keeps_whole = True
+        self._rearrange({})
+        return True
 
     def division(self, steps: int = 1) -> Division:
         return Division(steps, self.recipe.loss.accumulate, self.data)
@@ -193,11 +203,17 @@ class Setup:
         return functools.partial(trace_step, self.recipe, caller, batch, self.division(steps))
 
     def build(self, caller: str, steps: int, batch: BatchType, training: bool) -> Built:
-        builder = self.programs.trace(self.emitter(caller, steps, batch), training, steps)
+        try:
+            builder = self.programs.trace(self.emitter(caller, steps, batch), training, steps)
+        except ValueError:
+            # A function that is traced apart has the limits of a body.
+            if not self.rejoin():
+                raise
+            return self.build(caller, steps, batch, training)
         plan, model, settings = self.plan, self.model, self.settings(training)
-        may_divide = plan is None and not model.is_shared and may_divide_by_stage(builder)
+        may_divide = plan is None and not (model.is_shared or self._keeps_whole) and may_divide_by_stage(builder)
         if may_divide and (divisions := divisions_by_stage(builder.program, self.weights)):
-            self.follow(None, divisions)
+            self._rearrange(divisions)
             return self.build(caller, steps, batch, training)
         budget = self.options["memory_budget"] if plan is None else None if plan.segments else plan.memory_budget
         settings = plan.settings(settings) if plan else settings

@@ -194,11 +194,14 @@ class Trainer:
         count = evaluation.example_count(kinds)
         most = None if batch_size is None else checked_count("batch_size", batch_size)
         with self._store.lock, contextlib.ExitStack() as stack:
-            most = self._planning.for_evaluation(kinds, count, most) if self._planning else most
+            most, copies = self._planning.for_evaluation(kinds, count, most) if self._planning else (most, 1)
             if ema:
                 stack.enter_context(self._setup.averages.in_place_of_weights())
             division = self._setup.division()
             pieces = division.accumulate * division.data.size
+            if count and copies > 1:
+                result = self._evaluated(evaluation.batch_for(evaluation.Run(0, count, copies), batch, kinds, arrays))
+                return self._result(*result, False, copies)
             if not count or (count % pieces == 0 and count <= (most or count)):
                 return self._result(*self._evaluated(batch), False)
             if self._stack_aux:
@@ -257,7 +260,9 @@ class Trainer:
             own = None if state is None else State(store, state, self._replicas, f"function{next(_functions)}/")
         if own is not None:
             weakref.finalize(own, store.unwanted.extend, own.paths)
-        return Compiled(fn, store, self._model, self._replicas, static_argnums, options, True, own)
+        compiled = Compiled(fn, store, self._model, self._replicas, static_argnums, options, True, own)
+        vars(compiled)["_rejoin"] = self._setup.rejoin
+        return compiled
 
     @entry_point
     def share(self, loss_fn: Callable[..., Any], optimizer: Optimizer, **options: Any) -> Trainer:
@@ -278,6 +283,7 @@ class Trainer:
             if self._planning is not None and self.plan is None:
                 raise ValueError("share: the weights have no place until there is a plan; call report or step first")
             self._setup.follow(self.plan)
+            self._setup.rejoin()
             seed = int(seed_words(self._counters.seed, zlib.crc32(self._model.next_prefix.encode()))[0])
             passed_on = {name: value for name, value in self._options.items() if name not in _NOT_PASSED_ON}
             trainer = Trainer(
@@ -464,7 +470,9 @@ class Trainer:
                 self.skipped_steps += not (math.isfinite(loss) and math.isfinite(norm))
                 self.loss_scale = next_scale
 
-    def _result(self, program: Built, summary: np.ndarray, aux: list[np.ndarray], several: bool) -> Any:
+    def _result(
+        self, program: Built, summary: np.ndarray, aux: list[np.ndarray], several: bool, copies: int = 1
+    ) -> Any:
         loss = summary[:, 0].copy() if several else summary[0, 0]
         if not self._has_aux:
             return loss
@@ -473,4 +481,5 @@ class Trainer:
         if self._stack_aux:
             return loss, aux_structure.unflatten(stacked if several else [leaf[0] for leaf in stacked])
         tree = aux_structure.unflatten(stacked)
-        return loss, trees.mapped(lambda x: division.combined(x, several), tree, is_leaf=lambda x: type(x) is Mean)
+        combined = functools.partial(evaluation.combined, division, several=several, copies=copies)
+        return loss, trees.mapped(combined, tree, is_leaf=lambda x: type(x) is Mean)

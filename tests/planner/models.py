@@ -3,11 +3,25 @@
 import dataclasses
 
 import numpy as np
+import optree
 
 import pag_ipu as pag
 from pag_ipu import ops
 
-FEATURES = ("float16", "clipping", "mean", "ignored", "aux", "skips", "tied", "stack", "checkpoint", "branch", "frozen")
+FEATURES = (
+    "float16",
+    "clipping",
+    "mean",
+    "ignored",
+    "aux",
+    "skips",
+    "tied",
+    "stack",
+    "checkpoint",
+    "branch",
+    "frozen",
+    "penalty",
+)
 ROWS, WIDTH, WIDE, LENGTH, EXAMPLES = 150, 24, 96, 3, 8
 
 
@@ -59,6 +73,8 @@ class Model:
         if has("stack"):
             h, _ = pag.scan(lambda h, w: (block(h, w), None), h, params["layers"])
         for depth, w in enumerate(() if has("stack") else params["layers"]):
+            if has("swap") and depth == 0:
+                h, _ = pag.scan(lambda h, _, w=w: (ops.tanh(block(h, w)), None), h, length=4, swap_interval=2)
             h = block(h, w) + (first / 2 if has("skips") and depth % 2 else 0)
             if has("branch") and depth == 1:
                 h = pag.cond(w["bias"].sum() > 0, lambda h, w=w: h + ops.tanh(h @ w["up"][:, :WIDTH]), lambda h: -h, h)
@@ -67,6 +83,8 @@ class Model:
             loss = pag.Mean(ops.cross_entropy(logits, labels, reduction="sum"), (labels >= 0).sum())
         else:
             loss = ops.cross_entropy(logits, labels)
+        if has("penalty") and not has("mean"):
+            loss = loss + 0.01 * sum((w * w).mean() for w in optree.tree_leaves(params))
         return (loss, {"last": h[:, 0], "size": abs(h).mean(), "large": (labels > 5).sum()}) if has("aux") else loss
 
     def trainer(self, **options):

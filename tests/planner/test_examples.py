@@ -15,7 +15,13 @@ def squares(h):
     return (h * h).mean()
 
 
+def ruled(rule):
+    return pag.custom_vjp(lambda x: ops.floor(x), {0: lambda g, out, x: rule(g, x)})
+
+
 APART = {
+    "a straight-through rule": lambda h, y, w: squares(h * ruled(lambda g, x: ops.where(abs(x) < 1, -g, 0))(h)),
+    "such a rule on a weight": lambda h, y, w: squares(h @ ruled(lambda g, x: g / 2)(w)),
     "a mean and a penalty": lambda h, y, w: squares(h) + (w * w).sum(),
     "a sum over the length": lambda h, y, w: h.sum() / len(h),
     "ignored labels, twice": lambda h, y, w: (
@@ -57,6 +63,13 @@ MIXED = {
     "weights by place": lambda h, y, w: squares(h * np.linspace(0, 1, len(h))[:, None, None]),
     "integer weights by place": lambda h, y, w: squares(h * ops.cast(ops.arange(len(h)), np.float32)[:, None, None]),
     "every other one": lambda h, y, w: squares(ops.where((ops.arange(len(h)) % 2 == 0)[:, None, None], h, 0)),
+    "a rule that clips": lambda h, y, w: squares(ruled(lambda g, x: ops.clip(g, -0.01, 0.01))(h)),
+    "a rule that clips a weight's": lambda h, y, w: squares(h @ ruled(lambda g, x: ops.clip(g, -0.01, 0.01))(w)),
+    "a rule that centres": lambda h, y, w: squares(ruled(lambda g, x: g - g.mean(0))(h)),
+    "a count of infinities": lambda h, y, w: squares(h) * ops.cast(1 + ops.isinf(h).sum(), np.float32),
+    "missing labels": lambda h, y, w: squares(h) * ops.where(ops.isinf(ops.cast(y, np.float32)).sum() > 0, 0.5, 1.0),
+    "paired in two orders": lambda h, y, w: squares(h[..., 0].reshape(-1) - h[..., 1].T.reshape(-1)),
+    "a bound by their number": lambda h, y, w: squares(h[..., 0] * (y < len(h) - 4)),
     "a covariance": lambda h, y, w: squares(h[:, 0].T @ h[:, 0] / len(h)),
     "a loop over them": lambda h, y, w: pag.scan(lambda c, x: (ops.tanh(c + x), None), ops.zeros((5, 4)), h)[0].mean(),
     "Python's loop": lambda h, y, w: sum(squares(x) for x in h),
@@ -92,6 +105,18 @@ def test_the_user_is_asked_where_examples_meet(name):
         trainer(MIXED[name], ipus=2).report(X, LABELS)
 
 
+def test_python_may_count_and_a_whole_argument_is_no_count():
+    def loss(w, x, shares):
+        return pag.Mean(((x @ w).sum((0, 1)) * shares).sum() / shares.sum(), len(x))
+
+    assert_close(
+        *[
+            pag.Trainer(loss, W, pag.optim.SGD(), **x).step(X, pag.whole(W[0]))
+            for x in ({"ipus": 2, "accumulate": 2}, {})
+        ]
+    )
+
+
 def test_the_question_names_the_line_and_an_answer_is_kept():
     with pytest.raises(ValueError, match=r"the matmul at .*test_examples.py:\d+ combines"):
         trainer(MIXED["contrastive"], ipus=2, replicas=2).report(X, LABELS)
@@ -105,6 +130,8 @@ def test_the_question_names_the_line_and_an_answer_is_kept():
         (lambda w, n, x: (squares(x @ w), n + 1), {"state": 0}, "moves the state on"),
         (lambda w, x: (squares(x @ w), w), {"has_aux": True}, "aux.*no row for each"),
         (lambda w, x: (squares(x @ w), x.sum()), {"has_aux": True}, "aux.*no mean"),
+        (lambda w, x: (squares(x @ w), 3), {"has_aux": True}, "aux.*no mean"),
+        (lambda w, x: pag.Mean(squares(x @ w), len(x)), {}, "the loss.*no mean"),
         (lambda w, x: (x @ w).reshape(3), {}, "do not make shape"),
     ],
 )

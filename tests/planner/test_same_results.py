@@ -148,6 +148,13 @@ def test_each_stage_of_a_plan_draws_afresh_and_reports_its_own_faults():
         trainer.step(np.ones((2, 64)), np.array([0, 64]))
 
 
+def test_a_penalty_on_each_weight_is_worked_out_beside_it():
+    model = Model(1, frozenset(["penalty"]), depth=2)
+    assert model.trainer(ipus=4, memory_budget=70e3, offload=()).report(*model.batch(0)).plan.stages > 1
+    trainer = model.trainer(ipus=1, memory_budget=45e3)
+    assert_close(trainer.gradients(*model.batch(0)), model.trainer().gradients(*model.batch(0)))
+
+
 def test_a_piece_of_the_logits_may_be_masked_out():
     def loss(w, x, labels):
         return ops.cross_entropy(ops.where(np.arange(512) < 100, x @ w, -np.inf), labels)
@@ -199,3 +206,42 @@ def test_a_compiled_function_with_state(ipus):
     plain, fitted = pag.compile(decode, **options), pag.compile(decode, ipus=ipus, memory_budget=40e3, **options)
     assert_close(*[([f(np.array([k])) for k in (1, 3)], f.state, f.params) for f in (fitted, plain)])
     assert max(fitted.report().peak_bytes.values()) <= 40e3 and bool(fitted.plan.offload) == (ipus == 1)
+
+
+def test_a_sliced_stack_is_whole_again_for_what_needs_it_so():
+    def loss(stack, x):
+        for ipu in range(2):
+            with pag.stage(ipu):
+                x = ops.tanh(x @ stack[ipu])
+        return x.mean()
+
+    def hooked(stack, x):
+        y = x @ stack[0]
+        y.register_hook(lambda g: g * x)
+        return loss(stack, y)
+
+    stack, x = np.full((2, 4, 4), 0.1), np.ones((2, 4))
+    written, shared = (pag.Trainer(loss, stack, pag.optim.SGD(0)) for _ in range(2))
+    first = written.step(x)
+    written.compile(lambda stack: ops.write_(stack, stack * 2).sum())()
+    assert_close(written.params, 2 * stack)
+    shared.report(x)
+    assert_close(shared.share(loss, pag.optim.LAMB()).step(x), first)
+    assert_close(pag.Trainer(hooked, stack, pag.optim.SGD()).step(x), np.tanh(0.4 * np.tanh(0.16)))
+
+
+@pytest.mark.slow
+def test_a_loop_that_swaps_its_steps_out_stays_in_one_phase():
+    model = Model(1, frozenset(["swap"]), depth=2)
+    trainer = model.trainer(ipus=1, accumulate=4, offload="*", memory_budget=110e3)
+    assert_close(trainer.gradients(*model.batch(0)), model.trainer().gradients(*model.batch(0)))
+    assert trainer.plan.phased and len(trainer.plan.segments) > 1
+
+
+@pytest.mark.slow
+def test_an_evaluation_of_any_size_divides_by_its_whole_count():
+    model = Model(1, frozenset(["ignored", "aux"]), depth=1)
+    planned = model.trainer(ipus=2, memory_budget=30e3)
+    follower, plain = model.trainer(plan=planned.report(*model.batch(0)).plan), model.trainer()
+    assert_close(*[[t.evaluate(*model.batch(1, size)) for size in (7, 12)] for t in (follower, plain)])
+    assert planned.plan.replicas == 2

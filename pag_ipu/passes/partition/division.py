@@ -142,6 +142,9 @@ class _Division:
             return [_sliced(x, *window, later) for window in windows_of(node)]
         if is_loop(node) and any(isinstance(row, Pieces) for row in Loop(**node.params).split_inputs(inputs).xs):
             return self._unrolled(node, inputs)
+        if primitive.role is Role.TOTAL and x.axis in node.params["axes"]:
+            sums = [joined(self.apply(node, [x.piece(k)])) for k in range(len(x.sizes))]
+            return sum(sums[1:], sums[0])
         if primitive.role is Role.PRODUCT:
             return _product(node, x, inputs[1], later)
         if primitive.batch is broadcasting and len(node.outputs) == 1:

@@ -6,12 +6,12 @@ training and in evaluation, and at any batch size. Between two such ops the cut 
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import NamedTuple, Sequence
 
 import numpy as np
 
-from pag_ipu.core.analyses import invariants, lifetimes, live_bytes, nbytes, producers
+from pag_ipu.core.analyses import invariants, lifetimes, live_bytes, nbytes, producers, size
 from pag_ipu.core.origin import Origin
 from pag_ipu.core.program import Program
 from pag_ipu.core.record import Node, Value
@@ -55,10 +55,15 @@ def parts_of(program: Program) -> list[Part]:
     work = [node for node in program.nodes if not node.outputs or node.outputs[0] not in fixed]
     if not work:
         return [Part("", list(program.nodes), Origin("", ""), 0, [], 0, [])]
+    # By name, the numbers that follow from one weight, as a penalty's terms do. Each is made beside that weight's use.
+    norms: dict[str, list[Value]] = defaultdict(list)
     # By name, the rank of each weight that a value follows from.
     sources = {x: {name: len(x.shape)} for x in program.inputs if (name := weight_of(x)) is not None}
     for node in [node for node in program.nodes if node.outputs and node.outputs[0] in fixed]:
-        sources.update(dict.fromkeys(node.outputs, _read_by(node, sources)))
+        read = _read_by(node, sources)
+        if len(read) == 1 and size(node.outputs[0]) == 1 < max(map(size, node.inputs)):
+            norms[read.popitem()[0]].append(node.outputs[0])
+        sources.update(dict.fromkeys(node.outputs, read))
     reads = [_read_by(node, sources) for node in work]
     anchors = [turn for turn, read in enumerate(reads) if max(read.values(), default=0) > 1] or [0]
     lives = [(nbytes(x), first, last) for x, (first, last) in lifetimes(work, ()).items() if first < last]
@@ -92,6 +97,7 @@ def parts_of(program: Program) -> list[Part]:
         name += f" (use {seen[name]})" * (seen[name] > 1)
         nodes = [each for node in work[start:stop] for each in (*with_sources(node.inputs), node)]
         weights = list({weight: None for read in reads[start:stop] for weight in read})
+        nodes += with_sources([norm for weight in weights for norm in norms.pop(weight, ())])
         parts.append(
             Part(name, nodes, work[anchor].origin, work[anchor].ipu or 0, weights, int(crossing[start]), given)
         )

@@ -24,13 +24,14 @@ from pag_ipu.passes.partition.parts import fixed_values, parts_of, weight_of
 def run_placed(forward: Forward, ipus: Mapping[str, int]) -> list[Tensor]:
     """Trace it into the current record. One that has stages of the user's keeps those."""
     body, program = forward.body, forward.body.program
-    if not any(ipus.values()) or any(node.ipu for node in program.all_nodes()):
-        return body.run(forward.arguments)  # type: ignore[arg-type]
     homes: dict[Node, int] = {}
     ipu, fixed = 0, fixed_values(program)
     for part in parts_of(program):
         ipu = ipus.get(part.name, ipu)
         homes.update(dict.fromkeys(part.nodes, ipu))
+    ordered = Program(program.inputs, list(homes), program.outputs)
+    if not any(ipus.values()) or any(node.ipu for node in program.all_nodes()):
+        return dataclasses.replace(body, program=ordered).run(forward.arguments)  # type: ignore[arg-type]
     latest = dict(zip(body.state, body.old_state))
 
     def apply(node: Node, inputs: list[Tensor]) -> Any:
@@ -50,9 +51,7 @@ def run_placed(forward: Forward, ipus: Mapping[str, int]) -> list[Tensor]:
         return results
 
     operands = [*forward.arguments, *map(read_state, body.state), *map(Tensor, body.captured)]
-    return interpret(Program(program.inputs, list(homes), program.outputs), operands, apply, with_hooks)[
-        : len(body.results)
-    ]
+    return interpret(ordered, operands, apply, with_hooks)[: len(body.results)]
 
 
 def _is_weight(x: Tensor) -> bool:

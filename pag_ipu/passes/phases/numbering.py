@@ -5,15 +5,15 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections import defaultdict
-from typing import Hashable, NamedTuple
+from typing import Any, Hashable, NamedTuple
 
-from pag_ipu.control.scan.loop import Loop
+from pag_ipu.control.scan.loop import Loop, Swap
 from pag_ipu.control.sharing import operation_of
 from pag_ipu.control.subgraphs import call
 from pag_ipu.core.analyses import ancestors, descendants, invariants, producers, readers
 from pag_ipu.core.interpreter import rewritten
 from pag_ipu.core.origin import BACKWARD
-from pag_ipu.core.program import Program
+from pag_ipu.core.program import Program, programs_of
 from pag_ipu.core.record import Node, Value
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.chunks import scatter_chunks
@@ -142,7 +142,12 @@ def _numbered(loop: Loop, fixed: set[Value]) -> dict[Node, int]:
 
     # All that leads from a carry to its next value is in one phase: a first of its own, if it needs no data.
     carries = dict(zip(loop.body.inputs[: loop.carries], loop.body.outputs))
-    cycles = {}
+    cycles: dict[Any, list[Node]] = defaultdict(list)
+    # So is a loop that swaps its steps out, with its gradient, since the next micro-batch would overwrite them.
+    for node in work:
+        inside = [node, *[each for body in programs_of(node) for each in body.all_nodes()]]
+        for buffer in {x for each in inside for x in (*each.params.get("swaps", ()), each.params.get("buffer"))}:
+            cycles[buffer] += [node] * isinstance(buffer, Swap)
     for old, new in carries.items():
         reached, needed = descendants(work, [old]), ancestors(work, [new])
         if all(x is old or x in fixed or (x in makers and x in reached) for node in needed for x in node.inputs):
