@@ -173,6 +173,8 @@ class Record:
         self.captured: dict[Value, Value] = {}
         # For an argument of a body, the outer value that it is first taken from.
         self.sources: dict[Value, Value] = {}
+        # The floats that a loop's step takes from the one before.
+        self.carries: set[Value] = set()
         # For the first version of a variable that has been overwritten, the latest.
         self.latest: dict[Value, Value] = {}
         self.state: dict[str, Value] = {}

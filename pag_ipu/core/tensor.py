@@ -13,6 +13,7 @@ from pag_ipu.core.library import library
 from pag_ipu.core.lowering import tensor_of
 from pag_ipu.core.origin import op, user_line
 from pag_ipu.core.record import Value, current_record
+from pag_ipu.core.tracking import may_be_followed
 
 
 def _method(op: str) -> Callable[..., Tensor]:
@@ -59,7 +60,7 @@ class Tensor:
 
     @property
     def requires_grad(self) -> bool:
-        return any(not tracker.closed for tracker in self._value.trackers)
+        return may_be_followed(self._value)
 
     @op
     def unwrap(self) -> Any:

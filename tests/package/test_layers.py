@@ -73,7 +73,7 @@ def outside_the_public_api(source, private):
             if root in roots and all(map(str.isidentifier, names)):
                 found = popxl if root == "popxl" else popxl.ops
                 for name in names:
-                    if name.startswith("_") and name != "__path__" or not hasattr(found, name):
+                    if name.startswith("_") and name not in ("__file__", "__path__") or not hasattr(found, name):
                         yield ast.unparse(node)
                         break
                     found = getattr(found, name)

@@ -148,11 +148,26 @@ def test_each_stage_of_a_plan_draws_afresh_and_reports_its_own_faults():
         trainer.step(np.ones((2, 64)), np.array([0, 64]))
 
 
+@pytest.mark.slow
 def test_a_penalty_on_each_weight_is_worked_out_beside_it():
     model = Model(1, frozenset(["penalty"]), depth=2)
     assert model.trainer(ipus=4, memory_budget=70e3, offload=()).report(*model.batch(0)).plan.stages > 1
     trainer = model.trainer(ipus=1, memory_budget=45e3)
     assert_close(trainer.gradients(*model.batch(0)), model.trainer().gradients(*model.batch(0)))
+
+
+def test_no_grad_holds_for_just_the_ops_under_it_on_pieces():
+    def loss(w, x):
+        y = x @ w
+        with pag.no_grad():
+            largest, pieces = y.max(-1), [w[:, start : start + size] for size in (32, 64, 128) for start in (0, size)]
+        return (ops.softmax(y)[:, 0] * largest).mean() + sum((x @ piece).mean() for piece in pieces)
+
+    rng = np.random.default_rng(0)
+    w, x = rng.normal(size=(16, 512)) / 4, rng.normal(size=(1, 16))
+    divided = pag.Trainer(loss, w, pag.optim.SGD(), ipus=4, memory_budget=70e3, offload=())
+    assert_close(divided.gradients(x), pag.Trainer(loss, w, pag.optim.SGD()).gradients(x))
+    assert divided.plan.divisions[""][0][1][0] in (32, 64, 128)
 
 
 def test_a_piece_of_the_logits_may_be_masked_out():

@@ -97,3 +97,28 @@ def test_attention_with_dropout_or_a_constant_mask_is_one_op():
     masked, dropped = served(x, bias)
     torch.testing.assert_close(masked, Attending()(x, bias)[0])
     assert dropped.std() > 0.1 and "uniform" not in str(served.report().program)
+
+
+def test_torch_knows_what_needs_a_gradient_under_a_plan_and_in_any_body():
+    class Reversed(torch.autograd.Function):
+        forward, backward = staticmethod(lambda ctx, x: x * 2), staticmethod(lambda ctx, g: -g)
+
+    class Head(torch.nn.Module):
+        def forward(self, h):
+            return h * torch.nn.functional.cosine_similarity(Reversed.apply(h), h + 1)[:, None]
+
+    w, x = torch.randn(4, 4, generator=torch.Generator().manual_seed(0), requires_grad=True), torch.eye(4)
+    fn, _ = pag.from_torch(Head(), x)
+    Head()(Head()(x) @ w).mean().backward()
+
+    def looped(w, x):
+        return pag.scan(lambda h, m: (fn({}, h) @ m, None), x, pag.ops.stack([w, x]))[0].mean()
+
+    losses = {
+        lambda w, x: fn({}, fn({}, x) @ w).mean(): {"ipus": 1, "accumulate": 1},
+        lambda w, x: pag.checkpoint(fn)({}, fn({}, x) @ w).mean(): {},
+        looped: {},
+    }
+    for loss, options in losses.items():
+        found = pag.Trainer(loss, w.detach().numpy(), pag.optim.SGD(), **options).gradients(x.numpy())
+        np.testing.assert_allclose(found, w.grad, atol=1e-5)

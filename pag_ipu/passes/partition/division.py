@@ -83,6 +83,10 @@ def _nested(like: Sequence[Whole], leaves: Sequence[Tensor]) -> list[Whole]:
     return [with_leaves(x, remaining.__next__) for x in like]
 
 
+def _stopped(x: Whole) -> Whole:
+    return x.each(_stopped) if isinstance(x, Pieces) else ops.stop_gradient(x)
+
+
 def _brought(ipu: int | None, x: Any) -> Any:
     return x if ipu is None else on_ipu(ipu, x)
 
@@ -106,6 +110,9 @@ class _Division:
 
     def apply(self, node: Node, inputs: Sequence[Any]) -> Any:
         has_pieces = any(isinstance(x, Pieces) for x in inputs)
+        if node.detached and (has_pieces or is_opened(node, self._largest)):
+            # Pieces are made later, and some are handed on as they are, so `no_grad` alone would miss them.
+            inputs = list(map(_stopped, inputs))
         if node.primitive is call and (has_pieces or is_opened(node, self._largest)):
             return self._run(node.params["body"], inputs)
         results = self._on_pieces(node, inputs) if has_pieces else None

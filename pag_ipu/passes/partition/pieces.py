@@ -8,6 +8,7 @@ from typing import Any, Callable, Sequence, Union
 
 from pag_ipu.core.record import Spec
 from pag_ipu.core.tensor import Tensor
+from pag_ipu.core.tracking import detached
 from pag_ipu.core.variable import Variable
 from pag_ipu.ops.shape import concat, resized
 
@@ -38,7 +39,9 @@ class Pieces:
 
     @functools.cached_property
     def whole(self) -> Tensor:
-        return concat(list(map(joined, self.pieces)), self.axis)
+        # Whether its first reader is differentiated says nothing about the next.
+        with detached(False):
+            return concat(list(map(joined, self.pieces)), self.axis)
 
 
 Whole = Union[Tensor, Pieces]
@@ -52,7 +55,7 @@ def spec_of(x: Whole) -> Spec:
     if not isinstance(x, Pieces):
         return Spec.of(x)
     first = spec_of(x.piece(0))
-    return Spec(resized(first.shape, x.axis, sum(x.sizes)), first.dtype, None, x.variable)
+    return Spec(resized(first.shape, x.axis, sum(x.sizes)), first.dtype, None, x.variable, first.source)
 
 
 def leaves_of(x: Whole) -> list[Tensor]:
