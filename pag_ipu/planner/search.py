@@ -178,7 +178,7 @@ class _Search:
         # A small model is quick to build, so what nearly fits by its parts is tried too.
         budget = self._budget * (1.3 if self._is_small and not waiting.builds else 1)
         modelled = layout.cut(budget - (np.zeros(layout.stages) if errors is None else errors))
-        if modelled is None and self.best is None and not waiting.builds:
+        if modelled is None and self.best is None and self._is_small and not waiting.builds:
             modelled = layout.cut(np.full(layout.stages, budget))
         if modelled is not None and not (waiting.builds and _key(modelled.plan) in self.built):
             heapq.heappush(self._queue, waiting._replace(seconds=modelled.seconds, modelled=modelled, errors=errors))
@@ -186,7 +186,7 @@ class _Search:
     def confirm(self, stops_at_first: bool = False) -> bool:
         """Build the most promising, and say whether any fits."""
         before, doubt = len(self.built), 1.15 if self._is_small else 0.98
-        while len(self.built) - before < self._allowance * (not stops_at_first if self.best else 4):
+        while len(self.built) - before < self._allowance * (not stops_at_first if self.best else 3):
             if not self._model_next(math.inf if self.best is None else doubt * self.best[0].seconds / self.ratio):
                 break
             waiting = heapq.heappop(self._queue)

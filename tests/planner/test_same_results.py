@@ -260,3 +260,19 @@ def test_an_evaluation_of_any_size_divides_by_its_whole_count():
     follower, plain = model.trainer(plan=planned.report(*model.batch(0)).plan), model.trainer()
     assert_close(*[[t.evaluate(*model.batch(1, size)) for size in (7, 12)] for t in (follower, plain)])
     assert planned.plan.replicas == 2
+
+
+def test_all_phases_share_a_large_constant():
+    places = np.arange(2048).reshape(32, 64) % 7
+
+    def loss(params, x):
+        bias = params["bias"][places]
+        for w in params["layers"]:
+            x = ops.tanh(x @ w + bias)
+        return x.mean()
+
+    params = {"bias": np.arange(7.0) / 7, "layers": [np.eye(64)] * 4}
+    x, options = np.ones((2, 32, 64)), {"ipus": 1, "accumulate": 2, "offload": "layers.*", "memory_budget": 160e3}
+    trainer = pag.Trainer(loss, params, pag.optim.SGD(), **options)
+    assert_close(trainer.gradients(x), pag.Trainer(loss, params, pag.optim.SGD()).gradients(x))
+    assert len(trainer.plan.segments) > 1 and str(trainer.report(x).program).count("int32[32, 64] = constant") == 1

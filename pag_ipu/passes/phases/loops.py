@@ -36,7 +36,8 @@ class Between:
 
     Attributes:
         holds: by segment, the most bytes of weights and sums that stay on the chip throughout a phase.
-        outer: what the first loop was given for each of its body's inputs.
+        outer: what the first loop was given for each of its body's inputs. A large constant is made once, and
+            counts as one of those, since it takes its memory throughout.
         stacks, places: where a value is for every micro-batch: on the chip, or from some entry of a remote buffer.
         unfilled: the gradients' buffers that nothing has been stored in yet.
         results: those of the first loop so far, by their places.
@@ -45,6 +46,9 @@ class Between:
     def __init__(self, phases: Numbered, inputs: Sequence[Value], holds: Mapping[int, float]) -> None:
         loop, self.holds = phases.loop, holds
         self.outer = dict(zip(loop.body.inputs, inputs))
+        for node in [node for node in loop.body.nodes if "data" in node.params and nbytes(node.outputs[0]) > SMALL]:
+            self.outer[node.outputs[0]] = fresh(node.outputs[0])
+            current_record().nodes.append(dataclasses.replace(node, outputs=(self.outer[node.outputs[0]],)))
         self.stacks = {row: self.outer[row] for row in loop.split_inputs(loop.body.inputs).xs}
         self.unfilled = {sent.add.params["buffer"] for sent in phases.sent}
         self.results: dict[int, Tensor] = {}
