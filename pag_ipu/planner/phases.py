@@ -23,7 +23,8 @@ def cut_into_phases(plan: Plan, profile: Profile, weights: Weights, size: int, b
     busy += crossing[:, None] + crossing[None]
     whole = weights.loaded + weights.summed
     # What is not held comes and goes a weight at a time. So does a gradient on its way to being a chunk.
-    holds = np.minimum(np.where(busy + whole <= budget, whole, budget - busy - weights.largest), whole)
+    room = budget - busy - weights.largest * (busy + whole > budget)
+    holds = np.minimum(room, whole)
     peak = busy + np.maximum(holds, 0) + weights.largest * (holds < whole)
     spare = np.maximum(holds - whole / shards, 0) / max(1 - 1 / shards, 1e-9)
     gathered, scattered = np.maximum(weights.loaded - spare, 0), np.clip(whole - spare, 0, weights.summed)
@@ -48,9 +49,7 @@ def cut_into_phases(plan: Plan, profile: Profile, weights: Weights, size: int, b
         bounds.insert(0, firsts[bounds[0]])
     runs = list(zip(bounds, bounds[1:]))
     segments = [
-        profile.segment(
-            *run, ipu=profile.ipus[run[0]], is_recomputed=run[1] < count, holds=int(max(holds[run], 0)) + 64
-        )
+        profile.segment(*run, ipu=profile.ipus[run[0]], is_recomputed=run[1] < count, holds=int(max(room[run], 0)))
         for run in runs
     ]
     peaks = np.full(len(budgets), max(updating, *[peak[run] for run in runs]))

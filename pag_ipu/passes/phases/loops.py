@@ -21,6 +21,7 @@ from pag_ipu.core.record import Node, Spec, Value, current_record
 from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.chunks import gather_chunks, scatter_chunks
 from pag_ipu.ops.creation import zeros_of
+from pag_ipu.ops.lookup import is_lookup
 from pag_ipu.ops.narrow_ints import sliceable_dtype
 from pag_ipu.ops.operands import as_tensor, convert
 from pag_ipu.ops.remote import RemoteBuffer, remote_add, remote_load, remote_store
@@ -124,6 +125,8 @@ class Phase:
             return fits
 
         self._held.update(filter(has_room, loaded))
+        # Rows that are looked up at fixed places, as T5's bias for positions is.
+        self._held.update([node.outputs[0] for node in needed if is_lookup(node) and has_room(node.outputs[0])])
         self._summed = {place: x.add.inputs[0] for place, x in self._sent.items() if has_room(x.add.inputs[0])}
         gathers = [node for node in needed if node.primitive is gather_chunks]
         self._held.update([node.outputs[0] for node in gathers if has_room(node.outputs[0], node.inputs[0])])
