@@ -31,6 +31,15 @@ def test_a_folder_of_format_1_opens_whole(folder):  # noqa: F811
         assert model.evaluate() == pytest.approx(RUNS["folder"]["figures"])
 
 
+def test_a_folder_of_format_2_opens_whole():
+    """It was trained as that of format 1 was."""
+    stored = Path(__file__).parent / "a9dcedb" / "kge"
+    with kge.load(stored) as model:
+        assert model.recipe.as_json() == json.loads((stored / "kge.json").read_text())["recipe"]
+        np.testing.assert_equal(model.weights(), load_file(stored / "weights.safetensors"))
+        assert model.evaluate() == pytest.approx(RUNS["folder"]["figures"])
+
+
 def test_a_folder_of_format_1_is_brought_to_format_2_when_it_resumes(folder, command, tmp_path):  # noqa: F811
     run = shutil.copytree(SECOND / "folder", tmp_path / "run")
     figures = command("train", folder, "--out", run, *RUNS["folder"]["flags"].split())
