@@ -125,7 +125,7 @@ def clip(x: Array, low: Any, high: Any) -> Array:
         limits = np.iinfo(x.dtype)
         low, high = np.clip([low, high], limits.min, limits.max)
     low, high = np.asarray(low).astype(x.dtype), np.asarray(high).astype(x.dtype)
-    raised = larger(x, low)
+    raised = jnp.where(x < low, low, x)  # Unlike a maximum, it keeps the sign of -0.0.
     return jnp.where(raised > high, high, raised)
 
 
