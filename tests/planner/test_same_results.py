@@ -45,6 +45,11 @@ def planned(model, kind):
         options = {name: x for name, x in options.items() if name not in ("accumulate", "replicas")}
     elif "replicas" in options and model.features & {"ignored"} and "mean" not in model.features:
         options = {name: x for name, x in options.items() if name != "replicas"}
+    if "phases" in kind and {"stack", "penalty"} <= model.features and "mean" not in model.features:
+        # A penalty reads a stack whole, so it needs room for the stack and its square.
+        with pytest.raises(ValueError, match=r"the largest part is the \w+ at models.py"):
+            model.trainer(memory_budget=budget, **options).report(*model.batch(0))
+        budget *= 2
     trainer = model.trainer(memory_budget=budget, **options)
     assert max(trainer.report(*model.batch(0)).peak_bytes.values()) <= budget
     if backend.NAME == "emulator":
