@@ -19,7 +19,7 @@ from pag_ipu.core.tensor import Tensor
 from pag_ipu.ops.creation import zeros_of
 from pag_ipu.ops.lookup import index_add
 from pag_ipu.ops.operands import convert, widen
-from pag_ipu.ops.placement import is_copy, on_ipu
+from pag_ipu.ops.placement import beside, is_copy, on_ipu
 
 # Where a value is computed, such as its IPU. None is for one that can be had anywhere.
 Where = Callable[[Value], Hashable]
@@ -60,8 +60,7 @@ def joined_parts(parts: Sequence[Tensor], total: Value) -> Tensor:
 
 
 def _as_dtype_of(term: Value, part: Tensor) -> Tensor:
-    with placed(part._value.ipu):
-        return convert(part, term.dtype)
+    return beside(convert, part, term.dtype)
 
 
 def _addends(node: Node, crosses: bool) -> tuple[Value, ...]:

@@ -81,12 +81,15 @@ class Arranged(Compiled):
     _loops, _keeps_whole = 1, False
 
     def plan_for(self, ipus: Any, chip: Any, memory_budget: Any = None, plan: Any = None, **options: Any) -> None:
-        offloaded = [name for name, x in self._parameters.variables.items() if x.offloaded]
-        options.update(replicas=self._store.replicas, accumulate=self._loops, offload=offloaded or None)
+        options.update(replicas=self._store.replicas, accumulate=self._loops, offload=self._offloaded or None)
         if plan is None:
             self._given = Given.checked(ipus, chip, memory_budget, **options)
         else:
             self.plan = checked_plan(plan, self._weights(), ipus, **options)
+
+    @property
+    def _offloaded(self) -> list[str]:
+        return [name for name, x in self._parameters.variables.items() if x.offloaded]
 
     @property
     def _settings(self) -> PassSettings:
@@ -101,8 +104,7 @@ class Arranged(Compiled):
 
     def _build(self, call: Callable[..., Any], shapes: Sequence[tuple[int, ...]]) -> Executable:
         if self.plan is None and self._given is None:
-            offloaded = [name for name, x in self._parameters.variables.items() if x.offloaded]
-            may_phase = bool(offloaded) and self._loops > 1
+            may_phase = bool(self._offloaded) and self._loops > 1
             if may_phase and self._parameters.partition is None:
                 self._parameters.partition = Partition(replays=False, joins=True)
             builder = self._trace(functools.partial(call, self._parameters))
@@ -112,7 +114,7 @@ class Arranged(Compiled):
                 else {}
             )
             if divisions:
-                self._follow(Plan("bow", 1, divisions=divisions, offload=offloaded))
+                self._follow(Plan("bow", 1, divisions=divisions, offload=self._offloaded))
                 return self._build(call, shapes)
             plain = functools.partial(Executable, builder)
             return phased_if_quicker(builder, self._settings, None, plain) if may_phase else plain()
@@ -132,7 +134,7 @@ class Arranged(Compiled):
         variables = self._parameters.variables
         if self.plan is not None or not any(x.division for x in variables.values()):
             return False
-        self._follow(Plan("bow", 1, offload=[name for name, x in variables.items() if x.offloaded]))
+        self._follow(Plan("bow", 1, offload=self._offloaded))
         self._parameters.partition, self._keeps_whole = None, True
         return True
 

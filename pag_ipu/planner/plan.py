@@ -95,6 +95,11 @@ class Plan:
         # The number of micro-batches decides which examples a replica gets.
         return Sharing(self.replicas if any(self.divides) else 1, self.accumulate if self.divides[1] else 1)
 
+    @property
+    def replicas_to_check(self) -> int:
+        """With how many to ask whether the batch divides. Two stand for any number that the planner chose."""
+        return min(self.replicas, 2) if self.divides[0] else self.replicas
+
     def lays_out_as(self, other: Plan) -> bool:
         """Whether the two differ at most in the number of micro-batches."""
         return dataclasses.replace(self, accumulate=other.accumulate) == other

@@ -51,7 +51,7 @@ def find_plan(subject: Subject, given: Given) -> tuple[Plan, Executable]:
 
 def check_still_divisible(subject: Subject, plan: Plan) -> None:
     if plan.sharing.replicas * plan.sharing.micro_batches > 1:
-        subject.check_divisible(min(plan.replicas, 2) if plan.divides[0] else plan.replicas)
+        subject.check_divisible(plan.replicas_to_check)
 
 
 def confirmed(subject: Subject, plan: Plan) -> Executable:
@@ -176,9 +176,10 @@ class _Search:
         layout, errors = waiting.layout, self._errors.get(waiting.layout.kind)
         self._say(f"cutting {layout.title}")
         # A small model is quick to build, so what nearly fits by its parts is tried too.
-        budget = self._budget * (1.3 if self._is_small and not waiting.builds else 1)
+        is_lenient = self._is_small and not waiting.builds
+        budget = self._budget * (1.3 if is_lenient else 1)
         modelled = layout.cut(budget - (np.zeros(layout.stages) if errors is None else errors))
-        if modelled is None and self.best is None and self._is_small and not waiting.builds:
+        if modelled is None and self.best is None and is_lenient:
             modelled = layout.cut(np.full(layout.stages, budget))
         if modelled is not None and not (waiting.builds and _key(modelled.plan) in self.built):
             heapq.heappush(self._queue, waiting._replace(seconds=modelled.seconds, modelled=modelled, errors=errors))

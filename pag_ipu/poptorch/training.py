@@ -261,15 +261,13 @@ class TrainingExecutor(PoplarExecutor):
         }
         if self.options.planned_for is None:
             return layout
-        (ipus, chip), is_set = (
-            self.options.planned_for,
-            {
-                "pipeline": not self._may_overlap,
-                "shard_optimizer": not is_alone,
-                "offload": locations.weights.on_chip,
-                "offload_optimizer": locations.optimizer.on_chip,
-            },
-        )
+        ipus, chip = self.options.planned_for
+        is_set = {
+            "pipeline": not self._may_overlap,
+            "shard_optimizer": not is_alone,
+            "offload": locations.weights.on_chip,
+            "offload_optimizer": locations.optimizer.on_chip,
+        }
         return {
             "ipus": ipus * self._instance.replicas,
             "chip": chip,

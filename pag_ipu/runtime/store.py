@@ -276,24 +276,23 @@ class Programs(Generic[Built]):
         self.by_key: collections.OrderedDict[Hashable, Built] = collections.OrderedDict()
 
     def find(self, key: Hashable) -> Built | None:
-        if self._arrangements != self._store.arrangements:
-            self._forget()
+        self._drop_outdated()
         program = self.by_key.get(key)
         if program is not None:
             self.by_key.move_to_end(key)
         return program
 
-    def _forget(self) -> None:
-        self._arrangements = self._store.arrangements
-        self.by_key.clear()
+    def _drop_outdated(self) -> None:
+        if self._arrangements != self._store.arrangements:
+            self._arrangements = self._store.arrangements
+            self.by_key.clear()
 
     def trace(self, emit: Callable[[Builder[Any]], Any], training: bool = True, repeats: int = 1) -> Builder[Any]:
         """`emit` must not lead back to the store, which its program would then keep alive."""
         return Builder(emit, self._store.replicas, self._store.declared, self.options, training, repeats)
 
     def keep(self, key: Hashable, program: Built) -> Built:
-        if self._arrangements != self._store.arrangements:
-            self._forget()
+        self._drop_outdated()
         self.by_key[key] = program
         if len(self.by_key) > MOST_PROGRAMS:
             self.by_key.popitem(last=False)

@@ -151,9 +151,7 @@ class Planning:
             self._plan_for(_scaled(batch, min(most, count), count) if most and count else batch)
         own = self.plans[0]
         if any(own.divides) and _examples(batch) and not self._has_evaluated:
-            _Step(setup, batch, None, training=False).check_divisible(
-                min(own.replicas, 2) if own.divides[0] else own.replicas
-            )
+            _Step(setup, batch, None, training=False).check_divisible(own.replicas_to_check)
         self._has_evaluated = True
         is_one_run = (count or 0) <= (most or math.inf)
         repeats = is_one_run and count and setup.counts and own.divides[1]

@@ -108,10 +108,8 @@ class Setup:
             scalars.update({SCALE: np.float32(scaling.init_scale), CALM_STEPS: np.int32(0)})
         for path, first in scalars.items():
             store.add(Variable(model.prefix + path, Layout((), first.dtype), first.dtype), np.array(first))
-        self.averages, self.recipe = (
-            Averages(store, model, UPDATES),
-            StepRecipe(self._loss(), self.coefficients, scaling),
-        )
+        self.averages = Averages(store, model, UPDATES)
+        self.recipe = StepRecipe(self._loss(), self.coefficients, scaling)
 
     def _loss(self) -> Loss:
         """How a step runs the function. It also tells the model what to do to the forward pass."""
